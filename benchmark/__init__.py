@@ -1,0 +1,1 @@
+"""Scripts that measure the product. Run them as `python -m benchmark.NAME`."""

@@ -1,0 +1,1 @@
+"""Plumbing for the scripts. Nothing here decides what is learned."""

@@ -1,0 +1,44 @@
+"""Seeding torch, choosing its device, and asking how much memory there is."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from single_file_algos.support.cli import RunArgs, ScriptError
+
+GIB = 2**30
+
+
+def start_torch(args: RunArgs, images: bool) -> torch.device:
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    if not images:
+        torch.set_num_threads(1)  # threads only slow a network this small
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def available_memory() -> int:
+    """Free bytes, within the cgroup limits that a container or a Slurm job sets."""
+    limits = [psutil.virtual_memory().available]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            for name in (f"{folder}/memory.max", f"memory/{folder}/memory.limit_in_bytes"):
+                limit = Path("/sys/fs/cgroup", name)
+                if limit.exists() and (text := limit.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits)
+
+
+def announce_memory(what: str, size: int, remedy: str) -> None:
+    """Say how large a buffer will be, and refuse one that cannot fit."""
+    available = available_memory()
+    if size > 0.9 * available:
+        raise ScriptError(
+            f"{what} needs {size / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. "
+            f"{remedy}"
+        )
+    amount = f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"
+    print(f"{what} takes {amount} of host memory.", flush=True)
