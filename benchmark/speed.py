@@ -87,7 +87,9 @@ def measure(name: str, env_id: str, steps: int, threads: int) -> tuple[float, fl
     return steps / seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def main(env_id: str = "CartPole-v1", steps: int = 51200, threads: int = 1, repeats: int = 5) -> None:
+def main(
+    env_id: str = "CartPole-v1", steps: int = 51200, threads: int = 1, repeats: int = 5
+) -> None:
     results: dict[str, list[tuple[float, float]]] = {"ours": [], "SB3": []}
     for _ in range(repeats):
         for name, measured in results.items():

@@ -1,5 +1,7 @@
 """Seeding torch, choosing its device, and asking how much memory there is."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
@@ -13,9 +15,19 @@ GIB = 2**30
 def start_torch(args: RunArgs, images: bool) -> torch.device:
     torch.manual_seed(args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    if not images:
+    if images:
+        keep_freed_memory()
+    else:
         torch.set_num_threads(1)  # threads only slow a network this small
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc returning activations to the kernel after each pass: a fifth of a CNN's time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def available_memory() -> int:

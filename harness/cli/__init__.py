@@ -1,0 +1,53 @@
+"""The command line: arguments, progress and exit codes."""
+
+import errno
+import importlib
+import os
+import signal
+import sys
+
+from harness import redaction
+from harness.cli.arguments import build_parser
+from harness.errors import UserError
+
+USAGE_ERROR = 2
+INTERRUPTED = 130
+ADVICE = {
+    errno.ENOSPC: "Free some space and run the same command again; finished runs are kept.",
+    errno.EDQUOT: "Free some space and run the same command again; finished runs are kept.",
+    errno.EROFS: "Make it writable, or choose another place with CURVEDIFF_STORE or --out.",
+    errno.EACCES: "Check its permissions, or choose another place with CURVEDIFF_STORE or --out.",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """The one place that catches errors. Exit 1 is left to mean a regression and nothing else."""
+    args = build_parser().parse_args(argv)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        module, function = args.handler.split(":")  # imported late, to keep --help quick
+        status = getattr(importlib.import_module(f"harness.cli.{module}"), function)(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print(f"\nInterrupted. {getattr(args, 'after_interrupt', '')}".rstrip(), file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except UserError as error:
+        message = str(error)
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        advice = ADVICE.get(error.errno or 0, "Check the path and try again.")
+        message = f"{error.strerror or error}{place}. {advice}"
+    except Exception as error:
+        if os.environ.get("CURVEDIFF_DEBUG"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        message = (
+            f"curvediff itself failed ({type(error).__name__}: {error}). Please report it, with "
+            "the traceback that CURVEDIFF_DEBUG=1 shows."
+        )
+    print(f"error: {redaction.hide(message)}", file=sys.stderr)
+    return USAGE_ERROR

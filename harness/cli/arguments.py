@@ -1,0 +1,196 @@
+"""Every command and flag."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+EXIT_CODES = """exit status:
+  0  identical, pass or improvement    3  inconclusive
+  1  regression                        4  broken, or a run of `launch` failed
+  2  a usage or input error"""
+
+SIDES = """a side is one of:
+  a tag, or a git ref that has runs     v1.2.0, main, HEAD~1
+  a CSV of env_id,seed,step,value       before.csv
+  a folder of logs                      runs/
+  a path pattern, in quotes             'logs/run{seed}/progress-{env_id}.csv'
+  runs in Weights & Biases              'wandb://ENTITY/PROJECT?tag=TAG'
+"""
+
+
+def _flag(parser: Any, name: str, help: str, **options: Any) -> None:
+    """Also spelled with underscores, as CleanRL allows, though the help shows only dashes."""
+    action = parser.add_argument(name, help=help, **options)
+    if "-" in name[2:]:
+        hidden = options | {"dest": action.dest, "help": argparse.SUPPRESS}
+        parser.add_argument("--" + name[2:].replace("-", "_"), **hidden)
+
+
+def _add_scoring(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("scoring")
+    _flag(group, "--metric", "what to score (default: charts/episodic_return)", metavar="KEY")
+    _flag(group, "--step-key", "the key or column that holds the step", metavar="KEY")
+    _flag(group, "--margin", "the drop that matters (default: 0.1)", type=float, metavar="FRACTION")
+
+
+def _add_report(parser: argparse.ArgumentParser, has_verdict: bool = True) -> None:
+    _flag(parser, "--out", "the report's folder (default: in the store)", type=Path, metavar="DIR")
+    if has_verdict:
+        _flag(parser, "--allow-inconclusive", "exit 0 rather than 3", action="store_true")
+
+
+def _add_running(parser: argparse.ArgumentParser) -> None:
+    work = parser.add_argument_group("what to run (these override the suite)")
+    _flag(work, "--command", "gets --env-id ID --seed N, or has {env_id}, {seed} and {run_dir}")
+    _flag(work, "--env-ids", "the environments", nargs="+", action="extend", metavar="ID")
+    _flag(work, "--start-seed", "the first seed (default: 1)", type=int, metavar="N")
+    _add_scoring(parser)
+
+    how = parser.add_argument_group("how to run it")
+    _flag(how, "--workers", "runs at once (default: one a core)", type=int, metavar="N")
+    _flag(how, "--gpus", "spread the runs over these GPUs", nargs="+", metavar="ID")
+    _flag(how, "--runs-per-gpu", "runs at once on each (default: 1)", type=int, metavar="N")
+    _flag(how, "--timeout", "stop a run after this long", type=float, metavar="SECONDS")
+    _flag(how, "--retries", "after a kill or a preemption (default: 1)", type=int, metavar="N")
+    _flag(how, "--executor", "where the runs go (default: local)", choices=["local", "slurm"])
+
+    slurm = parser.add_argument_group("with --executor slurm, for each run")
+    _flag(slurm, "--slurm-partition", "the partition", metavar="NAME")
+    _flag(slurm, "--slurm-time", "the time limit, as sbatch takes it", metavar="TIME")
+    _flag(slurm, "--slurm-cpus", "CPUs (default: 1)", type=int, metavar="N")
+    _flag(slurm, "--slurm-gpus", "GPUs (default: 0)", type=int, metavar="N")
+    _flag(slurm, "--slurm-memory", "memory, such as 8G", metavar="SIZE")
+    _flag(slurm, "--slurm-max-parallel", "jobs at once", type=int, metavar="N")
+    _flag(
+        slurm,
+        "--slurm-options",
+        "more for sbatch: --slurm-options=--qos=low",
+        action="append",
+        metavar="TEXT",
+    )
+
+    wandb = parser.add_argument_group("Weights & Biases")
+    _flag(wandb, "--track", "log every run there too", action="store_true")
+    _flag(wandb, "--wandb-project-name", "the project (default: curvediff)", metavar="NAME")
+    _flag(wandb, "--wandb-entity", "the team or user", metavar="NAME")
+    _flag(wandb, "--pr", "add the tag pr-N (default: from CI)", type=int, metavar="N")
+    _flag(wandb, "--no-auto-tag", "send neither git's tag nor pr-N", action="store_true")
+    _flag(
+        wandb,
+        "--auto-tag",
+        argparse.SUPPRESS,
+        action="store_false",
+        dest="no_auto_tag",
+        default=False,
+    )
+    parser.set_defaults(
+        after_interrupt="Finished runs are kept, and the same command goes on from here."
+    )
+
+
+def _add_rounds(parser: argparse.ArgumentParser) -> None:
+    _flag(parser, "--max-seeds", "for each side (default: 20)", type=int, default=20, metavar="N")
+    _flag(
+        parser,
+        "--time-budget",
+        "start no round that would overrun it",
+        type=float,
+        metavar="MINUTES",
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    plain: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter}
+    parser = argparse.ArgumentParser(
+        prog="curvediff",
+        description="A diff for learning curves: did this change make the agent learn worse?",
+        epilog=EXIT_CODES,
+        **plain,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, handler: str, help: str, epilog: str = "") -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=help, description=help, epilog=epilog, **plain)
+        added.set_defaults(handler=handler)
+        return added
+
+    demo = command(
+        "demo", "verdicts:demo", "train PPO before and after a harmful change, and compare"
+    )
+    _add_report(demo, has_verdict=False)
+
+    check = command(
+        "check",
+        "verdicts:check",
+        "run a suite on two versions until there is a verdict",
+        EXIT_CODES,
+    )
+    check.add_argument("suite", type=Path, metavar="SUITE.toml")
+    _flag(check, "--base", "the version before the change", required=True, metavar="REF")
+    _flag(check, "--head", "the version after it (default: the working tree)", metavar="REF")
+    _add_rounds(check)
+    _add_report(check)
+    _add_running(check)
+
+    launch = command("launch", "sweeps:launch", "run a command across seeds and environments")
+    launch.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
+    _flag(launch, "--num-seeds", "how many seeds (default: 3)", type=int, metavar="N")
+    _flag(
+        launch,
+        "--tag",
+        "a name besides git's; may be repeated",
+        action="append",
+        default=[],
+        metavar="NAME",
+    )
+    _add_running(launch)
+
+    compare = command(
+        "compare", "verdicts:compare", "judge two sets of runs", f"{SIDES}\n{EXIT_CODES}"
+    )
+    compare.add_argument("before", metavar="BEFORE")
+    compare.add_argument("after", metavar="AFTER")
+    _flag(compare, "--command", "only the stored runs whose command contains this", metavar="TEXT")
+    _add_report(compare)
+    _add_scoring(compare)
+
+    bisect = command("bisect", "verdicts:bisect", "find the commit that brought a regression")
+    bisect.add_argument("suite", type=Path, metavar="SUITE.toml")
+    bisect.add_argument("good", metavar="GOOD")
+    bisect.add_argument("bad", metavar="BAD")
+    _add_rounds(bisect)
+    _add_report(bisect)
+    _add_running(bisect)
+
+    history = command(
+        "history", "verdicts:history", "draw the scores over the commits that have runs"
+    )
+    history.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
+    _flag(
+        history,
+        "--baseline",
+        "judge the newest against this (default: the tag `baseline`, else the oldest)",
+        metavar="NAME",
+    )
+    _add_report(history)
+    _add_scoring(history)
+
+    runs = command("runs", "sweeps:runs", "list the tags, or the runs of one")
+    runs.add_argument("tag", nargs="?", metavar="TAG")
+
+    tag = command("tag", "sweeps:tag", "name a baseline, or move the name; deletes no run")
+    tag.add_argument("existing", metavar="EXISTING")
+    tag.add_argument("new", metavar="NEW")
+
+    cancel = command("cancel", "sweeps:cancel", "stop unfinished runs, here or on Slurm")
+    cancel.add_argument("tag", nargs="?", metavar="TAG", help="default: all of them")
+
+    comment = command(
+        "comment", "verdicts:comment", "keep one pull request comment up to date, through gh"
+    )
+    comment.add_argument("report", type=Path, metavar="DIR", help="a report's folder")
+    _flag(comment, "--repo", "the repository", required=True, metavar="OWNER/NAME")
+    _flag(comment, "--sha", "the commit checked, which finds the pull request", required=True)
+    _flag(comment, "--run-url", "where the whole report can be had", required=True, metavar="URL")
+    _flag(comment, "--image-branch", "host the picture on this branch", metavar="NAME")
+    return parser

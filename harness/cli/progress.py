@@ -1,0 +1,99 @@
+"""A sweep's progress: a live bar on a terminal, plain lines anywhere else."""
+
+import time
+from datetime import datetime
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from harness import redaction
+from harness.errors import counted
+from harness.executors.process import log_tail
+from harness.manifest import Manifest
+from harness.store import Store
+
+SHOWN_RUNNING = 8
+
+
+def duration(seconds: float) -> str:
+    minutes, hours = seconds / 60, seconds / 3600
+    return (
+        f"{seconds:.0f} s"
+        if minutes < 2
+        else f"{minutes:.0f} min"
+        if hours < 2
+        else f"{hours:.1f} h"
+    )
+
+
+def time_taken(run: Manifest) -> str:
+    if not run.started or not run.ended:
+        return ""
+    taken = datetime.fromisoformat(run.ended) - datetime.fromisoformat(run.started)
+    return duration(taken.total_seconds())
+
+
+class SweepProgress:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.console = Console(markup=False, highlight=False, emoji=False)
+        # No refresh thread: the launcher forks.
+        self.live = Live(console=self.console, auto_refresh=False, transient=True)
+        self.total = self.done = 0
+        self.started, self.last_drawn = time.monotonic(), 0.0
+
+    def __enter__(self) -> "SweepProgress":
+        if self.console.is_terminal:
+            self.live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.live.stop()
+
+    def say(self, message: str, style: str = "") -> None:
+        self.console.print(redaction.hide(message), style=style, soft_wrap=True)
+
+    def planned(self, label: str, to_run: int, reused: int) -> None:
+        if self.done == self.total:
+            self.total = self.done = 0
+            self.started = time.monotonic()
+        self.total += to_run
+        self.say(
+            f"{label}: {counted(to_run, 'run')} to do"
+            + (f", {reused:,} already done" if reused else "")
+        )
+
+    def ended(self, run: Manifest, retried: bool) -> None:
+        self.done += not retried
+        name = f"[{self.done}/{self.total}] {run.tags[-1]}: {run.env_id} seed {run.seed}"
+        if not run.failure:
+            self.say(f"{name} {run.reason or f'finished in {time_taken(run)}'}")
+            return
+        self.say(f"{name} {run.failure}{'; trying again' if retried else ''}", "red")
+        folder = self.store.folder(run.id)
+        for line in log_tail(folder):
+            self.say(f"    | {line}", "dim")
+        self.say(f"    The whole log: {folder / 'output.log'}")
+
+    def running(self, runs: list[Manifest]) -> None:
+        now = time.monotonic()
+        if not self.live.is_started or now - self.last_drawn < 0.15:
+            return
+        self.last_drawn = now
+        elapsed = now - self.started
+        status = f"{self.done}/{self.total} runs, {duration(elapsed)}"
+        if self.done:
+            status += f", about {duration(elapsed * (self.total / self.done - 1))} left"
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(self.total, self.done, width=30), Text(status))
+        lines = [
+            Text(
+                redaction.hide(f"  {run.env_id} seed {run.seed}: {''.join(log_tail(self.store.folder(run.id), 1))}"),
+                "dim", no_wrap=True, overflow="ellipsis",
+            )
+            for run in runs[:SHOWN_RUNNING]
+        ]  # fmt: skip
+        self.live.update(Group(bar, *lines), refresh=True)

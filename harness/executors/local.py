@@ -1,0 +1,95 @@
+"""Runs on this machine, each under a forked supervisor that can outlive the launcher."""
+
+import dataclasses
+import os
+import select
+import signal
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple
+
+from harness import machine
+from harness.executors.job import STOP_SIGNALS, Job, supervise
+from harness.files import try_lock
+from harness.manifest import Manifest, now
+from harness.store import Store
+
+
+class Worker(NamedTuple):
+    run_id: str
+    pid: int
+    gpu: str | None
+
+
+class LocalExecutor:
+    def __init__(self, store: Store, workers: int, gpus: list[str]) -> None:
+        self.store, self.workers, self.gpus = store, workers, gpus
+        self.busy: dict[int, Worker] = {}  # by a pipe that closes when the supervisor exits
+        self.adopted: list[str] = []  # running under an earlier launcher, or under another
+
+    def start(
+        self, queued: list[Manifest], watched: list[Manifest], job_for: Callable[[Manifest], Job]
+    ) -> list[str]:
+        ours = {worker.run_id for worker in self.busy.values()}
+        self.adopted = [run.id for run in watched if run.id not in ours]
+        taken = []
+        for run in queued:
+            if len(self.busy) + len(self.adopted) >= self.workers:
+                break
+            if self._claim_and_fork(run, job_for(run)):
+                taken.append(run.id)
+        return taken
+
+    def wait(self, watched: list[Manifest]) -> None:
+        for pipe in select.select(list(self.busy), [], [], 0.2)[0]:
+            os.waitpid(self.busy.pop(pipe).pid, 0)
+            os.close(pipe)
+
+    def interrupt(self) -> None:
+        for run_id in (*self.adopted, *(worker.run_id for worker in self.busy.values())):
+            (self.store.folder(run_id) / "cancel").touch()
+        while self.busy:
+            self.wait([])
+
+    def _claim_and_fork(self, run: Manifest, job: Job) -> bool:
+        """True once this launcher or another has started the run."""
+        lock = try_lock(self.store.folder(run.id) / "lock")
+        if not lock:  # somebody is starting it, or is only looking
+            current = self.store.read(run.id)
+            return not current or current.status != "queued"
+        in_use = [worker.gpu for worker in self.busy.values()]
+        gpu = min(self.gpus, key=in_use.count, default=None)
+        if gpu is not None:
+            job = dataclasses.replace(job, env=job.env | {"CUDA_VISIBLE_DEVICES": gpu})
+        with lock:
+            current = self.store.read(run.id)
+            if not current or current.status != "queued":
+                return True
+            # Written here first, so that a store that cannot be written stops the launcher.
+            (self.store.folder(run.id) / "output.log").touch()
+            hardware = machine.hardware() | {"threads": job.threads}
+            exit_signal, held_open = os.pipe()
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            try:
+                pid = os.fork()
+                if pid == 0:
+                    self._be_supervisor(run.id, job, hardware)
+                self.busy[exit_signal] = Worker(run.id, pid, gpu)
+                os.close(held_open)
+            finally:
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return True
+
+    def _be_supervisor(self, run_id: str, job: Job, hardware: dict[str, object]) -> None:
+        try:
+            # Away from the launcher's terminal and pipes, so that its death changes nothing here.
+            os.setsid()
+            for stream in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+            self.store.update(run_id, status="running", started=now(), hardware=hardware)
+            supervise(self.store, run_id, job)
+        except BaseException:
+            with (self.store.folder(run_id) / "output.log").open("a") as log:
+                traceback.print_exc(file=log)
+        finally:
+            os._exit(0)

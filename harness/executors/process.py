@@ -1,0 +1,97 @@
+"""One child process, from its start to the end of its last descendant."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+MAX_LOG_BYTES = 16 * 2**20
+KEPT_AT_EACH_END = 2**20
+GRACE_SECONDS = 3
+
+
+class CappedLog:
+    """A log file that loses its middle when it grows too long."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("w+b", buffering=0)
+
+    def write(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # a full disk must not block the child
+            self.file.write(data)
+            if self.file.tell() > MAX_LOG_BYTES:
+                self.file.seek(-KEPT_AT_EACH_END, os.SEEK_END)
+                end = self.file.read()
+                self.file.seek(KEPT_AT_EACH_END)
+                self.file.truncate()
+                self.file.write(b"\n[curvediff cut the middle of this log]\n" + end)
+
+
+def log_tail(folder: Path, lines: int = 15) -> list[str]:
+    try:
+        with (folder / "output.log").open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+            text = file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return []
+    printable = ("".join(filter(str.isprintable, line.expandtabs())) for line in text.splitlines())
+    return [line[-300:] for line in printable if line.strip()][-lines:]
+
+
+def run_process(
+    argv: list[str],
+    cwd: Path,
+    env: Mapping[str, str],
+    folder: Path,
+    should_stop: Callable[[], bool],
+) -> tuple[int, bool]:
+    """Returns the exit status, and whether `should_stop` ended the process."""
+    log = CappedLog(folder / "output.log")
+    with log.file, subprocess.Popen(
+        argv, cwd=cwd, env=env, start_new_session=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    ) as child:  # fmt: skip
+        assert child.stdout
+        pipe = child.stdout.fileno()
+
+        def copy_output(seconds: float) -> bool:
+            if not select.select([pipe], [], [], seconds)[0]:
+                return False
+            data = os.read(pipe, 2**16)
+            log.write(data)
+            if not data:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(seconds)
+            return bool(data)
+
+        def signal_group(number: int) -> None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, number)
+
+        while child.poll() is None and not should_stop():
+            copy_output(0.1)
+        if stopped := child.poll() is None:
+            signal_group(signal.SIGTERM)
+            deadline = time.monotonic() + GRACE_SECONDS
+            while child.poll() is None and time.monotonic() < deadline:
+                copy_output(0.1)
+        signal_group(signal.SIGKILL)
+        kill_strays(folder)
+        deadline = time.monotonic() + GRACE_SECONDS
+        while copy_output(0) and time.monotonic() < deadline:
+            pass
+        return child.wait(), stopped
+
+
+def kill_strays(folder: Path) -> None:
+    """End a run's descendants that left its process group. They still carry its variable."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get("CURVEDIFF_RUN_DIR") == str(folder):
+                process.kill()

@@ -1,0 +1,188 @@
+"""Runs as Slurm job arrays. Jobs record their own outcome; `squeue` only shows which vanished."""
+
+import dataclasses
+import json
+import re
+import shlex
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.errors import UserError
+from harness.executors.job import Job, slurm_outcome
+from harness.manifest import ACTIVE, Manifest, now
+from harness.store import Store
+from harness.suite import SlurmOptions
+
+# Reasons for waiting that no amount of waiting ends.
+NEVER_STARTS = re.compile(
+    r"PartitionConfig|Partition(Time|Node)Limit|BadConstraints|Invalid(Account|QOS)"
+    r"|DependencyNeverSatisfied|Max\w+PerJob|QOSMin|(Account|QOS)NotAllowed"
+)
+LONGEST_POLL_SECONDS = 30
+
+
+def _call(*argv: str) -> str:
+    try:
+        done = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    except FileNotFoundError as error:
+        raise UserError(
+            f"Slurm's `{argv[0]}` is not on the PATH. Run this on a cluster's login node, "
+            "or drop --executor slurm."
+        ) from error
+    if done.returncode:
+        raise UserError(f"{argv[0]} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _queue() -> dict[tuple[str, int], tuple[str, str]]:
+    """(batch, task) -> (Slurm's id, its reason for waiting), for each job that is not over."""
+    rows = _call("squeue", "--me", "--noheader", "--array", "--format=%j|%K|%i|%r").splitlines()
+    fields = (row.split("|", 3) for row in rows if row.startswith("curvediff-"))
+    return {(batch, int(task)): (job, why) for batch, task, job, why in fields if task.isdigit()}
+
+
+def cancel_jobs(store: Store, runs: list[Manifest]) -> None:
+    queue = _queue()
+    with store.locked():
+        for run in filter(None, (store.read(run.id) for run in runs)):
+            if run.status == "queued":
+                store.update(run.id, status="cancelled", reason="was cancelled", ended=now())
+    jobs = [queue[key][0] for run in runs if (key := (run.slurm_batch, run.slurm_task)) in queue]  # type: ignore[index]
+    if jobs:
+        _call("scancel", *jobs)
+
+
+class SlurmExecutor:
+    def __init__(
+        self, store: Store, options: SlurmOptions, keep_code: Callable[[list[str]], None]
+    ) -> None:
+        self.store, self.options, self.keep_code = store, options, keep_code
+        self.poll_seconds, self.next_poll = 1.0, 0.0
+        self.last_job: str | None = None
+
+    def start(
+        self, queued: list[Manifest], watched: list[Manifest], job_for: Callable[[Manifest], Job]
+    ) -> list[str]:
+        # Under the lock, so that two launchers neither submit a run twice nor call it lost.
+        with self.store.locked():
+            current = filter(None, (self.store.read(run.id) for run in queued))
+            fresh = [run for run in current if run.status == "queued" and not run.slurm_batch]
+            if fresh:
+                limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _call("scontrol", "show", "config"))
+                size = max(1, int(limit[1])) if limit else 1000
+                for first in range(0, len(fresh), size):
+                    self._submit(fresh[first : first + size], job_for)
+        return [run.id for run in queued]
+
+    def _submit(self, runs: list[Manifest], job_for: Callable[[Manifest], Job]) -> None:
+        batch = f"curvediff-{uuid.uuid4().hex[:10]}"
+        self.keep_code([run.id for run in runs])
+        for task, run in enumerate(runs):
+            job = json.dumps(dataclasses.asdict(job_for(run)))
+            (self.store.folder(run.id) / "job.json").write_text(job)
+            self.store.update(run.id, slurm_batch=batch, slurm_task=task)
+        script = self.store.root / "slurm" / f"{batch}.sh"
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(self._script(runs))
+        try:
+            answer = _call("sbatch", *self._sbatch_options(batch, len(runs)), str(script))
+        except UserError as error:
+            for run in runs:
+                self.store.update(run.id, slurm_batch=None, slurm_task=None)
+            raise UserError(f"{error}\nCorrect the Slurm options and launch again.") from error
+        self.last_job = answer.strip().split(";")[0]
+        self.poll_seconds = 1.0
+
+    def _script(self, runs: list[Manifest]) -> str:
+        harness_parent = str(Path(__file__).resolve().parents[2])
+        enter = "import runpy, sys; sys.path.insert(0, sys.argv.pop()); "
+        enter += "runpy.run_module('harness.executors.job', run_name='__main__')"
+        return (
+            "#!/bin/bash\n"
+            f"runs=({shlex.join(run.id for run in runs)})\n"
+            f'folder={shlex.quote(str(self.store.root / "runs"))}/"${{runs[$SLURM_ARRAY_TASK_ID]}}"\n'
+            f'ln -sf "../../slurm/$SLURM_JOB_NAME-$SLURM_ARRAY_TASK_ID.log" "$folder/slurm.log"\n'
+            # The submitter's GPUs are not the job's.
+            + (
+                ""
+                if self.options.gpus
+                else '[ -n "$SLURM_JOB_GPUS" ] || unset CUDA_VISIBLE_DEVICES\n'
+            )
+            + f'exec {shlex.join([sys.executable, "-c", enter])} "$folder" '
+            f"{shlex.quote(harness_parent)}\n"
+        )
+
+    def _sbatch_options(self, batch: str, tasks: int) -> list[str]:
+        options = self.options
+        throttle = f"%{options.max_parallel}" if options.max_parallel else ""
+        chosen = {
+            "partition": options.partition,
+            "time": options.time,
+            "cpus-per-task": options.cpus,
+            "gres": options.gpus and f"gpu:{options.gpus}",
+            "mem": options.memory,
+            # The limit holds for each array, so a split sweep's arrays take turns.
+            "dependency": throttle and self.last_job and f"afterany:{self.last_job}",
+        }
+        return [
+            *(f"--{name}={value}" for name, value in chosen.items() if value),
+            *(word for option in options.options for word in shlex.split(option)),
+            "--parsable",
+            "--no-requeue",  # a preempted run is retried as a new attempt, on record
+            f"--job-name={batch}",
+            f"--array=0-{tasks - 1}{throttle}",
+            f"--chdir={self.store.root / 'slurm'}",
+            f"--output={batch}-%a.log",
+        ]
+
+    def wait(self, watched: list[Manifest]) -> None:
+        time.sleep(min(self.poll_seconds / 4, 2))
+        if time.monotonic() < self.next_poll:
+            return
+        self.poll_seconds = min(1.2 * self.poll_seconds, LONGEST_POLL_SECONDS)
+        self.next_poll = time.monotonic() + self.poll_seconds
+        try:
+            with self.store.locked():  # waits out a submission by another launcher
+                pass
+            queue = _queue()
+        except UserError:
+            return  # a busy controller says nothing about the jobs; ask again later
+        stuck = {}
+        for run in watched:
+            if run.slurm_batch and run.slurm_task is not None:
+                entry = queue.get((run.slurm_batch, run.slurm_task))
+                if not entry:
+                    self._record_vanished(run)
+                elif NEVER_STARTS.search(entry[1]):
+                    stuck[run.slurm_batch] = entry[1]
+        if stuck:
+            cancel_jobs(self.store, [run for run in watched if run.status == "queued"])
+            raise UserError(
+                f"Slurm can never start these jobs (its reason: {next(iter(stuck.values()))}), so "
+                "they were cancelled. Ask for CPUs, GPUs, memory and time that the partition has; "
+                "see: sinfo -o '%P %c %G %m %l'"
+            )
+
+    def _record_vanished(self, seen: Manifest) -> None:
+        with self.store.locked():
+            run = self.store.read(seen.id)
+            if not run or run.status not in ACTIVE or run.slurm_batch != seen.slurm_batch:
+                return
+            outcome = slurm_outcome(self.store.folder(run.id))
+            if not outcome and run.status == "queued" and self._was_cancelled(run):
+                outcome = "cancelled", "was cancelled", None
+            status, reason, _ = outcome or ("lost", "was lost: its Slurm job left no result", None)
+            self.store.update(run.id, status=status, reason=reason, ended=now())
+
+    def _was_cancelled(self, run: Manifest) -> bool:
+        """For a job that never started. Slurm remembers ended jobs for some minutes."""
+        query = ("--noheader", "--states=CANCELLED", f"--name={run.slurm_batch}", "--format=%i")
+        started = (self.store.folder(run.id) / "slurm.log").is_symlink()
+        return not started and bool(_call("squeue", *query).strip())
+
+    def interrupt(self) -> None:
+        """The jobs go on: the same command re-attaches, and `curvediff cancel` ends them."""

@@ -1,0 +1,53 @@
+"""File operations that stay right when a process is killed, or two run at once."""
+
+import fcntl
+import hashlib
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import IO
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def try_lock(path: Path) -> IO[bytes] | None:
+    """The open file holds the lock, for forked children too, until all have closed it or died."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def digest(*parts: object, length: int = 12) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:length]
+
+
+def safe_name(text: str) -> str:
+    """A file name for any text. Where characters had to go, a hash keeps it unique."""
+    name = re.sub(r"[^A-Za-z0-9._-]+", "_", text).lstrip(".-")[:60]
+    return name if name and name == text else f"{name}-{digest(text, length=6)}"

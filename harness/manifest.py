@@ -1,0 +1,116 @@
+"""The manifest: what a stored run is. docs/store.md describes the format."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+from harness.errors import UserError, listing
+from harness.runs import DEFAULT_MARGIN, DEFAULT_METRIC
+
+FORMAT_VERSION = 1
+
+Status = Literal[
+    "queued",
+    "running",
+    "finished",
+    "crashed",
+    "timeout",
+    "killed",
+    "preempted",
+    "lost",
+    "cancelled",
+]
+ACTIVE = ("queued", "running")
+MACHINE_FAULTS = ("killed", "preempted", "lost")
+
+
+class NewerFormatError(UserError):
+    pass
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="microseconds")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    command: str  # without the env id and seed
+    env_id: str
+    seed: int
+    tags: list[str]
+    created: str
+    status: Status = "queued"
+    reason: str | None = None
+    exit_status: int | None = None
+    started: str | None = None
+    ended: str | None = None
+    attempt: int = 1
+    describe: str | None = None
+    commit: str | None = None
+    code: str | None = None  # git's hash of the tree that ran, uncommitted changes included
+    diff: str = ""
+    directory: str = "."  # where the command ran, from the repository's root
+    scripts: str = ""  # a hash of the scripts that the command names outside that tree
+    setup: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+    metric: str = DEFAULT_METRIC
+    step_key: str | None = None
+    margin: float = DEFAULT_MARGIN
+    score_range: list[float] | None = None
+    logged: list[str] | None = None  # the metrics that a finished run has, once a launcher looked
+    slurm_batch: str | None = None
+    slurm_task: int | None = None
+    uploaded: bool = False
+
+    @property
+    def work(self) -> tuple[str | None, ...]:
+        """Runs may be pooled only if this is equal."""
+        return (self.command, self.code, self.directory, self.scripts)
+
+    @property
+    def failure(self) -> str | None:
+        if self.status == "finished" and self.logged is not None and self.metric not in self.logged:
+            return missing_metric(self.metric, self.logged)
+        return None if self.status in (*ACTIVE, "finished", "cancelled") else self.reason
+
+    def encode(self) -> bytes:
+        return json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, indent=1).encode()
+
+    @classmethod
+    def decode(cls, data: bytes, place: object) -> "Manifest":
+        """Raises ValueError if it is damaged."""
+        fields = json.loads(data)
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if not isinstance(version, int):
+            raise ValueError("it has no format version")
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{place} was written by a newer curvediff (format {version}; this one reads up "
+                f"to {FORMAT_VERSION}). Upgrade curvediff. Nothing was changed."
+            )
+        for name, kind in _ESSENTIALS.items():
+            if not isinstance(fields.get(name), kind):
+                raise ValueError(f"`{name}` is missing or of the wrong type")
+        return cls(**{name: fields[name] for name in _FIELDS.intersection(fields)})
+
+
+_FIELDS = {entry.name for entry in dataclasses.fields(Manifest)}
+_ESSENTIALS = dict(id=str, command=str, env_id=str, seed=int, tags=list, created=str, status=str)
+
+
+def missing_metric(metric: str, logged: list[str]) -> str:
+    if not logged:
+        return f"logged nothing, so there is no {metric!r}"
+    return f"did not log {metric!r}; it logged {listing(sorted(logged), 40)}"
+
+
+def latest_attempts(runs: list[Manifest]) -> dict[tuple[str, int], Manifest]:
+    """The run that counts for each environment and seed: the last good one, else the last."""
+    order = sorted(
+        runs, key=lambda run: (run.status == "finished" and not run.failure, run.created)
+    )
+    return {(run.env_id, run.seed): run for run in order}

@@ -1,0 +1,107 @@
+"""One run's logs, in any format we know: events, metrics.csv, progress.csv or Monitor files."""
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.errors import UserError, listing
+from harness.manifest import missing_metric
+from harness.runs import DEFAULT_METRIC, Curve, Run
+from harness.sources.cache import cached
+from harness.sources.options import ReadOptions
+
+SPEED_KEYS = ("charts/SPS", "time/fps", "fps")
+CACHE_FROM_BYTES = 200_000
+
+
+def is_log(name: str) -> bool:
+    name = name.lower()
+    is_table = name.startswith(("metrics", "progress")) or name.endswith("monitor.csv")
+    return "tfevents" in name or (is_table and name.endswith(".csv"))
+
+
+def log_files(folder: Path) -> list[Path]:
+    """W&B's folder is skipped: it holds second copies."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(set(folders) - {"wandb", ".git", ".curvediff"})
+        found += [Path(parent, name) for name in sorted(names) if is_log(name)]
+    return found
+
+
+def read_logs(
+    files: list[Path], keys: Collection[str] | None, step_key: str | None = None
+) -> dict[str, Curve]:
+    """These keys, or all. Where formats overlap, events win, and Monitor files come last."""
+    curves: dict[str, Curve] = {}
+    if event_files := [file for file in files if "tfevents" in file.name]:
+        curves = _read_events(event_files, keys, step_key)
+    tables = [file for file in files if file not in event_files]
+    if tables and not (keys and next(iter(keys)) in curves):
+        from harness.sources.progress import read_tables  # pandas is slow to import
+
+        curves = read_tables(tables, keys, step_key) | curves
+    return curves
+
+
+def _read_events(
+    files: list[Path], keys: Collection[str] | None, step_key: str | None
+) -> dict[str, Curve]:
+    from harness.sources.events import read_events
+
+    curves = read_events(files, keys and [*keys, *filter(None, [step_key])])
+    if step_key in curves:
+        clock = curves[step_key]
+        return {key: Curve(np.interp(c.steps, *clock), c.values) for key, c in curves.items()}
+    if curves and step_key and step_key not in ("step", "global_step"):
+        known = listing(sorted(read_events(files, None)), 40)
+        raise UserError(f"{files[0]} has no {step_key!r} to use as the step. It has {known}.")
+    return curves
+
+
+def logged_keys(folder: Path) -> list[str]:
+    return sorted(read_logs(log_files(folder), None))
+
+
+def read_run(env_id: str, seed: int, files: list[Path], options: ReadOptions, **about: Any) -> Run:
+    metric = options.metric or DEFAULT_METRIC
+    keys = (metric, *SPEED_KEYS)
+    stats = [file.stat() for file in files]
+    identity = [
+        (str(f.resolve()), s.st_size, s.st_mtime_ns) for f, s in zip(files, stats, strict=True)
+    ]
+    curves = cached(
+        options.cache if sum(stat.st_size for stat in stats) > CACHE_FROM_BYTES else None,
+        (identity, keys, options.step_key),
+        lambda: read_logs(files, keys, options.step_key),
+    )
+    if metric not in curves:
+        logged = sorted(read_logs(files, None))
+        return Run(env_id, seed, failure=missing_metric(metric, logged), **about)
+    speeds = [
+        curves[key].values[-1] for key in SPEED_KEYS if key in curves and len(curves[key].values)
+    ]
+    about.setdefault("steps_per_second", float(speeds[0]) if speeds else None)
+    return Run(env_id, seed, curves[metric], other_curves=lambda: read_logs(files, None), **about)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The settings that a script chose to leave in `config.json`."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def require_metric(runs: list[Run], label: str, metric: str) -> None:
+    """A metric that no run has, when they did log, is a slip of the user's and no verdict."""
+    prefix = missing_metric(metric, [""])
+    lacking = [run.failure for run in runs if run.failure and run.failure.startswith(prefix)]
+    if lacking and not any(run.curve for run in runs):
+        keys = lacking[0].removeprefix(prefix)
+        raise UserError(f"No run of {label} logged {metric!r}. Pick a key with --metric: {keys}")

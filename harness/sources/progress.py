@@ -1,0 +1,78 @@
+"""One run's CSV logs: a column for each metric, or a Monitor file's row for each episode."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from harness.errors import UserError, listing
+from harness.runs import DEFAULT_METRIC, Curve
+from harness.sources.table import Table, fold, read_table
+
+STEP_KEYS = (
+    *("step", "global_step", "time/total_timesteps", "misc/total_timesteps", "total_timesteps"),
+    *("timesteps", "steps"),
+)
+MONITOR_COLUMNS = {"r", "l", "t"}
+
+
+def read_tables(
+    files: list[Path], keys: Collection[str] | None, step_key: str | None
+) -> dict[str, Curve]:
+    marks = set(map(fold, [*STEP_KEYS, *(keys or ()), *filter(None, [step_key])]))
+    curves: dict[str, Curve] = {}
+    monitors = []
+    for file in files:
+        table = read_table(file, lambda names: bool(names & marks) or names >= MONITOR_COLUMNS)
+        if set(map(fold, table.frame.columns)) >= MONITOR_COLUMNS:
+            monitors.append(table)
+        else:
+            curves = _columns(table, keys, step_key) | curves
+    return (_episodes(monitors) if monitors else {}) | curves
+
+
+def _columns(table: Table, keys: Collection[str] | None, step_key: str | None) -> dict[str, Curve]:
+    step_column = table.find(step_key) if step_key else table.find(*STEP_KEYS)
+    if step_column:
+        steps, _ = table.numbers(step_column, whole=True)
+    elif step_key and len(table.frame.columns):
+        known = listing(table.frame.columns, 40)
+        raise UserError(f"{table.origin} has no column {step_key!r} for the step. It has {known}.")
+    else:
+        steps = np.arange(1.0, len(table.frame) + 1)
+
+    curves = {}
+    for key in keys or set(table.frame.columns) - {step_column, ""}:
+        try:
+            if not (column := table.find(key)):
+                continue
+            values, filled = table.numbers(column)
+        except UserError:
+            if keys:
+                raise
+            continue  # a column of text is no metric
+        if step_column and (bad := filled & ~np.isfinite(steps)).any():
+            advice = "and every value needs a step. Correct or delete that row."
+            raise table.refuse(step_column, table.frame[step_column][bad], advice)
+        if filled.any():
+            order = np.argsort(steps[filled], kind="stable")
+            curves[key] = Curve(steps[filled][order], values[filled][order])
+    return curves
+
+
+def _episodes(monitors: list[Table]) -> dict[str, Curve]:
+    """Several files are the envs of one run, so their episodes are put in order of time."""
+    parts = []
+    for table in monitors:
+        started = re.search(r"t_start\W+([\d.]+)", table.preamble)
+        returns, lengths, times = (
+            table.numbers(str(table.find(name)), name == "l")[0] for name in "rlt"
+        )
+        parts.append([returns, lengths, times + (float(started[1]) if started else 0)])
+    returns, lengths, times = np.concatenate(parts, axis=1)
+    order = np.flatnonzero(np.isfinite(lengths))  # a kill can cut the last row short
+    if len(monitors) > 1:
+        order = order[np.argsort(times[order], kind="stable")]
+    curve = Curve(lengths[order].cumsum(), returns[order])
+    return {DEFAULT_METRIC: curve, "r": curve, "l": Curve(curve.steps, lengths[order])}

@@ -1,0 +1,129 @@
+"""Runs in the store, as a side."""
+
+import dataclasses
+from collections import defaultdict
+from datetime import datetime
+
+from harness.errors import UserError, counted, listing
+from harness.manifest import Manifest, latest_attempts
+from harness.runs import Run, Side
+from harness.sources.logs import log_files, read_config, read_run, require_metric
+from harness.sources.options import ReadOptions
+from harness.store import Store
+
+
+def side_from_store(store: Store, name: str, options: ReadOptions) -> Side:
+    store.damaged.clear()
+    attempts = store.named(name)
+    if options.command:
+        commands = sorted({run.command for run in attempts})
+        exact = options.command in commands
+        attempts = [
+            run for run in attempts
+            if (run.command == options.command if exact else options.command in run.command)
+        ]  # fmt: skip
+        if not attempts:
+            raise UserError(
+                f"No command under {name!r} contains {options.command!r}. It has: {listing(commands)}"
+            )
+    attempts, notes = _one_kind_of_work(attempts, name)
+    side = side_from_attempts(store, name, attempts, options)
+    if options.metric:
+        require_metric(side.runs, name, options.metric)
+    # Nothing passes while a run that may belong here cannot be read.
+    unreadable = [
+        _damaged_run(run_id, message, attempts) for run_id, message in store.damaged.items()
+    ]
+    good = {(run.env_id, run.seed) for run in side.runs if run.curve}
+    notes += [str(run.failure) for run in unreadable if (run.env_id, run.seed) in good]
+    unreadable = [run for run in unreadable if (run.env_id, run.seed) not in good]
+    return dataclasses.replace(side, runs=side.runs + unreadable, notes=notes + side.notes)
+
+
+def side_from_attempts(
+    store: Store, label: str, attempts: list[Manifest], options: ReadOptions
+) -> Side:
+    newest = max(attempts, key=lambda run: run.created)
+    metric = options.metric or newest.metric
+    options = dataclasses.replace(
+        options, metric=metric, step_key=options.step_key or newest.step_key
+    )
+    latest = latest_attempts(attempts)
+    runs = []
+    for done, manifest in enumerate(latest.values()):
+        options.on_progress(label, done, len(latest))
+        runs.append(_read(store, manifest, options))
+
+    notes = []
+    earlier = [run for run in attempts if run.id != latest[run.env_id, run.seed].id]
+    if failed := [run for run in earlier if run.failure]:
+        examples = listing((f"{run.env_id} seed {run.seed} {run.failure}" for run in failed), 3)
+        notes.append(f"{label}: {counted(len(failed), 'other attempt')} failed ({examples}).")
+    if repeats := sum(run.status == "finished" and not run.failure for run in earlier):
+        notes.append(f"{label}: {counted(repeats, 'seed')} ran twice; the newer run is used.")
+    ranges = {r.env_id: (r.score_range[0], r.score_range[1]) for r in attempts if r.score_range}
+    return Side(label, runs, metric, notes, newest.margin, ranges)
+
+
+def _read(store: Store, manifest: Manifest, options: ReadOptions) -> Run:
+    folder = store.folder(manifest.id)
+    facts = {
+        "command": {"command": manifest.command},
+        "flags": read_config(folder),
+        "packages": manifest.packages,
+        "hardware": manifest.hardware,
+    }
+    empty = Run(manifest.env_id, manifest.seed, facts=facts, id=manifest.id)
+    if manifest.status != "finished":
+        return dataclasses.replace(empty, failure=manifest.failure, unfinished=not manifest.failure)
+    try:
+        run = read_run(
+            empty.env_id, empty.seed, log_files(folder), options, facts=facts, id=empty.id
+        )
+    except UserError as error:
+        if options.step_key:
+            raise
+        return dataclasses.replace(empty, failure=f"has logs that cannot be read: {error}")
+    if run.curve and run.steps_per_second is None and manifest.started and manifest.ended:
+        duration = datetime.fromisoformat(manifest.ended) - datetime.fromisoformat(manifest.started)
+        speed = run.curve.steps[-1] / max(duration.total_seconds(), 1e-6)
+        return dataclasses.replace(run, steps_per_second=speed)
+    return run
+
+
+def _one_kind_of_work(attempts: list[Manifest], name: str) -> tuple[list[Manifest], list[str]]:
+    """Refuse to pool different commands or code. An earlier false start is only noted."""
+    by_env: dict[str, dict[tuple, list[Manifest]]] = defaultdict(lambda: defaultdict(list))
+    for run in attempts:
+        by_env[run.env_id][run.work].append(run)
+    kept, false_starts = [], []
+    for env_id, kinds in by_env.items():
+        *older, newest = sorted(kinds.values(), key=lambda runs: runs[-1].created)
+        if rivals := [
+            runs for runs in older if any(r.status == "finished" and not r.failure for r in runs)
+        ]:
+            lines = [
+                f"  {runs[0].command}  ({counted(len(runs), 'run')}, tagged {listing(runs[0].tags)})"
+                for runs in (*rivals, newest)
+            ]
+            raise UserError(
+                f"{name!r} holds different commands or code on {env_id}, which must not be "
+                "pooled:\n" + "\n".join(lines) + "\nUse a tag that only one of them has, or pick "
+                "one with --command TEXT."
+            )
+        kept += newest
+        false_starts += [run for runs in older for run in runs]
+    note = (
+        f"{name}: left out {counted(len(false_starts), 'failed or unfinished run')} of an earlier "
+        "command or code, none of whose runs succeeded."
+    )
+    return kept, [note] if false_starts else []
+
+
+def _damaged_run(run_id: str, message: str, others: list[Manifest]) -> Run:
+    """A run's id starts with its environment and seed, which is all that can still be known."""
+    prefix, _, seed = run_id.rpartition("-")[0].rpartition("-s")
+    env_id = next(
+        (run.env_id for run in others if run.id.startswith(f"{prefix}-s")), prefix or run_id
+    )
+    return Run(env_id, int(seed) if seed.isdigit() else -1, failure=f"cannot be read. {message}")
