@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import UserError
 
 if TYPE_CHECKING:
-    from harness.comparison import Comparison, compare
+    from harness.comparison import compare
+    from harness.results import Comparison
 
 __all__ = ["Comparison", "UserError", "compare"]
 

@@ -62,6 +62,15 @@ class Repository:
             advice = "List the branches with: git branch --all"
         raise UserError(f"git knows no commit called {ref!r}. {advice}")
 
+    def file_at(self, ref: str, path: Path) -> bytes | None:
+        commit = self.commit(ref)
+        try:
+            return os.fsencode(
+                self.ask("show", f"{commit}:{path.resolve().relative_to(self.root)}")
+            )
+        except (UserError, ValueError):
+            return None
+
     def describe(self, commit: str) -> str:
         # A fixed length, since git's default grows with the repository.
         return self.ask("describe", "--tags", "--always", "--abbrev=7", commit)

@@ -72,6 +72,14 @@ class Manifest:
         return (self.command, self.code, self.directory, self.scripts)
 
     @property
+    def seconds(self) -> float | None:
+        if not self.started or not self.ended:
+            return None
+        return (
+            datetime.fromisoformat(self.ended) - datetime.fromisoformat(self.started)
+        ).total_seconds()
+
+    @property
     def failure(self) -> str | None:
         if self.status == "finished" and self.logged is not None and self.metric not in self.logged:
             return missing_metric(self.metric, self.logged)

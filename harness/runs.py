@@ -30,7 +30,6 @@ class Run:
     steps_per_second: float | None = None
     facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by kind, then name
     other_curves: Callable[[], Mapping[str, Curve]] = dict  # read only if a flat curve needs them
-    id: str | None = None  # in the store
 
 
 @dataclass(frozen=True)
@@ -41,3 +40,4 @@ class Side:
     notes: list[str] = field(default_factory=list)
     margin: float | None = None  # this and the ranges come from the suite that launched the runs
     score_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    work: str | None = None  # for stored runs, a hash of their code and commands

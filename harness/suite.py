@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import UserError, nearest
+from harness.git import Repository
 from harness.runs import DEFAULT_MARGIN, DEFAULT_METRIC
 
 if sys.version_info >= (3, 11):
@@ -134,9 +135,14 @@ class Suite:
         return words
 
 
-def load_suite(path: Path | None, flags: Mapping[str, Any] | None = None) -> Suite:
-    """The file's keys, overridden by `flags`. Slurm's flags are named `slurm_KEY`."""
-    keys = _read_toml(path) if path else {}
+def load_suite(
+    path: Path | None, flags: Mapping[str, Any] | None = None, at: str | None = None
+) -> Suite:
+    """The file's keys, overridden by `flags`. Slurm's flags are named `slurm_KEY`.
+
+    With the ref `at`, the file is read as that commit has it, if it does.
+    """
+    keys = _read_toml(path, at) if path else {}
     slurm = keys.pop("slurm", {})
     if not isinstance(slurm, dict):
         raise UserError(f"{path}: `slurm` must be a table. Start it with the line [slurm].")
@@ -164,9 +170,10 @@ def load_suite(path: Path | None, flags: Mapping[str, Any] | None = None) -> Sui
     return suite
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _read_toml(path: Path, ref: str | None) -> dict[str, Any]:
+    committed = Repository.required("check").file_at(ref, path) if ref else None
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads((committed or path.read_bytes()).decode("utf-8-sig"))
     except OSError as error:
         raise UserError(
             f"Cannot read the suite {path}: {error.strerror}. Check the path."

@@ -1,7 +1,6 @@
 """A sweep's progress: a live bar on a terminal, plain lines anywhere else."""
 
 import time
-from datetime import datetime
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -30,10 +29,7 @@ def duration(seconds: float) -> str:
 
 
 def time_taken(run: Manifest) -> str:
-    if not run.started or not run.ended:
-        return ""
-    taken = datetime.fromisoformat(run.ended) - datetime.fromisoformat(run.started)
-    return duration(taken.total_seconds())
+    return "" if run.seconds is None else duration(run.seconds)
 
 
 class SweepProgress:

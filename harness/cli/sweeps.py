@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 RUN_FAILED = 4
 
 
-def suite_from(args: Namespace) -> Suite:
-    suite = load_suite(args.suite, vars(args))
+def suite_from(args: Namespace, at: str | None = None) -> Suite:
+    suite = load_suite(args.suite, vars(args), at)
     if suite.executor == "slurm":
         args.after_interrupt = (
             "The jobs go on. Re-attach with the same command, or end them with: curvediff cancel"
@@ -66,7 +66,7 @@ def _state(run: Manifest) -> str:
     return "failed" if run.status == "finished" and run.failure else run.status
 
 
-def _print_table(rows: list[list[str]]) -> None:
+def print_table(rows: list[list[str]]) -> None:
     """Never wrapped or cut, so that a tag can be copied and a line can be searched."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -86,7 +86,7 @@ def runs(args: Namespace) -> int:
                 for run in found
                 if run.command == command
             ]
-            _print_table([["ENVIRONMENT", "SEED", "STATUS", "TIME", "FOLDER", ""], *rows])
+            print_table([["ENVIRONMENT", "SEED", "STATUS", "TIME", "FOLDER", ""], *rows])
             print()
         print(f"Folders are in {store.root / 'runs'}")
     elif found := store.all_runs():
@@ -104,7 +104,7 @@ def runs(args: Namespace) -> int:
             ]
             for (name, command), members in sweeps.items()
         ]
-        _print_table([["TAG", "RUNS", "ENVIRONMENTS", "LAUNCHED (UTC)", "COMMAND"], *rows])
+        print_table([["TAG", "RUNS", "ENVIRONMENTS", "LAUNCHED (UTC)", "COMMAND"], *rows])
     else:
         print(f"There are no runs in {store.root}. Make some with: curvediff launch")
     for message in store.damaged.values():

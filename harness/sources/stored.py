@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections import defaultdict
-from datetime import datetime
 
 from harness.errors import UserError, counted, listing
+from harness.files import digest
 from harness.manifest import Manifest, latest_attempts
 from harness.runs import Run, Side
 from harness.sources.logs import log_files, read_config, read_run, require_metric
@@ -62,7 +62,15 @@ def side_from_attempts(
     if repeats := sum(run.status == "finished" and not run.failure for run in earlier):
         notes.append(f"{label}: {counted(repeats, 'seed')} ran twice; the newer run is used.")
     ranges = {r.env_id: (r.score_range[0], r.score_range[1]) for r in attempts if r.score_range}
-    return Side(label, runs, metric, notes, newest.margin, ranges)
+    return Side(
+        label,
+        runs,
+        metric,
+        notes,
+        newest.margin,
+        ranges,
+        digest(sorted({run.work for run in attempts}, key=str)),
+    )
 
 
 def _read(store: Store, manifest: Manifest, options: ReadOptions) -> Run:
@@ -73,21 +81,17 @@ def _read(store: Store, manifest: Manifest, options: ReadOptions) -> Run:
         "packages": manifest.packages,
         "hardware": manifest.hardware,
     }
-    empty = Run(manifest.env_id, manifest.seed, facts=facts, id=manifest.id)
+    empty = Run(manifest.env_id, manifest.seed, facts=facts)
     if manifest.status != "finished":
         return dataclasses.replace(empty, failure=manifest.failure, unfinished=not manifest.failure)
     try:
-        run = read_run(
-            empty.env_id, empty.seed, log_files(folder), options, facts=facts, id=empty.id
-        )
+        run = read_run(empty.env_id, empty.seed, log_files(folder), options, facts=facts)
     except UserError as error:
         if options.step_key:
             raise
         return dataclasses.replace(empty, failure=f"has logs that cannot be read: {error}")
-    if run.curve and run.steps_per_second is None and manifest.started and manifest.ended:
-        duration = datetime.fromisoformat(manifest.ended) - datetime.fromisoformat(manifest.started)
-        speed = run.curve.steps[-1] / max(duration.total_seconds(), 1e-6)
-        return dataclasses.replace(run, steps_per_second=speed)
+    if run.curve and run.steps_per_second is None and manifest.seconds:
+        return dataclasses.replace(run, steps_per_second=run.curve.steps[-1] / manifest.seconds)
     return run
 
 

@@ -1,0 +1,1 @@
+"""Renderers. Each only shows a `Comparison`; none decides anything."""

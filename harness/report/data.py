@@ -1,0 +1,75 @@
+"""report.json. Keys are added, never renamed or removed."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from harness.evidence import SideRuns
+from harness.report.tables import mean_final
+from harness.results import Change, Comparison, EnvResult
+from harness.stats.scores import AREA, FINAL
+
+FORMAT_VERSION = 1
+
+
+def _change(change: Change | None) -> dict[str, Any] | None:
+    if not change:
+        return None
+    return {
+        "estimate": change.estimate,
+        "interval": [change.low, change.high] if change.has_interval else None,
+        "scale": change.scale,
+        "relative": change.estimate / change.scale if change.scale else None,
+    }
+
+
+def _side(side: SideRuns) -> dict[str, Any]:
+    return {
+        "seeds": list(side.good),
+        "mean": mean_final(side),
+        "final_scores": side.scores[:, FINAL].tolist(),
+        "areas": side.scores[:, AREA].tolist(),
+        "failed": [{"seed": seed, "reason": reason} for seed, reason in side.failed.items()],
+        "unfinished": side.unfinished,
+    }
+
+
+def _env(env: EnvResult, figure: str) -> dict[str, Any]:
+    final, area = env.changes or (None, None)
+    drop = env.detectable_drop
+    return {
+        "env_id": env.env_id,
+        "verdict": env.verdict,
+        "sentence": env.sentence,
+        "decided_by": ("final", "area")[env.measure],
+        "final": _change(final),
+        "area": _change(area),
+        "before": _side(env.before),
+        "after": _side(env.after),
+        "steps": env.span,
+        "seeds_needed": env.seeds_needed,
+        "detectable_drop": drop if drop is not None and math.isfinite(drop) else None,
+        "figure": figure,
+    }
+
+
+def render_json(comparison: Comparison, figures: Mapping[str, str]) -> str:
+    speed = comparison.throughput
+    report = {
+        "format_version": FORMAT_VERSION,
+        "verdict": comparison.verdict,
+        "sentence": comparison.sentence,
+        "before": comparison.before,
+        "after": comparison.after,
+        "metric": comparison.metric,
+        "margin": comparison.rule.margin,
+        "confidence": 1 - 2 * comparison.rule.tail,
+        "change": _change(comparison.change),
+        "envs": [_env(env, figures[env.env_id]) for env in comparison.envs],
+        "differences": [asdict(difference) for difference in comparison.differences],
+        "throughput": speed and asdict(speed) | {"change": speed.change},
+        "notes": comparison.notes,
+    }
+    return json.dumps(report, indent=2, ensure_ascii=False) + "\n"

@@ -1,0 +1,44 @@
+"""Writes a report's files into one folder."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from harness.files import digest, safe_name, write_atomically
+from harness.report.data import render_json
+from harness.report.figures import env_figure, summary_figure
+from harness.report.markdown import render_markdown
+from harness.report.page import render_page
+from harness.results import Comparison
+
+
+def write_report(comparison: Comparison, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    names = _figure_names([env.env_id for env in comparison.envs])
+    summary = summary_figure(comparison)
+    pictures = {env.env_id: env_figure(comparison, env) for env in comparison.envs}
+    files = {
+        "summary.png": summary,
+        **{names[env_id]: png for env_id, png in pictures.items()},
+        "report.md": render_markdown(comparison).encode(errors="replace"),
+        "report.html": render_page(comparison, summary, pictures).encode(errors="replace"),
+        "report.json": render_json(comparison, names).encode(errors="replace"),
+    }
+    # An earlier report's pictures of other environments would pass for this one's.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        for env in json.loads((folder / "report.json").read_bytes())["envs"]:
+            (folder / f"{Path(env['figure']).stem}.png").unlink(missing_ok=True)
+    for name, data in files.items():
+        write_atomically(folder / name, data)
+
+
+def _figure_names(env_ids: list[str]) -> dict[str, str]:
+    """Distinct even where the file system ignores case."""
+    taken, names = {"summary", "history"}, {}
+    for env_id in sorted(env_ids):
+        name = safe_name(env_id)
+        if name.casefold() in taken:
+            name += f"-{digest(env_id, length=6)}"
+        taken.add(name.casefold())
+        names[env_id] = f"{name}.png"
+    return names
