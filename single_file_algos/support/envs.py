@@ -66,6 +66,7 @@ def env_kind(env_id: str) -> EnvKind:
     if env_id in GAMES:
         return "procgen"
     with make_env(env_id) as env:
-        if is_image(env.observation_space):
+        space = env.observation_space
+        if any(map(is_image, space.values() if isinstance(space, gym.spaces.Dict) else [space])):
             return "image"
         return "continuous" if isinstance(env.action_space, gym.spaces.Box) else "discrete"

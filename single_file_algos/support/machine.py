@@ -44,13 +44,16 @@ def available_memory() -> int:
     return min(limits)
 
 
-def announce_memory(what: str, size: int, remedy: str) -> None:
-    """Say how large a buffer will be, and refuse one that cannot fit."""
+def require_memory(what: str, size: int, remedy: str) -> None:
     available = available_memory()
     if size > 0.9 * available:
         raise ScriptError(
             f"{what} needs {size / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. "
             f"{remedy}"
         )
+
+
+def announce_memory(what: str, size: int, remedy: str) -> None:
+    require_memory(what, size, remedy)
     amount = f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"
     print(f"{what} takes {amount} of host memory.", flush=True)

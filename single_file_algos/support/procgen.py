@@ -1,8 +1,8 @@
 """Procgen's 16 games behind Gymnasium's vector interface, on either of two engines."""
 
-import importlib.metadata
 import importlib.util
 import sys
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -23,7 +23,7 @@ Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 class ProcgenEnvs(VectorEnv):
     """Channels last, reset in the step that ends an episode, seeded when built."""
 
-    def __init__(self, num_envs: int, engine: str) -> None:
+    def __init__(self, num_envs: int, engine: ModuleType) -> None:
         self.num_envs = num_envs
         self.single_observation_space = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
         self.single_action_space = gym.spaces.Discrete(15)
@@ -32,7 +32,7 @@ class ProcgenEnvs(VectorEnv):
         self.metadata = {
             "autoreset_mode": AutoresetMode.SAME_STEP,
             "render_fps": 15,
-            "engine": f"{engine} {importlib.metadata.version(engine)}",
+            "engine": f"{engine.__name__} {engine.__version__}",
         }
 
 
@@ -40,10 +40,10 @@ class OpenAIProcgen(ProcgenEnvs):
     """OpenAI's engine. It never shows an episode's last frame and calls a timeout a death."""
 
     def __init__(self, args: EnvArgs, num_envs: int, seed: int) -> None:
-        from procgen import ProcgenGym3Env
+        import procgen
 
-        super().__init__(num_envs, "procgen")
-        self.games = ProcgenGym3Env(
+        super().__init__(num_envs, procgen)
+        self.games = procgen.ProcgenGym3Env(
             num=num_envs,
             env_name=args.env_id,
             distribution_mode=args.distribution_mode,
@@ -73,7 +73,7 @@ class EnvPoolProcgen(ProcgenEnvs):
     def __init__(self, args: EnvArgs, num_envs: int, seed: int) -> None:
         import envpool
 
-        super().__init__(num_envs, "envpool")
+        super().__init__(num_envs, envpool)
         self.games = envpool.make_gymnasium(
             f"{args.env_id.capitalize()}{args.distribution_mode.capitalize()}-v0",
             num_envs=num_envs,

@@ -1,0 +1,269 @@
+"""Behavioural cloning into a stock Stable-Baselines3 policy.
+
+A step here is one demonstration step trained on. The policy is evaluated on the real env as it
+trains, and those returns are the run's curve.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
+from torch import Tensor
+
+if not __package__:  # started as a file: use the support/ beside it
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from single_file_algos.support.cli import RunArgs, ScriptError, missing_extra, run_script
+from single_file_algos.support.demos import WHOLE, Demonstrations, load_demos, parts_of
+from single_file_algos.support.envs import env_kind, make_envs
+from single_file_algos.support.logs import RunLog
+from single_file_algos.support.machine import start_torch
+from single_file_algos.support.sb3 import AsVecEnv, choose_policy, save_policy
+
+Augmentation = Literal["shift", "rotate", "flip", "jitter", "erase", "noise", "blur"]
+
+
+@dataclass
+class Args(RunArgs):
+    demos: Path | None = None
+    """an npz file, or a Hugging Face dataset folder in imitation's layout"""
+    total_timesteps: int = 200_000
+    """demonstration steps to train on, counting repeats"""
+    batch_size: int = 64
+    """demonstration steps in one gradient step"""
+    learning_rate: float = 1e-3
+    """Adam's learning rate"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to zero"""
+    ent_coef: float = 1e-3
+    """weight of the entropy bonus"""
+    augment: tuple[Augmentation, ...] = ()
+    """applied to training images, in this order"""
+    norm_obs: bool = True
+    """standardize vector observations with the demonstrations' statistics"""
+    num_evals: int = 10
+    """evaluations, evenly spaced, besides one before training"""
+    num_envs: int = 10
+    """envs in an evaluation; each plays one episode"""
+    eval_deterministic: bool = True
+    """evaluate the likeliest action, not a sampled one"""
+    eval_max_steps: int = 30_000
+    """cut an evaluation episode here, for envs that have no time limit"""
+
+
+def defaults_for(env_id: str) -> dict[str, Any]:
+    families: dict[str, dict[str, Any]] = {
+        "image": dict(learning_rate=5e-4),
+        # A level is deterministic, so the likeliest action would play one episode over and over.
+        "procgen": dict(learning_rate=5e-4, eval_deterministic=False),
+    }
+    return families.get(env_kind(env_id), {})
+
+
+# Observations: the env, the demonstrations and the policy must agree
+
+
+class PolicyView:
+    """Makes any observation, the env's or a demonstration's, into the one that networks see.
+
+    Images come out channels first, whichever way they came in. SB3 would transpose in its env
+    wrapper and in `predict` but not in `forward`; handed channels first, it never does.
+    """
+
+    def __init__(self, space: gym.Space, demos: Demonstrations, standardize: bool) -> None:
+        self.moments: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self.parts = parts_of(space)
+        for key, part in self.parts.items():
+            if is_image_space(part):
+                first, middle, last = part.shape
+                if first == last or middle < min(first, last):
+                    raise ScriptError(
+                        f"Images of shape {part.shape} could have their channels first or last. "
+                        "SB3 takes the shortest axis for the channels, so resize them in the env."
+                    )
+                shape = part.shape if first < last else (last, first, middle)
+                self.parts[key] = gym.spaces.Box(0, 255, shape, np.uint8)
+            elif isinstance(part, gym.spaces.Box):
+                self.parts[key] = gym.spaces.Box(-np.inf, np.inf, part.shape, np.float32)
+                if standardize:
+                    seen = demos.obs[key]
+                    deviation = seen.std(0, dtype=np.float64)
+                    deviation[deviation < 1e-6] = 1  # constant for the expert, maybe not for us
+                    self.moments[key] = seen.mean(0, dtype=np.float64), deviation
+        self.images = [key for key, part in self.parts.items() if is_image_space(part)]
+        self.space = (
+            self.parts[WHOLE] if WHOLE in self.parts else gym.spaces.Dict(list(self.parts.items()))
+        )
+
+    def __call__(self, obs: Any, key: str = WHOLE) -> Any:
+        """Takes one observation or a batch."""
+        if isinstance(obs, dict):
+            return {key: self(obs[key], key) for key in self.parts}
+        if key in self.images and obs.shape[-3:] != self.parts[key].shape:
+            obs = np.moveaxis(obs, -1, -3)  # the only transposition
+        if key in self.moments:
+            mean, deviation = self.moments[key]
+            obs = (obs - mean) / deviation
+        return np.asarray(obs, self.parts[key].dtype, order="C")
+
+
+class ViewedEnvs(VecEnvWrapper):
+    def __init__(self, envs: VecEnv, view: PolicyView) -> None:
+        super().__init__(envs, view.space)
+        self.view = view
+
+    def reset(self) -> Any:
+        return self.view(self.venv.reset())
+
+    def step_wait(self) -> VecEnvStepReturn:
+        obs, rewards, dones, infos = self.venv.step_wait()
+        for env in dones.nonzero()[0]:
+            infos[env]["terminal_observation"] = self.view(infos[env]["terminal_observation"])
+        return self.view(obs), rewards, dones, infos
+
+
+# Augmentation
+
+
+def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callable[[Any], Any]:
+    """A function over batches of tensors. Each sample gets its own draw from torch's generator."""
+    if not names:
+        return lambda obs: obs
+    if not view.images:
+        raise ScriptError("--augment works on images, and this env has none. Drop the flag.")
+    try:
+        import kornia.augmentation as kornia
+    except ImportError as error:
+        raise missing_extra("--augment", "augment") from error
+
+    # Geometry moves all channels together. Colour and noise would differ between stacked
+    # frames, so those see the stack as one tall picture, or one frame's noise repeated.
+    jitter = kornia.ColorJiggle(0.1, 0.2, 0.2, 0.05, p=1)
+    noise = kornia.RandomGaussianNoise(std=0.03, p=1)
+
+    def jitter_stack(images: Tensor) -> Tensor:
+        frames = images.unflatten(1, (-1, 3 if images.shape[1] % 3 == 0 else 1)).transpose(1, 2)
+        tall = jitter(frames.flatten(2, 3).expand(-1, 3, -1, -1))[:, : frames.shape[1]]
+        return tall.reshape(frames.shape).transpose(1, 2).flatten(1, 2)
+
+    def add_noise(images: Tensor) -> Tensor:
+        colours = 3 if images.shape[1] % 3 == 0 else 1
+        one_frame = noise(torch.zeros_like(images[:, :colours]))
+        return images + one_frame.repeat(1, images.shape[1] // colours, 1, 1)
+
+    transforms: dict[str, Callable[[Tensor], Tensor]] = {
+        "shift": kornia.RandomAffine(
+            0, (1 / 16, 1 / 16), resample="nearest", padding_mode="border", p=1
+        ),
+        "rotate": kornia.RandomAffine(5, padding_mode="border", p=1),
+        "flip": kornia.RandomHorizontalFlip(),
+        "jitter": jitter_stack,
+        "erase": kornia.RandomErasing(scale=(0.02, 0.1)),
+        "noise": add_noise,
+        "blur": kornia.RandomGaussianBlur(3, (0.3, 1.5)),
+    }
+
+    def augment(obs: Any, key: str = WHOLE) -> Any:
+        if isinstance(obs, dict):
+            return {key: augment(part, key) for key, part in obs.items()}
+        if key not in view.images:
+            return obs
+        images = obs / 255
+        for name in names:
+            images = transforms[name](images)
+        return 255 * images.clamp(0, 1)  # SB3's networks divide by 255 themselves
+
+    return augment
+
+
+# Cloning
+
+
+def cloning_loss(
+    policy: ActorCriticPolicy, obs: Any, actions: Tensor, ent_coef: float
+) -> tuple[Tensor, dict[str, float]]:
+    distribution: Any = policy.get_distribution(obs)
+    flat_actions = actions.flatten(1) if actions.ndim > 1 else actions
+    surprise, entropy = -distribution.log_prob(flat_actions).mean(), distribution.entropy().mean()
+    metrics = {"losses/neg_log_prob": surprise.item(), "losses/entropy": entropy.item()}
+    return surprise - ent_coef * entropy, metrics
+
+
+def evaluate(model: PPO, view: PolicyView, args: Args, log: RunLog, step: int, video: bool) -> None:
+    """One episode from each env, since taking the first to end would favour short ones."""
+    games = make_envs(args, args.num_envs, log.video_dir if video else None)
+    with closing(ViewedEnvs(AsVecEnv(games, args.seed), view)) as envs:
+        obs = envs.reset()
+        returns, lengths = np.zeros(args.num_envs), np.zeros(args.num_envs, int)
+        playing = np.ones(args.num_envs, bool)
+        while playing.any() and lengths.max() < args.eval_max_steps:
+            actions, _ = model.predict(obs, deterministic=args.eval_deterministic)
+            obs, rewards, dones, _ = envs.step(actions)
+            returns += rewards * playing
+            lengths += playing
+            playing &= ~dones
+    for raw_return, length in zip(returns, lengths, strict=True):
+        log.episode(step, raw_return, length)
+
+
+def train(args: Args) -> Path:
+    """Train, and return the run's folder."""
+    args.require_at_least(
+        1, "total_timesteps", "batch_size", "num_evals", "num_envs", "eval_max_steps"
+    )
+    args.require_at_least(0, "learning_rate")
+    log = RunLog(args, "bc")
+    games = make_envs(args, 1)
+    policy_name = choose_policy(games.single_observation_space, games.single_action_space)
+    demos = load_demos(args.demos, games.single_observation_space, games.single_action_space)
+    view = PolicyView(games.single_observation_space, demos, args.norm_obs)
+    device = start_torch(args, images=bool(view.images))
+    rng = np.random.default_rng(args.seed)
+    augment = make_augmenter(args.augment, view)
+    # PPO is only the container in which SB3 saves and loads a policy.
+    envs = ViewedEnvs(AsVecEnv(games, args.seed), view)
+    model = PPO(policy_name, envs, n_steps=64, seed=args.seed, device=device)
+    optimizer = torch.optim.Adam(model.policy.parameters(), args.learning_rate, fused=True)
+
+    updates = max(1, args.total_timesteps // args.batch_size)
+    evaluate_after = set(np.ceil(np.linspace(0, updates, args.num_evals + 1)).astype(int))
+    facts = dict(device=device.type, engine=games.metadata.get("engine"), demos_hash=demos.digest())
+    with log.open(**facts), closing(envs):
+        evaluate(model, view, args, log, step=0, video=False)
+        for update in range(1, updates + 1):
+            rate = args.learning_rate * (1 - (update - 1) / updates if args.anneal_lr else 1)
+            optimizer.param_groups[0]["lr"] = rate
+            obs, actions = demos.take(rng.integers(len(demos), size=args.batch_size))
+            inputs = augment(obs_as_tensor(view(obs), device))
+            loss, metrics = cloning_loss(
+                model.policy, inputs, torch.as_tensor(actions, device=device), args.ent_coef
+            )
+            if not loss.isfinite():
+                raise ScriptError(f"Training diverged at update {update}. Lower --learning-rate.")
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+            if update in evaluate_after:
+                step = update * args.batch_size
+                log.recent_returns.clear()
+                evaluate(model, view, args, log, step, video=update == updates)
+                log.iteration(step, metrics | {"charts/learning_rate": rate})
+        save_policy(model, games, view.moments, log.folder / "policy.zip")
+    return log.folder
+
+
+if __name__ == "__main__":
+    run_script(train, Args, defaults_for)

@@ -1,0 +1,199 @@
+"""Record demonstrations for BC and GAIL, and print the expert's return.
+
+The expert is a checkpoint.pt of our PPO or PPG, a Stable-Baselines3 zip, or `random`. An SB3 zip
+and its statistics are pickles, so load only ones that you trust.
+"""
+
+import copy
+import pickle
+import sys
+import zipfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import iterate
+from stable_baselines3.common.save_util import load_from_zip_file
+
+if not __package__:  # started as a file: use the support/ beside it
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from single_file_algos import ppg, ppo
+from single_file_algos.support.cli import EnvArgs, ScriptError, run_script
+from single_file_algos.support.demos import save_demos
+from single_file_algos.support.envs import make_envs, reset
+
+Expert = Callable[[Any], np.ndarray]  # from the env's observations to its actions
+MAX_ENVS = 16
+MAX_EPISODE_STEPS = 1_000_000
+
+
+@dataclass
+class Args(EnvArgs):
+    env_id: str = ""
+    """the env; a checkpoint of ours knows its own, and its Procgen levels"""
+    expert: str = ""
+    """a checkpoint.pt or its run's folder, an SB3 zip, or `random`"""
+    out: Path = Path("demos.npz")
+    """the file to write"""
+    episodes: int = 20
+    """how many to record"""
+    deterministic: bool = False
+    """take the likeliest action, not a sampled one"""
+    vecnormalize: Path | None = None
+    """an SB3 expert's statistics (default: a vecnormalize.pkl beside its zip)"""
+    overwrite: bool = False
+    """replace --out if it is there"""
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(path, weights_only=True)
+        version = checkpoint["format_version"]
+    except Exception as error:  # torch has no one error for a file that is not its own
+        raise ScriptError(
+            f"{path} is neither a checkpoint of our PPO or PPG nor an SB3 zip. Check --expert."
+        ) from error
+    if version > 1:
+        raise ScriptError(f"{path} was saved by a newer curvediff. Upgrade curvediff.")
+    return checkpoint
+
+
+def our_expert(checkpoint: dict[str, Any], envs: VectorEnv, args: Args) -> Expert:
+    script: Any = {"ppo": ppo, "ppg": ppg}[checkpoint["algorithm"]]
+    try:
+        agent, observe = script.load_agent(
+            checkpoint, envs.single_observation_space, envs.single_action_space
+        )
+    except RuntimeError as error:
+        trained_on = checkpoint["args"]["env_id"]
+        raise ScriptError(
+            f"An expert for {trained_on} does not fit {args.env_id}. Drop --env-id."
+        ) from error
+    predict, rng = script.predictor(agent, MAX_ENVS), np.random.default_rng(args.seed)
+
+    def act(obs: np.ndarray) -> np.ndarray:
+        policy, _ = predict(np.ascontiguousarray(observe(obs)))
+        return agent.choose(policy, agent.draw_noise(rng, len(obs)) * (not args.deterministic))[1]
+
+    return act
+
+
+def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
+    """Only the policy is built, so the algorithm need not be known."""
+    data: Any
+    data, weights, _ = load_from_zip_file(path, device="cpu")
+    options = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
+    policy = data["policy_class"](
+        data["observation_space"], data["action_space"], lambda _: 0.0, **options
+    )
+    policy.load_state_dict(weights["policy"])
+    if data["action_space"] != envs.single_action_space:
+        raise ScriptError(
+            f"{path} acts in {data['action_space']}, and {args.env_id} in "
+            f"{envs.single_action_space}. Check --env-id."
+        )
+
+    beside = (
+        *path.parent.glob("vec*normalize*.pkl"),
+        *(path.parent / path.stem).glob("vecnormalize.pkl"),
+    )
+    statistics = args.vecnormalize or (beside[0] if len(beside) == 1 else None)
+    raw = data.get("_last_original_obs")
+    was_normalized = raw is not None and not data_equivalence(raw, data["_last_obs"])
+    if (was_normalized or statistics) and not (statistics and statistics.is_file()):
+        raise ScriptError(
+            f"{path} needs its VecNormalize statistics, without which it plays badly. "
+            "Name their file with --vecnormalize PATH."
+        )
+    use_statistics = statistics and (was_normalized or args.vecnormalize)
+    normalizer = pickle.loads(statistics.read_bytes()) if statistics and use_statistics else None
+
+    def act(obs: Any) -> np.ndarray:
+        try:
+            seen = normalizer.normalize_obs(obs) if normalizer else obs
+            return policy.predict(seen, deterministic=args.deterministic)[0]
+        except ValueError as error:
+            raise ScriptError(
+                f"{path} sees {data['observation_space']}, and {args.env_id} gives "
+                f"{envs.single_observation_space}. Check --env-id."
+            ) from error
+
+    return act
+
+
+def play(envs: VectorEnv, expert: Expert, count: int, seed: int) -> list[dict[str, Any]]:
+    """Each env has a quota, since taking the first episodes to end would favour short ones."""
+    quotas = np.bincount(np.arange(count) % envs.num_envs)
+    space: gym.Space = envs.observation_space
+
+    def begin(obs: Any) -> dict[str, Any]:
+        return {"obs": [obs], "acts": [], "rews": []}
+
+    obs = reset(envs, seed)
+    episodes, under_way = [], [begin(first) for first in iterate(space, obs)]
+    while quotas.any():
+        actions = expert(obs)
+        obs, rewards, terminated, truncated, info = envs.step(actions)
+        for env, seen in enumerate(iterate(space, obs)):
+            if not quotas[env]:
+                continue
+            episode, ended = under_way[env], terminated[env] or truncated[env]
+            episode["obs"].append(copy.deepcopy(info["final_obs"][env] if ended else seen))
+            episode["acts"].append(actions[env])
+            episode["rews"].append(float(rewards[env]))
+            if ended:
+                episodes.append(episode | {"terminal": bool(terminated[env])})
+                under_way[env], quotas[env] = begin(seen), quotas[env] - 1
+            elif len(episode["acts"]) >= MAX_EPISODE_STEPS:
+                raise ScriptError("An episode passed a million steps. Give the env a time limit.")
+    return episodes
+
+
+def record(args: Args) -> float:
+    """Write the demonstrations, and return the expert's mean return."""
+    args.require_at_least(1, "episodes")
+    if args.out.exists() and not args.overwrite:
+        raise ScriptError(f"{args.out} is already there. Choose another --out, or add --overwrite.")
+    path, checkpoint = Path(args.expert), None
+    if args.expert != "random":
+        path = path / "checkpoint.pt" if path.is_dir() else path
+        if not args.expert or not path.is_file():
+            raise ScriptError(
+                f"There is no expert at {path}. Name a checkpoint or a zip with --expert."
+            )
+        if not (zipfile.is_zipfile(path) and zipfile.Path(path, "policy.pth").exists()):
+            checkpoint = read_checkpoint(path)
+    if checkpoint and args.env_id in ("", checkpoint["args"]["env_id"]):
+        unset = [f.name for f in fields(EnvArgs) if getattr(args, f.name) == getattr(Args, f.name)]
+        args = replace(args, **{name: checkpoint["args"][name] for name in unset if name != "seed"})
+    if not args.env_id:
+        raise ScriptError("This expert does not know its env. Name it with --env-id.")
+
+    torch.manual_seed(args.seed)
+    with closing(make_envs(args, min(args.episodes, MAX_ENVS))) as envs:
+        envs.action_space.seed(args.seed)
+        if checkpoint:
+            expert = our_expert(checkpoint, envs, args)
+        elif args.expert == "random":
+            expert = lambda _: envs.action_space.sample()  # noqa: E731
+        else:
+            expert = sb3_expert(path, envs, args)
+        episodes = play(envs, expert, args.episodes, args.seed)
+    save_demos(args.out, episodes)
+    returns = np.array([sum(episode["rews"]) for episode in episodes])
+    steps = sum(len(episode["acts"]) for episode in episodes)
+    print(f"Wrote {len(episodes)} episodes of {args.env_id}, {steps:,} steps, to {args.out}")
+    print(f"Expert's mean return: {returns.mean():.2f} (standard deviation {returns.std():.2f})")
+    return float(returns.mean())
+
+
+if __name__ == "__main__":
+    run_script(record, Args)
