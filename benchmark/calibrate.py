@@ -1,9 +1,10 @@
 """How often is the verdict wrong? Splits real seeds into two sides and plants known drops.
 
-    python -m benchmark.calibrate POOL.csv [POOL.csv ...] [--trials 1000]
+    python -m benchmark.calibrate POOL.csv [POOL.csv ...] [--trials 1000] [--sequential]
 
-A pool is a CSV of env_id,seed,step,value with at least 10 seeds of one method for each
-environment. Every trial calls `harness.compare` on two DataFrames.
+A pool is a CSV of env_id,seed,step,value, or a tag, with at least 10 seeds of one method for each
+environment. Every trial calls `harness.compare` on two DataFrames. With --sequential, it replays
+`check`'s rounds instead, which needs twice --max-seeds seeds.
 """
 
 import time
@@ -16,8 +17,9 @@ import tyro
 from scipy import stats
 
 import harness
-from benchmark.pools import Pool, as_frame, half_as_fast, load_pool, lowered
-from harness.runs import Curve
+from benchmark.pools import Pool, as_frame, as_side, half_as_fast, load_pool, lowered
+from harness.rounds import SeedCounts, play_rounds
+from harness.runs import DEFAULT_MARGIN, Curve, Side
 from harness.stats.scores import FINAL
 
 Plant = Callable[[Curve, int], Curve]  # takes the environment's position in the trial
@@ -27,6 +29,7 @@ PLANTS: dict[str, Plant] = {
     "50% on one": lambda curve, env: lowered(curve, 0.5) if env == 0 else curve,
     "half as fast": lambda curve, env: half_as_fast(curve),
 }
+PASSES = ["pass", "improvement", "identical"]
 NAIVE_RULES = ("mean -10%", "bands part", "bootstrap", "Welch")
 
 
@@ -77,22 +80,95 @@ def measure(
     return verdicts, alarms, float(np.median(seconds))
 
 
-def main(pools: tyro.conf.Positional[list[Path]], trials: int = 1000, seed: int = 0) -> None:
-    loaded = [load_pool(path) for path in pools]
-    rng = np.random.default_rng(seed)
-    columns = ("Planted", "Envs x seeds", "regression", "pass", "inconclusive", "broken")
-    print("| " + " | ".join([*columns, *NAIVE_RULES, "ms"]) + " |")
-    print("|---" * (len(columns) + len(NAIVE_RULES) + 1) + "|")
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print_row(*names)
+    print("|---" * len(names) + "|")
+
+
+def fixed_seeds(pools: list[Pool], trials: int, rng: np.random.Generator) -> None:
+    shown = ("regression", "pass", "inconclusive", "broken")
+    print_header("Planted", "Envs x seeds", *shown, *NAIVE_RULES, "ms")
     for name, plant in PLANTS.items():
         for envs, seeds in ((1, 3), (3, 3), (12, 3), (1, 5), (3, 5), (12, 5)):
-            if measured := measure(loaded, envs, seeds, plant, trials, rng):
+            if measured := measure(pools, envs, seeds, plant, trials, rng):
                 verdicts, alarms, seconds = measured
                 verdicts["pass"] += verdicts["improvement"] + verdicts["identical"]
+                rates = (f"{n / trials:.1%}" for n in (*(verdicts[v] for v in shown), *alarms))
+                print_row(name, f"{envs} x {seeds}", *rates, f"{1000 * seconds:.0f}")
+
+
+def replay(before: Pool, after: Pool, max_seeds: int) -> tuple[str, str, int]:
+    """The verdict on all seeds at once, the verdict of `check`'s rounds, and the runs they used."""
+
+    def sides(seeds: SeedCounts) -> tuple[Side, Side]:
+        return as_side(before, seeds), as_side(after, seeds)
+
+    *_, last = play_rounds(sides, list(before), DEFAULT_MARGIN, max_seeds)
+    fixed = harness.compare(*sides(dict.fromkeys(before, max_seeds)))
+    return fixed.verdict, last.comparison.verdict, 2 * sum(last.seeds.values())
+
+
+def rounds(pools: list[Pool], trials: int, max_seeds: int, rng: np.random.Generator) -> None:
+    print_header(
+        "Environments",
+        "Planted",
+        "Rounds: regression",
+        "pass",
+        "runs",
+        "Fixed: regression",
+        "pass",
+        "runs",
+    )
+    for pool in pools:
+        usable = [env_id for env_id, runs in pool.items() if len(runs) >= 2 * max_seeds]
+        if not usable:
+            raise harness.UserError(
+                f"A pool needs {2 * max_seeds} runs an environment. Lower --max-seeds."
+            )
+        for env_ids in [[env_id] for env_id in usable] + ([usable] if len(usable) > 1 else []):
+            for drop in (0, 0.2, 0.3):
+                results = []
+                for _ in range(trials):
+                    drawn = {
+                        e: [pool[e][i] for i in rng.permutation(len(pool[e]))] for e in env_ids
+                    }
+                    after = {
+                        e: [lowered(c, drop) for c in runs[max_seeds:]] for e, runs in drawn.items()
+                    }
+                    results.append(replay(drawn, after, max_seeds))
+                fixed, sequential, runs = zip(*results, strict=True)
                 rates = [
-                    f"{n / trials:.1%}" for n in (*(verdicts[v] for v in columns[2:]), *alarms)
+                    [f"{np.isin(verdicts, kinds).mean():.1%}" for kinds in (["regression"], PASSES)]
+                    for verdicts in (sequential, fixed)
                 ]
-                cells = [name, f"{envs} x {seeds}", *rates, f"{1000 * seconds:.0f}"]
-                print("| " + " | ".join(cells) + " |", flush=True)
+                planted = f"{drop:.0%}" if drop else "nothing"
+                all_runs = 2 * max_seeds * len(env_ids)
+                print_row(
+                    ", ".join(env_ids),
+                    planted,
+                    *rates[0],
+                    f"{np.mean(runs):.1f}",
+                    *rates[1],
+                    all_runs,
+                )
+
+
+def main(
+    pools: tyro.conf.Positional[list[Path]],
+    trials: int = 1000,
+    seed: int = 0,
+    sequential: bool = False,
+    max_seeds: int = 20,
+) -> None:
+    loaded, rng = [load_pool(path) for path in pools], np.random.default_rng(seed)
+    if sequential:
+        rounds(loaded, trials, max_seeds, rng)
+    else:
+        fixed_seeds(loaded, trials, rng)
 
 
 if __name__ == "__main__":

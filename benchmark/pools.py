@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from harness.runs import Curve
+from harness.runs import Curve, Run, Side
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
 
@@ -30,6 +30,14 @@ def half_as_fast(curve: Curve) -> Curve:
     """Shows at step t what the run had at t / 2, until the last fifth, which is left as it was."""
     slow = np.interp(curve.steps / 2, *curve)
     return Curve(curve.steps, np.where(curve.steps < 0.8 * curve.steps[-1], slow, curve.values))
+
+
+def as_side(pool: Pool, seeds: dict[str, int]) -> Side:
+    """The first so many runs of each environment."""
+    return Side(
+        "",
+        [Run(e, seed, c) for e, count in seeds.items() for seed, c in enumerate(pool[e][:count])],
+    )
 
 
 def as_frame(side: Pool, first_seed: int = 0) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from harness.errors import UserError
 from harness.files import digest
-from harness.report.markdown import PICTURE
+from harness.report import PICTURE
 
 MARKER = "<!-- curvediff -->"
 MAX_COMMENT_CHARACTERS = 60_000  # GitHub takes 65,536

@@ -1,7 +1,7 @@
 """Generative Adversarial Imitation Learning (Ho and Ermon 2016), on Stable-Baselines3's PPO.
 
-The learner never sees the env's reward. By default it never sees an episode end either: GAIL's
-reward is always positive, so endings alone would teach survival, whatever the demonstrations show.
+The learner never sees the env's reward. By default it never sees an episode end either: a
+reward of one sign would teach it to survive, or to die, whatever the demonstrations show.
 """
 
 import copy
@@ -21,6 +21,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, is_vecenv_wrapped
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
@@ -52,9 +53,9 @@ PPO_METRICS = {  # CleanRL's name, and SB3's
 class Args(RunArgs):
     demos: Path | None = None
     """an npz file, or a Hugging Face dataset folder in imitation's layout"""
-    total_timesteps: int = 150_000
+    total_timesteps: int = 100_000
     """env steps to train for, rounded down to whole rounds (at least one)"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 5e-4
     """PPO's learning rate"""
     anneal_lr: bool = True
     """lower both learning rates linearly to zero"""
@@ -62,13 +63,13 @@ class Args(RunArgs):
     """envs that run side by side"""
     num_steps: int = 128
     """steps of each env in one round"""
-    gamma: float = 0.95
+    gamma: float = 0.99
     """the discount, for PPO and for the reward normalizer"""
     gae_lambda: float = 0.9
     """lambda of generalized advantage estimation"""
     num_minibatches: int = 8
     """PPO's gradient steps in one epoch"""
-    update_epochs: int = 10
+    update_epochs: int = 5
     """PPO's passes over each round"""
     clip_coef: float = 0.2
     """how far the probability ratio may move before it is clipped"""
@@ -80,6 +81,8 @@ class Args(RunArgs):
     """the discriminator's gradient steps in one round"""
     disc_batch_size: int = 256
     """expert steps in each of those, and as many of the policy's"""
+    reward: Literal["gail", "logit"] = "logit"
+    """the paper's -log(1 - D), or log D - log(1 - D), which still ranks steps where D is near 0"""
     horizon: int = 1000
     """the fixed length of the learner's episodes (0: the env's own, which can leak the task)"""
     norm_reward_std: float = 1.0
@@ -98,7 +101,9 @@ def defaults_for(env_id: str) -> dict[str, Any]:
     )  # fmt: skip
     families: dict[str, dict[str, Any]] = {
         "discrete": {},
-        "continuous": dict(total_timesteps=300_000),
+        "continuous": dict(
+            total_timesteps=100_000, learning_rate=1e-3, gamma=0.95, update_epochs=10
+        ),
         "image": images,
         "procgen": images,
     }
@@ -240,18 +245,24 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
 class Discriminator(nn.Module):
     """The logit of D(s, a), the probability that a step is the expert's."""
 
-    def __init__(self, policy: ActorCriticPolicy) -> None:
+    def __init__(self, policy: ActorCriticPolicy, reward: str) -> None:
         super().__init__()
+        self.rewards_logit = reward == "logit"
         self.observations, self.actions = policy.observation_space, policy.action_space
         self.encoder = policy.make_features_extractor()  # of the same kind, but its own
+        # With torch's default weights a CNN's features barely differ, and nothing is learned.
+        self.encoder.apply(lambda layer: policy.init_weights(layer, math.sqrt(2)))
         self.discrete = isinstance(self.actions, gym.spaces.Discrete)
         size = gym.spaces.flatdim(self.actions)
         # One output for each discrete action: a one-hot input would drown among 512 features.
         inputs, outputs = (0, size) if self.discrete else (size, 1)
-        self.head = nn.Sequential(
-            *(nn.Linear(self.encoder.features_dim + inputs, 64), nn.ReLU()),
-            *(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs)),
-        )
+        if self.discrete and isinstance(self.encoder, NatureCNN):
+            self.head = nn.Sequential(nn.Linear(self.encoder.features_dim, outputs))
+        else:
+            self.head = nn.Sequential(
+                *(nn.Linear(self.encoder.features_dim + inputs, 64), nn.ReLU()),
+                *(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, outputs)),
+            )
 
     def forward(self, obs: Any, actions: Tensor) -> Tensor:
         features = self.encoder(preprocess_obs(obs, self.observations))
@@ -265,13 +276,14 @@ class Discriminator(nn.Module):
 
     @torch.no_grad()
     def reward(self, obs: Any, actions: np.ndarray, next_obs: Any, dones: np.ndarray) -> np.ndarray:
-        """-log(1 - D): high where a step passes for the expert's.
+        """High where a step passes for the expert's.
 
-        With D = sigmoid(logit), 1 - D = 1 / (1 + exp(logit)), so this is softplus(logit).
+        With D = sigmoid(logit), 1 - D = 1 / (1 + exp(logit)). So -log(1 - D) is softplus(logit),
+        always positive, and log D - log(1 - D) is the logit itself, of either sign.
         """
         device = next(self.parameters()).device
         logits = self(obs_as_tensor(obs, device), torch.as_tensor(actions, device=device))
-        return functional.softplus(logits).cpu().numpy()
+        return (logits if self.rewards_logit else functional.softplus(logits)).cpu().numpy()
 
 
 def discriminator_loss(expert_logits: Tensor, policy_logits: Tensor) -> Tensor:
@@ -426,7 +438,7 @@ def train(args: Args) -> Path:
         device=device,
     )
     model.set_logger(Logger(None, []))
-    discriminator: Discriminator = Discriminator(model.policy).to(device)
+    discriminator: Discriminator = Discriminator(model.policy, args.reward).to(device)
     optimizer = torch.optim.Adam(discriminator.parameters(), fused=True)
 
     def expert_batch(size: int) -> tuple[Any, Tensor]:
@@ -439,7 +451,7 @@ def train(args: Args) -> Path:
         if args.horizon:
             print(f"The learner's episodes have a fixed horizon of {args.horizon} steps.")
         else:
-            print("warning: with --horizon 0, surviving pays whatever the demonstrations show.")
+            print("warning: with --horizon 0, the length of an episode can leak the task.")
         for done in range(rounds):
             left = 1 - done / rounds if args.anneal_lr else 1
             model.lr_schedule = lambda _, left=left: args.learning_rate * left  # type: ignore[misc]

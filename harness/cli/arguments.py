@@ -128,6 +128,13 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("suite", type=Path, metavar="SUITE.toml")
     _flag(check, "--base", "the version before the change", required=True, metavar="REF")
     _flag(check, "--head", "the version after it (default: the working tree)", metavar="REF")
+    _flag(
+        check,
+        "--summary",
+        "append the report to this file, as for a CI job",
+        type=Path,
+        metavar="FILE",
+    )
     _add_rounds(check)
     _add_report(check)
     _add_running(check)
@@ -186,7 +193,7 @@ def build_parser() -> argparse.ArgumentParser:
     cancel.add_argument("tag", nargs="?", metavar="TAG", help="default: all of them")
 
     comment = command(
-        "comment", "verdicts:comment", "keep one pull request comment up to date, through gh"
+        "comment", "comment:comment", "keep one pull request comment up to date, through gh"
     )
     comment.add_argument("report", type=Path, metavar="DIR", help="a report's folder")
     _flag(comment, "--repo", "the repository", required=True, metavar="OWNER/NAME")

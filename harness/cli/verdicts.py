@@ -1,4 +1,4 @@
-"""The commands that end in a verdict, and `comment`, which passes one on."""
+"""The commands that end in a verdict."""
 
 import contextlib
 import sys
@@ -12,7 +12,9 @@ from harness.cli.progress import SweepProgress
 from harness.cli.sweeps import print_table, suite_from, tracking_from
 from harness.comparison import compare_sources
 from harness.errors import UserError
+from harness.report import PICTURE
 from harness.report.folder import write_report
+from harness.report.markdown import render_markdown
 from harness.report.terminal import make_console, print_comparison
 from harness.results import Comparison
 from harness.sources.options import ReadOptions
@@ -127,6 +129,9 @@ def check(args: Namespace) -> int:
     with SweepProgress(store) as progress:
         comparison = run_check(suite, store, args.base, args.head, _checker(args, progress))
     _show(comparison, out, store)
+    if args.summary:
+        with args.summary.open("a", encoding="utf-8") as file:
+            file.write(render_markdown(comparison).replace(f"{PICTURE}\n\n", ""))
     return _exit_status(comparison.verdict, args)
 
 
@@ -160,12 +165,3 @@ def history(args: Namespace) -> int:
         _show(found.against_baseline, out, store)
     print(f"History: {out / 'history.png'}")
     return _exit_status(found.against_baseline.verdict, args) if found.against_baseline else 0
-
-
-def comment(args: Namespace) -> int:
-    from harness.github import post_comment
-
-    print(
-        *post_comment(args.report, args.repo, args.sha, args.run_url, args.image_branch), sep="\n"
-    )
-    return 0

@@ -3,10 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from harness.report import tables
+from harness.report import PICTURE, tables
 from harness.results import Comparison
-
-PICTURE = "![Learning curves before and after](summary.png)"
 
 
 def escape(text: str) -> str:

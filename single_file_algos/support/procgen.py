@@ -32,7 +32,7 @@ class ProcgenEnvs(VectorEnv):
         self.metadata = {
             "autoreset_mode": AutoresetMode.SAME_STEP,
             "render_fps": 15,
-            "engine": f"{engine.__name__} {engine.__version__}",
+            "engine": f"{engine.__name__} {engine.__version__.strip()}",
         }
 
 

@@ -1,0 +1,57 @@
+"""What the harness costs: at start-up, for each run of a sweep, and in a large store.
+
+python -m benchmark.scale
+"""
+
+import os
+import shutil
+import statistics
+import sys
+
+import tyro
+
+from benchmark.scratch import CURVEDIFF, launch_command, scratch_repository, seconds_for
+from harness.store import Store
+
+
+def median_seconds(*argv: str) -> float:
+    return statistics.median(seconds_for(*argv) for _ in range(5))
+
+
+def main(sweep: int = 1000, stored: int = 10_000) -> None:
+    with scratch_repository() as ledger:
+        bare_python = median_seconds(sys.executable, "-c", "")
+        print(
+            f"--help: {median_seconds(*CURVEDIFF, '--help'):.2f} s; a bare Python: {bare_python:.2f} s"
+        )
+
+        for tag in ("before", "after"):
+            seconds_for(*launch_command(5, "--tag", tag))
+        compare = (*CURVEDIFF, "compare", "before", "after")
+        in_small_store = median_seconds(*compare)
+
+        os.environ["CURVEDIFF_RUN_DIR"] = str(ledger.parent)
+        loop = seconds_for("sh", "-c", f"for s in $(seq {sweep}); do sh train.sh - A - $s; done")
+        del os.environ["CURVEDIFF_RUN_DIR"]
+        launched = seconds_for(*launch_command(sweep, "--tag", "many", "--workers", "1"))
+        print(
+            f"{sweep:,} trivial runs on one worker: {launched:.1f} s, and {loop:.1f} s in a shell "
+            f"loop: {1000 * (launched - loop) / sweep:.0f} ms of harness time a run"
+        )
+
+        store = Store.here()
+        model = store.tagged("many")[0]
+        fields = {k: v for k, v in vars(model).items() if k not in ("id", "created")}
+        for number in range(stored - sweep - 10):
+            run = store.add(**fields | {"seed": number, "tags": [f"copy{number // 20}"]})
+            shutil.copy(store.folder(model.id) / "metrics.csv", store.folder(run.id))
+        print(f"`runs` on {stored:,} runs: {median_seconds(*CURVEDIFF, 'runs'):.2f} s")
+        in_large_store = median_seconds(*compare)
+        print(
+            f"`compare` there: {in_large_store:.2f} s, against {in_small_store:.2f} s with only "
+            f"its two tags: {in_large_store / in_small_store:.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,38 @@
+"""Made-up runs, as DataFrames and as event files."""
+
+import numpy as np
+import pandas as pd
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+METRIC = "charts/episodic_return"
+
+
+def frame(levels, steps=20, ramp=5, first_seed=1):
+    """Curves that climb to each seed's level. `levels` is a list, or a dict of them by env."""
+    t = np.arange(1, steps + 1)
+    return pd.concat(
+        pd.DataFrame(
+            {
+                "env_id": env_id,
+                "seed": seed,
+                "step": 1000 * t,
+                "value": level * np.minimum(1, t / ramp),
+            }
+        )
+        for env_id, values in (levels if isinstance(levels, dict) else {"A": levels}).items()
+        for seed, level in enumerate(values, first_seed)
+    ).reset_index(drop=True)
+
+
+def write_events(path, points, tag=METRIC, started=0.0, extra=()):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        writer = RecordWriter(file)
+        for position, (step, value) in enumerate(points):
+            event = Event(step=step, wall_time=started + position)
+            event.summary.value.add(tag=tag, simple_value=value)
+            writer.write(event.SerializeToString())
+        for event in extra:
+            writer.write(event.SerializeToString())
+    return path

@@ -1,0 +1,103 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from harness.differences import find_discrepancies, find_throughput
+from harness.report import markdown
+from harness.runs import Run
+from tests.harness.made_up import frame
+from tests.harness.project import curvediff, report
+
+STEADY = np.array([99, 100, 101])
+
+
+def compare(before, after, *flags, expect):
+    frame(before).to_csv("before.csv", index=False)
+    frame(after).to_csv("after.csv", index=False)
+    return curvediff("compare", "before.csv", "after.csv", "--out", "out", *flags, expect=expect)
+
+
+@pytest.mark.parametrize(
+    ("after", "flags", "verdict", "status"),
+    [
+        (STEADY, [], "identical", 0),
+        (STEADY / 2, ["--allow-inconclusive"], "regression", 1),
+        ([50], [], "inconclusive", 3),
+        ([50], ["--allow-inconclusive"], "inconclusive", 0),
+        ({"B": STEADY}, ["--allow-inconclusive"], "broken", 4),
+    ],
+)
+def test_every_output_gives_the_one_verdict(after, flags, verdict, status):
+    assert f"Verdict: {verdict}." in compare(STEADY, after, *flags, expect=status)
+    assert report()["verdict"] == report()["envs"][0]["verdict"] == verdict
+    assert not re.search("NaN|Infinity", Path("out/report.json").read_text())
+    for name in ("report.md", "report.html"):
+        assert f"curvediff: {verdict}" in Path("out", name).read_text()
+    picture = imread("out/A.png")
+    assert picture.shape[1] / picture.shape[0] == 5 / 3
+    assert imread("out/summary.png")[..., 3].min() == 1  # opaque
+
+
+def test_odd_names_stay_text_and_stay_in_the_folder():
+    names = ["ALE/Pong-v5", "../../up", "$x^$|<b>[red]", "summary", "Summary", "x" * 300]
+    output = compare(dict.fromkeys(names, STEADY), dict.fromkeys(names, STEADY / 2), expect=1)
+    assert all(name in output for name in names)
+    figures = {env["figure"].lower() for env in report()["envs"]}
+    assert len(figures) == len(names) == len(list(Path("out").glob("*.png"))) - 1
+    assert {path.name for path in Path().iterdir()} == {
+        ".curvediff",
+        "after.csv",
+        "before.csv",
+        "out",
+    }
+    assert r"| \$x^\$\|\<b\>\[red\] |" in Path("out/report.md").read_text()
+    page = Path("out/report.html").read_text()
+    assert "<b>" not in page
+    assert not re.search(r'(src|href)="(?!data:)', page)
+
+    compare(STEADY, STEADY, expect=0)
+    assert sorted(path.name for path in Path("out").glob("*.png")) == ["A.png", "summary.png"]
+
+
+def test_markdown_escapes_only_what_it_must():
+    assert markdown.escape("dmc_walker _a_ *b*") == r"dmc_walker \_a\_ \*b\*"
+    assert markdown.code("a`b") == "`` a`b ``"
+
+
+def test_what_differs():
+    def run(command, gamma, demos, torch, speed):
+        flags = {"seed": speed, "gamma": gamma, "demos_hash": demos}
+        facts = {"command": {"command": command}, "flags": flags, "packages": {"torch": torch}}
+        return [Run("A", 1, steps_per_second=speed, facts=facts | {"hardware": {"cpu": "same"}})]
+
+    sides = (
+        run("python a.py", 0.99, "aa", "2.1", 100),
+        run("python a.py --gamma=0.9 --fast", 0.9, "bb", "2.2", 80),
+    )
+    assert [(d.name, d.before, d.after) for d in find_discrepancies(*sides)] == [
+        ("--fast", "(not set)", "on"),
+        ("demos_hash", "aa", "bb"),
+        ("gamma", "0.99", "0.9"),
+        ("torch", "2.1", "2.2"),
+    ]
+    assert find_throughput(*sides).change == pytest.approx(-0.2)
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "harness", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "compare" in done.stdout
+    assert not re.search(r"\b(numpy|pandas|matplotlib|torch|wandb|rich)\b", done.stderr)
+
+
+def test_bad_input_exits_2_with_the_next_step():
+    assert "curvediff launch" in curvediff("compare", "v1", "v2", expect=2)
+    assert "no file or folder gone.csv" in curvediff("compare", "gone.csv", "v2", expect=2)

@@ -1,0 +1,169 @@
+"""Against a real Slurm."""
+
+import getpass
+import importlib.util
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import harness
+from tests.harness.project import curvediff, report, wait_until
+from tests.harness.slurm_cluster import slurm_cluster
+
+SLURM = ("--executor", "slurm")
+ONE = (*SLURM, "--env-ids", "A", "--num-seeds", "1")
+
+
+def slurm(*argv):
+    return subprocess.check_output(argv, text=True).strip()
+
+
+@pytest.fixture(scope="module")
+def config():
+    with slurm_cluster() as path:
+        yield path
+
+
+@pytest.fixture(autouse=True)
+def cluster(config, project, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", config)
+    yield
+    slurm("scancel", "--user", getpass.getuser())
+    wait_until(lambda: not slurm("squeue", "-h"))
+
+
+def held_launch(project, *flags):
+    release = project.hold()
+    launcher = project.start("launch", "suite.toml", *flags)
+    wait_until(lambda: project.started)
+    return launcher, release
+
+
+def test_a_split_sweep_runs_the_submitted_code_after_the_user_has_left(project, monkeypatch):
+    secret = "s3cr3t" * 8
+    monkeypatch.setenv("WANDB_API_KEY", secret)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    project.hook(
+        "assert os.environ['OMP_NUM_THREADS'] == '2' and 'CUDA_VISIBLE_DEVICES' not in os.environ"
+    )
+    flags = (
+        *SLURM,
+        "--slurm-cpus",
+        "2",
+        "--slurm-memory",
+        "100M",
+        "--slurm-time",
+        "7",
+        "--slurm-max-parallel",
+        "3",
+        "--slurm-options=--comment=extra",
+    )
+    launcher, release = held_launch(project, *flags)
+    wait_until(lambda: len(project.started) == 3)
+    launcher.send_signal(signal.SIGINT)
+    assert "The jobs go on" in launcher.communicate()[0]
+    assert slurm("squeue", "-hr", "-o%C %m %l %k").splitlines() == ["2 100M 7:00 extra"] * 6
+    assert len(slurm("squeue", "-ht", "running").splitlines()) == 3
+    project.edit(LEVEL=5)
+    release()
+    wait_until(lambda: project.statuses() == ["finished"] * 6)
+    project.edit(LEVEL=100)
+    assert "0 runs to do" in project.launch(*flags)
+    assert len({run.slurm_batch for run in project.runs}) == 2
+    assert harness.compare("HEAD", "HEAD").envs[0].after.scores[:, 0].min() > 90
+    files = [path for path in project.store.root.rglob("*") if path.is_file()]
+    assert not [path for path in files if secret.encode() in path.read_bytes()]
+    assert not list((project.store.root / "code").iterdir())
+
+
+def test_the_same_command_reattaches_after_a_kill(project):
+    launcher, release = held_launch(project, *ONE)
+    launcher.kill()
+    launcher.communicate()
+    assert "--executor slurm" in project.launch(*ONE[2:], expect=2)
+    again = project.start("launch", "suite.toml", *ONE)
+    assert "1 run to do" in again.stdout.readline()
+    release()
+    assert again.wait(60) == 0
+    assert project.started == ["A 1"]
+
+
+@pytest.mark.parametrize(
+    "cancel",
+    [lambda: curvediff("cancel"), lambda: slurm("scancel", "--user", getpass.getuser())],
+    ids=["ours", "scancel"],
+)
+def test_cancelling_running_and_waiting_jobs(project, cancel):
+    launcher, _ = held_launch(project, *SLURM, "--env-ids", "A", "--slurm-max-parallel", "1")
+    cancel()
+    assert launcher.wait(60) == 4
+    assert project.statuses() == ["cancelled"] * 3
+
+
+def test_a_time_limit(project):
+    launcher, _ = held_launch(project, *ONE, "--slurm-time", "5")
+    slurm("scontrol", "update", f"JobId={slurm('squeue', '-h', '-o%A')}", "EndTime=now+2")
+    assert "Slurm's time limit" in launcher.communicate(timeout=120)[0]
+    assert project.statuses() == ["timeout"]
+
+
+def test_a_preempted_run_is_tried_again(project):
+    launcher, release = held_launch(project, *ONE)
+    slurm("sbatch", "-p", "urgent", "-c", "8", "-o", "/dev/null", "--wrap", "true")
+    wait_until(lambda: "preempted" in project.statuses())
+    release()
+    assert launcher.wait(60) == 0
+    assert [run.status for run in project.runs] == ["preempted", "finished"]
+
+
+def test_a_job_that_vanishes_is_lost(project):
+    project.hook("os.kill(os.getppid(), 9); exit()")
+    assert "left no result" in project.launch(*ONE, "--retries", "0", expect=4)
+    assert project.statuses() == ["lost"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--slurm-cpus", "99"), "PartitionConfig"),
+        (("--slurm-partition", "nope"), "invalid partition"),
+        (("--slurm-gpus", "1"), "gres"),
+    ],
+)
+def test_an_impossible_request_is_reported_and_can_be_corrected(project, flags, words):
+    assert words in project.launch(*ONE, *flags, expect=2)
+    project.launch(*ONE)
+
+
+def test_bisect(project):
+    project.commit("fine", STREAM=1)
+    culprit = project.commit("worse", LEVEL=50)
+    output = curvediff(
+        "bisect",
+        "suite.toml",
+        "HEAD~2",
+        "HEAD",
+        *SLURM,
+        "--env-ids",
+        "A",
+        "--max-seeds",
+        "3",
+        expect=1,
+    )
+    assert f"first bad commit is {culprit[:7]}" in output
+
+
+def test_real_ppo_through_check_to_a_verdict(project):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("trains; the main test environment has torch")
+    script = "import runpy, sys\nsys.argv += ['--learning-rate', '{}']\nrunpy.run_module('single_file_algos.ppo', run_name='__main__')"
+    Path("train.py").write_text(script.format(1e-3))
+    project.commit("PPO")
+    Path("train.py").write_text(script.format(1e-7))
+    curvediff(
+        "check", "suite.toml", "--base", "main", "--out", "out", *SLURM, "--max-seeds", "3",
+        "--command", "python train.py --total-timesteps 10000", "--env-ids", "CartPole-v1", expect=1,
+    )  # fmt: skip
+    assert report()["envs"][0]["after"]["mean"] < 40

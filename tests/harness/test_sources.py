@@ -1,0 +1,166 @@
+"""Tables, event files, folders and patterns."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from harness import UserError
+from harness.sources import logs
+from harness.sources.events import read_events
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side
+from tests.harness.made_up import METRIC, write_events
+
+CLEAN = "env_id,seed,step,value\nNA,1,1000,1.5\nNA,1,2000,-2.25\n"
+EVENTS = "events.out.tfevents.1"
+
+
+def read(source, **options):
+    side = load_side(str(source), "before", ReadOptions(**options))
+    return {(r.env_id, r.seed): r.failure or np.array(r.curve).tolist() for r in side.runs}
+
+
+def written(name, text):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    return path
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("env_id,seed,step,value", "Env ID,Seed,STEP,Value"),
+        "My results, March\n\n" + CLEAN.replace("\nNA", "\n,,,\n\nNA"),
+        CLEAN.replace("1000", '"1,000"').replace("2000", '"2,000"'),
+        CLEAN + "NA,1,3000,\n",
+        ",value,step,seed,env_id\n0,-2.25,2e3,1.0,NA\n1,1.5,1000,1,NA\n",
+    ],
+)
+def test_a_csv_as_people_save_it(text):
+    assert read(written("metrics.csv", text)) == {("NA", 1): [[1000, 2000], [1.5, -2.25]]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("value", "reward"), "lacks value. It has: env_id, seed, step, reward"),
+        (CLEAN.replace("1.5", "high"), "line 2: value is 'high'"),
+        (CLEAN.replace("2000", ""), "line 3: step is ''"),
+        (CLEAN.replace("NA,1,2", ",1,2"), "line 3: env_id is ''"),
+        (CLEAN.replace("1.5", "1,5"), "line 2 has more cells"),
+        ("env_id;seed;step;value\nA;1;1;1,234\n", "thousands or decimals"),
+        ("env_id,seed,step,value\n", "no rows"),
+        ("", "needs the columns"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_csv_is_refused_with_its_cause(text, message):
+    with pytest.raises(UserError, match=message):
+        read(written("side.csv", text))
+
+
+def test_events_keep_every_point_and_only_numbers():
+    text, tensor = Event(step=1), Event(step=7)
+    text.summary.value.add(tag="notes", tensor=make_tensor_proto("words"))
+    tensor.summary.value.add(tag="tf2", tensor=make_tensor_proto(2.5))
+    points = [(step // 2, step) for step in range(12_000)]
+    curves = read_events([write_events(Path(EVENTS), points, extra=[text, tensor])], None)
+    assert set(curves) == {METRIC, "tf2"}
+    assert np.array_equal(np.transpose(curves[METRIC]), points)
+    assert np.array(curves["tf2"]).tolist() == [[7], [2.5]]
+
+
+def test_a_cut_off_event_file_gives_what_it_has_and_damage_is_named():
+    path = write_events(Path(EVENTS), [(step, 1) for step in range(1, 11)])
+    data = path.read_bytes()
+    frame = len(data) // 10
+    for cut in range(1, frame + 1):
+        assert len(read_events([written(path, data[:-cut])], None)[METRIC].steps) == 9
+    for position in range(4 * frame, 5 * frame):
+        damaged = data[:position] + bytes([data[position] ^ 0x40]) + data[position + 1 :]
+        with pytest.raises(UserError, match=rf"{EVENTS} is damaged at byte"):
+            read_events([written(path, damaged)], None)
+
+
+def test_a_resumed_run_replaces_the_steps_that_it_repeats():
+    write_events(Path("seed1", "events.out.tfevents.9"), [(1, 1), (2, 1), (3, 1)])
+    write_events(Path("seed1", "events.out.tfevents.10"), [(2, 5), (4, 5)], started=99)
+    assert read(".") == {("env", 1): [[1, 2, 4], [1, 5, 5]]}
+
+
+@pytest.mark.parametrize(
+    ("folder", "env_id"),
+    [
+        ("CartPole-v1__ppo__3__1700000000", "CartPole-v1"),
+        ("ALE/Pong-v5__ppo_atari__3__1700000000", "ALE/Pong-v5"),
+        ("CartPole-v1/seed_3/PPO_1", "CartPole-v1"),
+        ("ppo/CartPole-v1_3", "CartPole-v1"),
+        ("walker_walk/3", "walker_walk"),
+    ],
+)
+def test_a_folder_says_which_run_is_which(folder, env_id):
+    write_events(Path("logs", folder, EVENTS), [(1, 2)])
+    assert read("logs") == {(env_id, 3): [[1], [2]]}
+
+
+def test_cleanrl_reruns_use_the_newest_and_experiments_are_not_pooled():
+    for time, value in ((100, 1), (200, 2)):
+        write_events(Path(f"runs/A__ppo__1__{time}", EVENTS), [(1, value)])
+    assert read("runs") == {("A", 1): [[1], [2]]}
+    assert "only the newest" in load_side("runs", "", ReadOptions()).notes[0]
+    write_events(Path("runs/A__dqn__2__300", EVENTS), [(1, 3)])
+    with pytest.raises(UserError, match=r"several experiments on A \(dqn, ppo\)"):
+        read("runs")
+    assert read("runs/*__dqn__*") == {("A", 2): [[1], [3]]}
+
+
+def test_patterns():
+    for name in ("a[1]/run0/progress-chaser.csv", "a[1]/run1/progress-chaser.csv"):
+        written(name, "EpRewMean\nnan\n3\n")
+    runs = read("a[1]/run{seed}/progress-{env_id}.csv", metric="EpRewMean")
+    assert list(runs) == [("chaser", 0), ("chaser", 1)]
+    for folder in ("ALE/Pong-v5/7", "Ant-v4/7"):
+        write_events(Path("b", folder, "tb", EVENTS), [(1, 2)])
+    assert set(read("b/{env_id}/{seed}")) == {("ALE/Pong-v5", 7), ("Ant-v4", 7)}
+    with pytest.raises(UserError, match="no logs at"):
+        read("c/{env_id}/{seed}")
+
+
+def test_progress_files_and_a_wrong_metric():
+    written(
+        "logs/seed1/progress.csv",
+        "rollout/ep_rew_mean,time/total_timesteps,n\n,64,1\n5,128,2\n,,\n",
+    )
+    assert read("logs", metric="rollout/ep_rew_mean") == {("env", 1): [[128], [5]]}
+    assert read("logs", metric="rollout/ep_rew_mean", step_key="n") == {("env", 1): [[2], [5]]}
+    with pytest.raises(UserError, match="--metric: n, rollout/ep_rew_mean"):
+        read("logs")
+
+
+def test_monitor_files_of_one_run_are_merged_by_time():
+    for index, rows in enumerate(["1,10,1\n3,30,3", "2,20,1"]):
+        header = json.dumps({"t_start": 100.0 + index, "env_id": "Acrobot-v1"})
+        written(f"logs/seed4/{index}.monitor.csv", f"#{header}\nr,l,t\n{rows}\n")
+    assert read("logs") == {("Acrobot-v1", 4): [[10, 30, 60], [1, 2, 3]]}
+
+
+def test_the_cache_is_used_until_the_file_changes(monkeypatch):
+    monkeypatch.setattr(logs, "CACHE_FROM_BYTES", 0)
+    path = write_events(Path("logs/1", EVENTS), [(1, 2)])
+    first = read("logs", cache=Path("cache"))
+    with monkeypatch.context() as patch:
+        patch.setattr(logs, "read_logs", None)
+        assert read("logs", cache=Path("cache")) == first
+    write_events(path, [(1, 2), (2, 3)])
+    assert read("logs", cache=Path("cache")) == {("env", 1): [[1, 2], [2, 3]]}

@@ -1,0 +1,56 @@
+import itertools
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from harness.runs import Curve
+from harness.stats import inference, scores
+from harness.stats.inference import Difference
+
+
+def test_welch_matches_scipy():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        before, after = rng.normal(0, 1, rng.integers(2, 9)), rng.normal(-1, 3, rng.integers(2, 9))
+        ours = Difference.between(before, after)
+        assert ours.p_drop() == pytest.approx(
+            stats.ttest_ind(after, before, equal_var=False, alternative="less").pvalue
+        )
+        assert ours.interval(0.025) == pytest.approx(
+            tuple(stats.ttest_ind(after, before, equal_var=False).confidence_interval())
+        )
+
+
+def test_the_pooled_test_matches_full_enumeration():
+    rng = np.random.default_rng(1)
+    envs = [scale * (rng.normal(size=6) - [0, 0, 0, 1, 1, 1]) for scale in (1, 1000)]
+    sums = [
+        [stats.zscore(env)[list(c)].sum() for c in itertools.combinations(range(6), 3)]
+        for env in envs
+    ]
+    exact = np.mean(np.add.outer(*sums) <= sums[0][-1] + sums[1][-1] + 1e-9)
+    p_down, _ = inference.pooled_p_values([(env[:3, None], env[3:, None]) for env in envs], rng)
+    assert p_down[0] == pytest.approx(exact, abs=0.015)
+
+
+def test_seed_counts_match_the_textbook():
+    # Cohen's table: 17 a side for one standard deviation and 64 for half, at 5% two-sided.
+    assert [inference.seeds_to_resolve(d, 1, 0.025) for d in (1, 0.5, 0)] == [17, 64, 1000]
+
+
+def test_false_discovery_cutoff():
+    assert inference.false_discovery_cutoff([0.9, 0.001, 0.03, 0.028], 0.05) == 0.03
+    assert inference.false_discovery_cutoff([0.9, 0.04], 0.05) == 0
+
+
+def test_scores_by_hand():
+    line = Curve(np.arange(101.0), np.arange(101.0))
+    assert scores.final_score(line, 0, 100) == 95.5
+    assert scores.final_score(line, 0, 50) == 48
+    assert scores.binned(line, 0, 100).mean() == pytest.approx(49.5, abs=0.01)
+
+
+def test_many_short_episodes_weigh_no_more_than_few_long_ones():
+    steps = np.r_[np.linspace(0, 49.9, 5000), np.linspace(50, 100, 51)]
+    assert scores.binned(Curve(steps, 1.0 * (steps >= 50)), 0, 100).mean() == pytest.approx(0.5)

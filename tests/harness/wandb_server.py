@@ -1,0 +1,121 @@
+"""As much of Weights & Biases as the real client needs, on loopback."""
+
+import json
+import re
+
+from tests.harness.loopback import LoopbackServer
+
+ENTITY = "team"
+
+
+class WandbServer(LoopbackServer):
+    def __init__(self):
+        super().__init__()
+        self.runs, self.operations = {}, []
+        self.fault = lambda operation: None  # an HTTP status, or "hang"
+        self.pad_rows = False  # as for runs that were exported to Parquet
+
+    def add(self, name, tags=(), config=(), history=(), state="finished"):
+        rows = [row | {"_step": index} for index, row in enumerate(history)]
+        run = dict(name=name, tags=list(tags), config=dict(config), history=rows, state=state)
+        return self.runs.setdefault(name, run | dict(group=None, project="curvediff", files=[]))
+
+    def answer(self, method, path, body):
+        if method == "PUT":
+            return 200, {}
+        request = json.loads(body or "{}")
+        operation = "stream"
+        if path == "/graphql":
+            operation = re.search(r"(?:query|mutation)\s+(\w+)", request["query"])[1]
+        self.operations.append(operation)
+        if fault := self.fault(operation):
+            if fault == "hang":
+                self.closing.wait(120)
+            return 500 if fault == "hang" else fault, {"errors": [{"message": f"fault {fault}"}]}
+        if operation == "stream":
+            return 200, self.stream(self.runs[path.split("/")[4]], request)
+        return 200, {"data": self.graphql(operation, request.get("variables") or {})}
+
+    def stream(self, run, request):
+        if chunk := request.get("files", {}).get("wandb-history.jsonl"):
+            run["history"][chunk["offset"] :] = map(json.loads, chunk["content"])
+        if request.get("complete"):
+            run["state"] = "failed" if request.get("exitcode") else "finished"
+        return {}
+
+    def graphql(self, operation, variables):
+        if operation in ("Viewer", "GetDefaultEntity", "GetViewer"):
+            return {"viewer": {"id": "1", "entity": ENTITY, "username": ENTITY}}
+        if operation == "UpsertBucket":
+            return self.upsert(variables)
+        if operation == "CreateRunFiles":
+            self.runs[variables["run"]]["files"] += variables["files"]
+            files = [
+                {"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]
+            ]
+            return {
+                "createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}
+            }
+        if operation == "Runs":
+            return self.page(variables)
+        run = self.runs.get(
+            variables.get("name") or variables.get("run") or variables.get("runName")
+        )
+        return {"project": {"run": self.node(run) | self.history(run, variables)}} if run else {}
+
+    def upsert(self, variables):
+        name = variables.get("name") or variables["id"]
+        run = self.add(name, state="running")
+        for ours, theirs in (("tags", "tags"), ("group", "groupName"), ("project", "project")):
+            run[ours] = variables.get(theirs) or run[ours]
+        run["config"] |= {
+            k: v["value"] for k, v in json.loads(variables.get("config") or "{}").items()
+        }
+        project = {"name": run["project"], "entity": {"name": ENTITY}}
+        return {
+            "upsertBucket": {
+                "bucket": {"id": name, "name": name, "displayName": name, "project": project}
+            }
+        }
+
+    def page(self, variables):
+        def matches(run, condition):
+            ((key, value),) = condition.items()
+            return value in run["tags"] if key == "tags" else run["config"].get(key[7:]) == value
+
+        conditions = json.loads(variables.get("filters") or "{}").get("$and", [])
+        found = [run for run in self.runs.values() if all(matches(run, c) for c in conditions)]
+        first = int(variables.get("cursor") or 0)
+        last = first + variables["perPage"]
+        edges = [
+            {"node": self.node(r), "cursor": str(i)}
+            for i, r in enumerate(found[first:last], first + 1)
+        ]
+        info = {"hasNextPage": last < len(found), "endCursor": str(last)}
+        return {"project": {"runCount": len(found), "runs": {"edges": edges, "pageInfo": info}}}
+
+    def node(self, run):
+        summary = {key: value for row in run["history"] for key, value in row.items()}
+        return {
+            **dict.fromkeys(("id", "name", "displayName"), run["name"]),
+            **{key: run[key] for key in ("tags", "state", "group")},
+            "config": json.dumps({key: {"value": value} for key, value in run["config"].items()}),
+            "summaryMetrics": json.dumps(summary),
+            "historyKeys": {"lastStep": len(run["history"]) - 1},
+        }
+
+    def history(self, run, variables):
+        spec = json.loads(variables.get("spec") or "{}") or variables
+        rows, keys = run["history"], spec.get("keys", [])
+        chosen = rows[spec.get("minStep", 0) : spec.get("maxStep", len(rows)) + bool(keys)]
+        if keys:
+            chosen = [
+                {k: row.get(k) for k in keys}
+                for row in chosen
+                if self.pad_rows or set(keys) <= set(row)
+            ]
+        return {
+            "parquetHistory": {"parquetUrls": [], "liveData": []},
+            "history": list(map(json.dumps, chosen)),
+            "sampledHistory": [chosen[: spec.get("samples", 500)]],
+        }

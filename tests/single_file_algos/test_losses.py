@@ -1,0 +1,98 @@
+"""PPO's and PPG's losses, against values worked out by hand."""
+
+import math
+
+import gymnasium as gym
+import pytest
+import torch
+from torch import tensor
+
+from single_file_algos import ppg, ppo
+from single_file_algos.support import machine
+from single_file_algos.support.cli import ScriptError
+from tests.single_file_algos.training import train
+
+OBS = torch.zeros(2, 1)
+ENTROPY = -(0.75 * math.log(0.75) + 0.25 * math.log(0.25))
+
+
+def constant_agent(script, actions=None):
+    """Picks action 0 three times in four, and values every state at 1."""
+    observe = script.ObservationFilter(gym.spaces.Box(-1, 1, (1,)), script.Args())
+    agent = script.Agent(observe, actions or gym.spaces.Discrete(2), "auto")
+    actor = agent.actor if script is ppg else agent.actor[-1]
+    actor.bias.data[:] = tensor([math.log(3), 0])
+    agent.critic[-1].bias.data[:] = 1
+    return agent
+
+
+def test_ppo_losses():
+    # The ratios are 1.5 and 0.5. With advantages 2 and 1, the first is clipped and the second not.
+    old = ppo.Batch(
+        OBS,
+        tensor([0, 1]),
+        tensor([0.5, 0.5]).log(),
+        tensor([0.0, 1]),
+        tensor([2.0, 1]),
+        tensor([2.0, 4]),
+    )
+    losses = ppo.ppo_losses(constant_agent(ppo), old, ppo.Args())
+    assert losses.policy.item() == pytest.approx(-(1.2 * 2 + 0.5 * 1) / 2)
+    assert losses.value.item() == pytest.approx(0.5 * (1.8**2 + 3**2) / 2)  # 1 is clipped to 0.2
+    assert losses.entropy.item() == pytest.approx(ENTROPY)
+
+
+def test_ppg_policy_and_value_losses():
+    agent = constant_agent(ppg)
+    old = ppg.Batch(
+        OBS, tensor([0, 1]), tensor([0.5, 0.5]).log(), tensor([-2.0, -1]), tensor([2.0, 4])
+    )
+    loss, _ = ppg.policy_loss(agent, old, ppg.Args(ent_coef=0.1))
+    assert loss.item() == pytest.approx((1.5 * 2 + 0.8 * 1) / 2 - 0.1 * ENTROPY)
+    assert ppg.value_loss(agent, OBS, old.returns, "")[0].item() == pytest.approx(0.5 * (1 + 9) / 2)
+
+
+def test_ppg_joint_loss():
+    agent = constant_agent(ppg)
+    agent.aux_critic.bias.data[:] = 3
+    loss, _ = ppg.joint_loss(agent, OBS, tensor([2.0, 6]), torch.zeros(2, 2), agent.log_std, beta=2)
+    kl_old_to_new = 0.5 * math.log(0.5 / 0.75) + 0.5 * math.log(0.5 / 0.25)
+    assert loss.item() == pytest.approx(0.5 * (1 + 9) / 2 + 2 * kl_old_to_new)
+    loss.backward()
+    assert all(p.grad is None for p in agent.critic.parameters())
+    assert agent.encoder[2].bias.grad.any()  # the values reach the policy's features
+
+
+def test_ppg_gaussian_kl():
+    agent = constant_agent(ppg, gym.spaces.Box(-1, 1, (2,)))
+    kl = agent.kl_from(tensor([[1.0, 0]]), tensor([0, math.log(2)]), torch.zeros(1, 2))
+    assert kl.item() == pytest.approx(0.5 + (-math.log(2) + 4 / 2 - 0.5))
+
+
+@pytest.mark.parametrize(("steps", "phases_end"), [(10, [512]), (2560, [1024, 2048, 2560])])
+def test_ppg_ends_each_phase_and_a_short_budget_with_an_auxiliary_one(steps, phases_end):
+    _, curves = train(ppg, "CartPole-v1", total_timesteps=steps, n_iteration=2)
+    assert curves["losses/aux/kl_loss"].steps.tolist() == phases_end
+
+
+def test_ppg_cloning_term_holds_the_policy():
+    drift = [
+        train(
+            ppg,
+            "CartPole-v1",
+            total_timesteps=2048,
+            e_auxiliary=8,
+            beta_clone=beta,
+            anneal_lr=False,
+        )[1]["losses/aux/kl_loss"].values[-1]
+        for beta in (0, 100)
+    ]
+    assert drift[1] < drift[0] / 2
+
+
+def test_ppg_refuses_a_buffer_that_cannot_fit(monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 2**30)
+    with pytest.raises(ScriptError, match=r"needs 2\.3 GiB .* 1\.0 GiB is free.*--n-iteration"):
+        train(
+            ppg, "Pixels-last-v0", num_envs=64, num_steps=256
+        )  # 32 x 64 x 256 x 36 x 44 x 3 bytes

@@ -1,0 +1,241 @@
+"""What PPO and PPG both promise."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import gymnasium as gym
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+
+from single_file_algos import ppg, ppo
+from single_file_algos.support.cli import ScriptError, parse_args
+from single_file_algos.support.envs import make_envs
+from tests.single_file_algos.training import learning, returns, train
+
+
+@pytest.fixture(params=[ppo, ppg], ids=["ppo", "ppg"])
+def script(request):
+    return request.param
+
+
+def rollout_valuing_ten_plus_obs(script, env_id, monkeypatch):
+    def predict(obs):
+        return np.zeros((len(obs), 2), np.float32), 10 + obs[:, 0]
+
+    monkeypatch.setattr(script, "predictor", lambda *_: predict)
+    args = script.Args(env_id=env_id, num_envs=1, num_steps=5)
+    envs = make_envs(args, 1)
+    observe = script.ObservationFilter(envs.single_observation_space, args)
+    agent = script.Agent(observe, envs.single_action_space, "auto")
+    collector = script.Collector(envs, observe, args, SimpleNamespace(episode=lambda *_: None))
+    buffer = [np.empty((5, 1, 1), np.float32)] if script is ppg else []
+    return collector.collect(agent, *buffer, np.random.default_rng(0), 8)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "final_value", "advantages"),
+    [
+        # Errors r + V'/2 - V are -3.5, -3, then -9 or -2.5, then -3.5, -3. Each passes on a quarter.
+        ("Dies-v0", 0, [-4.8125, -5.25, -9, -4.25, -3]),
+        ("DiesAtTheLimit-v0", 0, [-4.8125, -5.25, -9, -4.25, -3]),
+        ("TimesOut-v0", 13, [-4.40625, -3.625, -2.5, -4.25, -3]),
+    ],
+)
+def test_episode_boundaries_by_hand(script, env_id, final_value, advantages, monkeypatch):
+    rollout = rollout_valuing_ten_plus_obs(script, env_id, monkeypatch)
+    assert rollout.obs.ravel().tolist() == [0, 1, 2, 0, 1]  # no row for the reset
+    assert rollout.rewards.ravel().tolist() == [1, 2, 3, 1, 2]
+    assert rollout.next_values.ravel().tolist() == [11, 12, final_value, 11, 12]
+    assert script.estimate_advantages(rollout, 0.5, 0.5).ravel().tolist() == advantages
+
+
+@pytest.mark.parametrize(
+    ("gamma", "discounted"), [(0.5, [1, 2.5, 4.25, 1]), (0.999, [1, 2.999, 5.996001, 1])]
+)
+def test_reward_normalizer_by_hand(script, gamma, discounted):
+    rewards, ended = np.array([[1.0], [2], [3], [1]]), np.array([[0], [0], [1], [0]], bool)
+    scaled = script.RewardNormalizer(1, gamma)(rewards, ended).ravel()
+    expected = [10, *(rewards[t, 0] / np.std(discounted[: t + 1]) for t in (1, 2, 3))]
+    assert scaled == pytest.approx(expected, rel=3e-4)
+
+
+def test_reward_normalizer_matches_sb3s_statistics_across_rollouts(script):
+    rng = np.random.default_rng(0)
+    rewards, ended = rng.normal(1, 2, (60, 3)), rng.random((60, 3)) < 0.1
+    moments, running, expected = RunningMeanStd(), np.zeros(3), []
+    for reward, over in zip(rewards, ended, strict=True):
+        running = 0.999 * running + reward
+        moments.update(running)
+        expected.append(np.clip(reward / np.sqrt(moments.var + 1e-8), -10, 10))
+        running[over] = 0
+    normalize = script.RewardNormalizer(3, 0.999)
+    scaled = [normalize(rewards[part], ended[part]) for part in (slice(25), slice(25, 60))]
+    np.testing.assert_allclose(np.vstack(scaled), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("override", "used"), [(None, 0.999), (0.99, 0.99)])
+def test_a_run_normalizes_with_its_own_gamma_and_saves_the_statistics(script, override, used):
+    folder, _ = train(
+        script, "Dies-v0", total_timesteps=12, num_envs=2, num_steps=6, gamma=0.999,
+        reward_norm_gamma=override, norm_obs=True,
+    )  # fmt: skip
+    checkpoint = torch.load(folder / "checkpoint.pt", weights_only=True)
+    one_episode = 1 + (used + 2) + (used * (used + 2) + 3)
+    assert checkpoint["reward_statistics"]["sum"] == pytest.approx(4 * one_episode, rel=1e-12)
+    # Seven observations an env: 0 1 2 0 1 2 0. A final observation of 3 is never one of them.
+    assert checkpoint["obs_statistics"]["mean"].item() == pytest.approx(6 / 7, rel=1e-4)
+
+
+def test_episodes_that_end_together_are_all_logged_raw(script):
+    _, curves = train(script, "TimesOut-v0", total_timesteps=24, num_envs=4, num_steps=6)
+    assert returns(curves).tolist() == [6] * 8
+    assert curves["charts/episodic_return"].steps.tolist() == [12] * 4 + [24] * 4
+    assert curves["charts/episodic_length"].values.tolist() == [3] * 8
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"])
+def test_the_seed_decides_everything(script, env_id):
+    settings = dict(total_timesteps=1024, num_steps=128, num_minibatches=2)
+    first, again, other = (
+        learning(train(script, env_id, seed=s, **settings)[1]) for s in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_learns_cartpole(script):
+    _, curves = train(script, "CartPole-v1", total_timesteps=20_000, learning_rate=1e-3)
+    assert returns(curves)[-10:].mean() > 100  # a random policy gets 22
+
+
+@pytest.mark.parametrize("env_id", ["Pixels-last-v0", "PixelsSmall-v0"])
+def test_learns_from_pixels(script, env_id):
+    passes = (
+        dict(e_policy=2, e_auxiliary=1, n_iteration=8) if script is ppg else dict(update_epochs=2)
+    )
+    _, curves = train(
+        script, env_id, total_timesteps=1536, num_steps=16, gamma=0, learning_rate=1e-3,
+        clip_coef=0.2, **passes,
+    )  # fmt: skip
+    assert returns(curves)[-16:].mean() > 7  # a random policy gets 4
+
+
+@pytest.mark.parametrize("kind", ["", "stack-"])
+@pytest.mark.parametrize("network", ["nature", "impala"])
+def test_both_channel_orders_give_identical_curves(script, kind, network):
+    settings = dict(total_timesteps=32, num_envs=2, num_steps=8, num_minibatches=1, network=network)
+    first, last = (
+        train(script, f"Pixels-{kind}{end}-v0", **settings)[1] for end in ("first", "last")
+    )
+    assert learning(first) == learning(last)
+
+
+@pytest.mark.parametrize(
+    ("shape", "seen"),
+    [
+        ((40, 50, 3), (3, 40, 50)),
+        ((4, 40, 50), (4, 40, 50)),
+        ((12, 40, 50), (12, 40, 50)),
+        ((7, 7, 3), (3, 7, 7)),
+        ((40, 50), (1, 40, 50)),
+        ((4, 40, 50, 3), (12, 40, 50)),
+    ],
+)
+def test_images_reach_the_network_channels_first_as_bytes(script, shape, seen):
+    space = gym.spaces.Box(0, 255, shape, np.uint8)
+    out = script.ObservationFilter(space, script.Args())(space.sample()[None])
+    assert (out.shape, out.dtype) == ((1, *seen), np.uint8)
+
+
+def test_an_ambiguous_shape_asks_for_the_flag(script):
+    space = gym.spaces.Box(0, 255, (3, 40, 4), np.uint8)
+    with pytest.raises(ScriptError, match=r"\(3, 40, 4\).*--channels first"):
+        script.ObservationFilter(space, script.Args())
+    assert script.ObservationFilter(space, script.Args(channels="last")).shape == (4, 3, 40)
+
+
+@pytest.mark.parametrize("actions", [gym.spaces.Discrete(3), gym.spaces.Box(-9, 9, (3,))])
+def test_distributions_match_torch(script, actions):
+    torch.manual_seed(0)
+    observe = script.ObservationFilter(gym.spaces.Box(-1, 1, (2,)), script.Args())
+    agent = script.Agent(observe, actions, "auto")
+    agent.log_std.data[:] = torch.tensor([-0.5, 0, 0.3])
+    policy = torch.tensor([[0.5, -1, 0.2]]).expand(20_000, 3)
+    noise = agent.draw_noise(np.random.default_rng(0), len(policy))
+    drawn = torch.as_tensor(agent.choose(policy.numpy(), noise)[0])
+    if agent.discrete:
+        reference = torch.distributions.Categorical(logits=policy)
+        torch.testing.assert_close(
+            drawn.bincount() / len(drawn), reference.probs[0], atol=0.01, rtol=0
+        )
+    else:
+        normal = torch.distributions.Normal(policy, agent.log_std.exp())
+        reference = torch.distributions.Independent(normal, 1)
+        torch.testing.assert_close(drawn.std(0), normal.scale[0], atol=0.03, rtol=0)
+    log_probs, entropy = agent.log_prob_and_entropy(policy, drawn)
+    torch.testing.assert_close(log_probs, reference.log_prob(drawn))
+    torch.testing.assert_close(entropy, reference.entropy())
+
+    obs = torch.randn(5, 2)
+    for in_numpy, in_torch in zip(script.predictor(agent, 8)(obs.numpy()), agent(obs), strict=True):
+        np.testing.assert_allclose(in_numpy, in_torch.detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Pixels-last-v0"])
+def test_slicing_a_minibatch_does_not_change_its_gradient(script, env_id, monkeypatch):
+    gradients = []
+
+    def keep(parameters, *_, **__):
+        gradients[-1].append(
+            torch.cat([p.grad.flatten() for p in parameters if p.grad is not None])
+        )
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", keep)
+    for slice_size in (1000, 7):  # seven leaves a shorter last slice
+        gradients.append([])
+        train(
+            script, env_id, total_timesteps=40, num_envs=2, num_steps=20, num_minibatches=2,
+            learning_rate=0, slice_size=slice_size,
+        )  # fmt: skip
+    assert gradients[0][0].abs().max() > 1e-3
+    for whole, sliced in zip(*gradients, strict=True):
+        torch.testing.assert_close(sliced, whole, atol=2e-5, rtol=1e-3)
+
+
+def test_procgen_gets_the_published_defaults_and_flags_override_them(script):
+    args = parse_args(script.Args, script.defaults_for, ["--env_id", "bigfish", "--num_steps", "8"])
+    assert (args.num_envs, args.num_steps, args.gamma, args.network) == (64, 8, 0.999, "impala")
+    assert (args.learning_rate, args.num_minibatches, args.anneal_lr) == (5e-4, 8, False)
+
+
+def test_nan_stops_the_run(script):
+    with pytest.raises(ScriptError, match="diverged"):
+        train(script, "Poison-v0", total_timesteps=2048)
+
+
+def test_video_needs_no_display(script, monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    folder, curves = train(
+        script, "CartPole-v1", total_timesteps=64, num_envs=1, num_steps=64, capture_video=True
+    )
+    frames, _ = imageio_ffmpeg.count_frames_and_secs(folder / "videos" / "episode-0.mp4")
+    assert frames == curves["charts/episodic_length"].values[0]
+
+
+def test_runs_as_a_file_and_logs_under_runs(script, tmp_path):
+    subprocess.run([sys.executable, script.__file__, "--total_timesteps", "512"], check=True)
+    (folder,) = (tmp_path / "here" / "runs").iterdir()
+    assert folder.name.startswith(f"CartPole-v1__{script.__name__[-3:]}__1__")
+    assert json.loads((folder / "config.json").read_text())["total_timesteps"] == 512
+
+
+def test_a_mistake_is_one_line():
+    command = [sys.executable, "-m", "single_file_algos.ppo", "--env-id", "StarPilot"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stderr.count("\n") == 1
+    assert "Did you mean the Procgen game 'starpilot'?" in done.stderr

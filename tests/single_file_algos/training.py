@@ -1,0 +1,29 @@
+import itertools
+import os
+from pathlib import Path
+from unittest import mock
+
+from harness.sources.logs import log_files, read_logs
+from tests.single_file_algos import envs  # noqa: F401 - registers them
+
+_numbers = itertools.count()
+
+
+def train(script, env_id, **settings):
+    """Train in this process, and return the run's folder and its curves."""
+    folder = Path(f"run{next(_numbers)}")
+    args = script.Args(**script.defaults_for(env_id) | dict(env_id=env_id, cuda=False) | settings)
+    with mock.patch.dict(os.environ, CURVEDIFF_RUN_DIR=str(folder)):
+        script.train(args)
+    return folder, read_logs(log_files(folder), None)
+
+
+def returns(curves):
+    return curves["charts/episodic_return"].values
+
+
+def learning(curves):
+    """Everything logged but the speed, to compare bit for bit."""
+    return {
+        key: [a.tobytes() for a in curve] for key, curve in curves.items() if key != "charts/SPS"
+    }
