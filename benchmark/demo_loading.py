@@ -62,7 +62,8 @@ def main(frames: int = 100_000) -> None:
                 seconds, memory = process.submit(load, Path(scratch, name)).result()
             ratio = memory / (frames * np.prod(SHAPE))
             print(
-                f"{name}: {frames:,} frames loaded and hashed in {seconds:.1f} s, in {ratio:.2f}x their raw size"
+                f"{name}: {frames:,} frames loaded and hashed in {seconds:.1f} s, in "
+                f"{ratio:.2f}x their raw size"
             )
 
 

@@ -1,6 +1,6 @@
 """Draws our PPO's starpilot runs over OpenAI's published ones.
 
-    python -m benchmark.procgen_baseline OURS 'DATA/easy-all-run{seed}/progress-starpilot.csv' OUT.png
+    python -m benchmark.procgen_baseline OURS 'DATA/easy-all-run{seed}/*starpilot.csv' OUT.png
 
 OURS is a tag or a folder. DATA is results/ of github.com/openai/train-procgen.
 """
@@ -54,7 +54,8 @@ def main(our_side: str, their_side: str, out: str) -> None:
             lines[0].set_label(f"{name}, {len(curves)} run{'s' * (len(curves) > 1)}")
             last, last_three = ([f"{c.values[-n:].mean():.2f}" for c in shown] for n in (1, 3))
             print(
-                f"{name} at {end:,.0f} steps: {', '.join(last)}; last three rollouts: {', '.join(last_three)}"
+                f"{name} at {end:,.0f} steps: {', '.join(last)}; last three rollouts: "
+                f"{', '.join(last_three)}"
             )
         axes.set(xlabel="thousand steps", ylabel="return, last 100 episodes")
         axes.legend(frameon=False)

@@ -75,7 +75,8 @@ def whole_comparison(folder: Path, points: int) -> float:
     seconds = seconds_for("env", store, *CURVEDIFF, "compare", *map(str, sides))
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
     print(
-        f"{ENVS} envs x {SEEDS} seeds x 2 sides x {points:,} points: {seconds:.1f} s, peak {peak:,.0f} MiB"
+        f"{ENVS} envs x {SEEDS} seeds x 2 sides x {points:,} points: {seconds:.1f} s, "
+        f"peak {peak:,.0f} MiB"
     )
     return seconds
 
@@ -91,7 +92,8 @@ def main(points: int = 20_000) -> None:
         shutil.rmtree(folder)
         folder.mkdir()
         print(
-            f"Ten times the data takes {whole_comparison(folder, 10 * points) / small:.1f}x the time"
+            "Ten times the data takes "
+            f"{whole_comparison(folder, 10 * points) / small:.1f}x the time"
         )
         against_tensorboard(folder, 10 * points)
 

@@ -22,7 +22,8 @@ def main(sweep: int = 1000, stored: int = 10_000) -> None:
     with scratch_repository() as ledger:
         bare_python = median_seconds(sys.executable, "-c", "")
         print(
-            f"--help: {median_seconds(*CURVEDIFF, '--help'):.2f} s; a bare Python: {bare_python:.2f} s"
+            f"--help: {median_seconds(*CURVEDIFF, '--help'):.2f} s; a bare Python: "
+            f"{bare_python:.2f} s"
         )
 
         for tag in ("before", "after"):

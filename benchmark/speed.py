@@ -16,6 +16,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Impala(BaseFeaturesExtractor):
 def time_ours(args: ppo.Args, folder: str) -> float:
     os.environ["CURVEDIFF_RUN_DIR"] = folder
     ppo.train(args)
-    return time.time() - os.stat(f"{folder}/config.json").st_mtime  # noqa: PTH116
+    return time.time() - Path(folder, "config.json").stat().st_mtime  # written as the log opens
 
 
 def time_sb3(args: ppo.Args, folder: str) -> float:
@@ -79,7 +80,8 @@ def time_sb3(args: ppo.Args, folder: str) -> float:
 def measure(name: str, env_id: str, steps: int, threads: int) -> tuple[float, float]:
     """Steps a second, and peak resident memory in GiB."""
     torch.set_num_threads(threads)
-    args = ppo.Args(**ppo.defaults_for(env_id) | dict(env_id=env_id, total_timesteps=steps))
+    args = ppo.Args(env_id=env_id, **ppo.defaults_for(env_id))
+    args.total_timesteps = steps
     if steps % (args.num_envs * args.num_steps):
         raise SystemExit(f"--steps must be a multiple of {args.num_envs * args.num_steps}.")
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

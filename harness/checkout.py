@@ -156,7 +156,8 @@ class Checkout:
             raise SetupError(
                 redaction.hide(
                     f"The set-up command failed with exit status {done.returncode} for "
-                    f"{self.snapshot.describe or here}. Correct the suite's `setup`: {command}\n{output}"
+                    f"{self.snapshot.describe or here}. Correct the suite's `setup`: "
+                    f"{command}\n{output}"
                 )
             )
         if (here / ".venv" / "bin").is_dir():

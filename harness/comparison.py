@@ -116,7 +116,7 @@ def compare_sides(before: Side, after: Side, rule: Rule, strict: bool = False) -
     return Comparison(
         verdict=judged.verdict,
         sentence=overall_sentence(judged, envs, rule.margin),
-        change=mean and Change(mean.estimate, *mean.interval(rule.tail), 1.0, rule.margin),
+        change=Change(mean.estimate, *mean.interval(rule.tail), 1.0, rule.margin) if mean else None,
         envs=envs,
         before=before.label,
         after=after.label,
@@ -184,7 +184,8 @@ def _notes(exams: Mapping[str, Examination], new: list[str]) -> list[str]:
     if near_zero := [env_id for env_id, exam in exams.items() if exam.near_zero]:
         notes.append(
             f"The baseline is near zero on {listing(near_zero)}, where a percentage means nothing: "
-            "changes are in the metric's units, and the margin is tiny. Give the suite `score_ranges`."
+            "changes are in the metric's units, and the margin is tiny. Give the "
+            "suite `score_ranges`."
         )
     if idle := [env_id for env_id, exam in exams.items() if exam.learned_nothing]:
         notes.append(

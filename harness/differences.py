@@ -53,11 +53,13 @@ def find_discrepancies(before: list[Run], after: list[Run]) -> list[Discrepancy]
                     )
                     found[Discrepancy(label, name, *shown)] = None
     # A flag that the script also records as a setting is shown once, with its default.
-    settings = {d.name for d in found if d.kind == "setting"}
-    return [
-        d for d in found
-        if d.kind != "command" or d.name.lstrip("-").removeprefix("no-").replace("-", "_") not in settings
-    ]  # fmt: skip
+    flags = {
+        f"--{no}{d.name.replace('_', '-')}"
+        for d in found
+        if d.kind == "setting"
+        for no in ("", "no-")
+    }
+    return [d for d in found if d.kind != "command" or d.name not in flags]
 
 
 def _facts_by_env(runs: list[Run]) -> dict[str, dict[str, dict[str, set[str]]]]:

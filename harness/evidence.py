@@ -55,35 +55,24 @@ def examine(
         _score(after, *span)
 
     broken = _failure(before, after, missing=not after_runs)
-    withheld = None
+    identical, withheld = _same_curves(before, after), None
+    if identical and all((curve.values == curves[0].values[0]).all() for curve in curves):
+        withheld = _doubt_about_flat_curves(before_runs, after_runs, strict)
+        identical = not withheld
     if waiting := len(before.unfinished) + len(after.unfinished):
-        withheld = f"{counted(waiting, 'run')} {'has' if waiting == 1 else 'have'} not finished; let the sweep end, or launch it again"
+        withheld = f"{counted(waiting, 'run')} not finished: let the sweep end, or launch it again"
     elif not span:
         withheld = "The two sides have no steps in common; check the budgets and --step-key"
-
-    identical = _same_curves(before, after)
-    if identical and all((curve.values == curves[0].values[0]).all() for curve in curves):
-        vouched = _other_metrics_agree(before_runs, after_runs)
-        if vouched is False or (strict and not vouched):
-            identical = False
-            others = (
-                "other logged metrics differ"
-                if vouched is False
-                else "no other metric vouches for them"
-            )
-            withheld = (
-                withheld
-                or f"The curves are equal only by being flat, and {others}; train for longer, or score another --metric"
-            )
 
     evidence = Evidence(
         before.scores, after.scores, score_range, bool(broken), identical, bool(withheld)
     )
+    near_zero = evidence.scored and not score_range and _is_near_zero(before)
+    has_curves = evidence.scored and span is not None and span[0] < span[1]
+    learned_nothing = has_curves and not (_rises(before) or _rises(after))
     return Examination(
-        before, after, evidence, span, broken or withheld,
-        near_zero=evidence.scored and not score_range and _is_near_zero(before),
-        learned_nothing=evidence.scored and span is not None and span[0] < span[1] and not (_rises(before) or _rises(after)),
-    )  # fmt: skip
+        before, after, evidence, span, broken or withheld, near_zero, learned_nothing
+    )
 
 
 def sort_runs(runs: list[Run]) -> SideRuns:
@@ -163,6 +152,17 @@ def _equal(first: Curve, second: Curve) -> bool:
 def _same_curves(before: SideRuns, after: SideRuns) -> bool:
     fewer, more = sorted((before.good, after.good), key=len)
     return bool(fewer) and all(seed in more and _equal(c, more[seed]) for seed, c in fewer.items())
+
+
+def _doubt_about_flat_curves(before: list[Run], after: list[Run], strict: bool) -> str | None:
+    vouched = _other_metrics_agree(before, after)
+    if vouched or (vouched is None and not strict):
+        return None
+    others = "no other metric vouches for them" if vouched is None else "other metrics differ"
+    return (
+        f"The curves are equal only by being flat, and {others}; "
+        "train for longer, or score another --metric"
+    )
 
 
 def _other_metrics_agree(before: list[Run], after: list[Run]) -> bool | None:

@@ -104,7 +104,8 @@ def post_comment(
             png = _read(folder / "summary.png")
             if not png.startswith(b"\x89PNG\r\n\x1a\n"):
                 raise UserError("summary.png is not a PNG.")
-            picture = f"{PICTURE.replace('summary.png', github.host_picture(png, image_branch))}\n\n{picture}"
+            inline = PICTURE.replace("summary.png", github.host_picture(png, image_branch))
+            picture = f"{inline}\n\n{picture}"
         except UserError as error:
             lines.append(
                 f"The picture is linked, not shown (hosting needs `contents: write`). {error}"

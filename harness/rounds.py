@@ -1,4 +1,4 @@
-"""Adding seeds in rounds until there is a verdict. `check`, `bisect` and the replay all use this."""
+"""Adding seeds in rounds until there is a verdict, for `check`, `bisect` and their calibration."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -177,7 +177,8 @@ class Store:
 def check_tag(tag: str) -> None:
     if not tag.strip() or not tag.isprintable() or len(tag) > MAX_TAG_LENGTH:
         raise UserError(
-            f"A tag is 1 to {MAX_TAG_LENGTH} printable characters, and {tag!r} is not. Pick another."
+            f"A tag is 1 to {MAX_TAG_LENGTH} printable characters, and {tag!r} is "
+            "not. Pick another."
         )
 
 

@@ -95,9 +95,8 @@ class Args(RunArgs):
 
 def defaults_for(env_id: str) -> dict[str, Any]:
     images = dict(
-        total_timesteps=1_000_000, learning_rate=5e-4, num_steps=64, num_minibatches=4,
-        update_epochs=3, gamma=0.8, ent_coef=0.01, disc_learning_rate=5e-4, disc_updates=8,
-        disc_batch_size=64,
+        total_timesteps=1_000_000, learning_rate=2.5e-4, num_steps=64, num_minibatches=4,
+        update_epochs=3, gamma=0.5, ent_coef=0.01, disc_learning_rate=3e-4, disc_batch_size=64,
     )  # fmt: skip
     families: dict[str, dict[str, Any]] = {
         "discrete": {},
@@ -437,7 +436,7 @@ def train(args: Args) -> Path:
         seed=args.seed,
         device=device,
     )
-    model.set_logger(Logger(None, []))
+    model.set_logger(Logger(None, []))  # silent; its last values are read after each round
     discriminator: Discriminator = Discriminator(model.policy, args.reward).to(device)
     optimizer = torch.optim.Adam(discriminator.parameters(), fused=True)
 
@@ -457,7 +456,7 @@ def train(args: Args) -> Path:
             model.lr_schedule = lambda _, left=left: args.learning_rate * left  # type: ignore[misc]
             optimizer.param_groups[0]["lr"] = args.disc_learning_rate * left
 
-            model.learn(round_size, reset_num_timesteps=False, log_interval=None)
+            model.learn(round_size, reset_num_timesteps=False)
             metrics = train_discriminator(
                 discriminator, optimizer, model, expert_batch, augment, args
             )

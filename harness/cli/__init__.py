@@ -7,7 +7,7 @@ import signal
 import sys
 
 from harness import redaction
-from harness.cli.arguments import build_parser
+from harness.cli.arguments import parse
 from harness.errors import UserError
 
 USAGE_ERROR = 2
@@ -22,7 +22,7 @@ ADVICE = {
 
 def main(argv: list[str] | None = None) -> int:
     """The one place that catches errors. Exit 1 is left to mean a regression and nothing else."""
-    args = build_parser().parse_args(argv)
+    args = parse(sys.argv[1:] if argv is None else argv)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:

@@ -1,6 +1,7 @@
 """Every command and flag."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,7 @@ SIDES = """a side is one of:
 
 
 def _flag(parser: Any, name: str, help: str, **options: Any) -> None:
-    """Also spelled with underscores, as CleanRL allows, though the help shows only dashes."""
-    action = parser.add_argument(name, help=help, **options)
-    if "-" in name[2:]:
-        hidden = options | {"dest": action.dest, "help": argparse.SUPPRESS}
-        parser.add_argument("--" + name[2:].replace("-", "_"), **hidden)
+    parser.add_argument(name, help=help, **options)
 
 
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
@@ -99,7 +96,13 @@ def _add_rounds(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse(argv: list[str]) -> argparse.Namespace:
+    """Flags may be spelled with underscores, as CleanRL allows."""
+    dashed = (re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv)
+    return _build_parser().parse_args(list(dashed))
+
+
+def _build_parser() -> argparse.ArgumentParser:
     plain: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter}
     parser = argparse.ArgumentParser(
         prog="curvediff",

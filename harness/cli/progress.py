@@ -85,11 +85,10 @@ class SweepProgress:
             status += f", about {duration(elapsed * (self.total / self.done - 1))} left"
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(self.total, self.done, width=30), Text(status))
-        lines = [
-            Text(
-                redaction.hide(f"  {run.env_id} seed {run.seed}: {''.join(log_tail(self.store.folder(run.id), 1))}"),
-                "dim", no_wrap=True, overflow="ellipsis",
-            )
-            for run in runs[:SHOWN_RUNNING]
-        ]  # fmt: skip
+        lines = map(self._last_words, runs[:SHOWN_RUNNING])
         self.live.update(Group(bar, *lines), refresh=True)
+
+    def _last_words(self, run: Manifest) -> Text:
+        last_line = "".join(log_tail(self.store.folder(run.id), 1))
+        line = redaction.hide(f"  {run.env_id} seed {run.seed}: {last_line}")
+        return Text(line, "dim", no_wrap=True, overflow="ellipsis")

@@ -55,7 +55,8 @@ def launch(args: Namespace) -> int:
         runs = run_sweep(sweep, progress)
     failed = sum(not is_done(run) for run in runs)
     print(
-        f"{len(runs) - failed:,} of {counted(len(runs), 'run')} finished, tagged {listing(sweep.all_tags)}."
+        f"{len(runs) - failed:,} of {counted(len(runs), 'run')} finished, tagged "
+        f"{listing(sweep.all_tags)}."
     )
     if failed:
         print(f"{failed:,} failed or stopped. The same command runs only those again.")

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import shutil
 import signal
 import sys
 import time
@@ -67,6 +68,8 @@ def supervise(store: Store, run_id: str, job: Job) -> None:
         status, reason, exit_status = _run(job, folder, signals)
     except OSError as error:
         status, reason, exit_status = "crashed", f"could not start: {error}", None
+    if reason and not shutil.disk_usage(folder).free:  # its log had no room to say so
+        reason += "; the disk is full"
     reserve.unlink(missing_ok=True)
     hidden = reason and redaction.hide(reason)
     store.update(run_id, status=status, reason=hidden, exit_status=exit_status, ended=now())

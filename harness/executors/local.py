@@ -42,8 +42,12 @@ class LocalExecutor:
 
     def wait(self, watched: list[Manifest]) -> None:
         for pipe in select.select(list(self.busy), [], [], 0.2)[0]:
-            os.waitpid(self.busy.pop(pipe).pid, 0)
+            worker = self.busy.pop(pipe)
+            os.waitpid(worker.pid, 0)
             os.close(pipe)
+            if (run := self.store.read(worker.run_id)) and run.status == "queued":
+                # Its supervisor could not even record a start. On a full disk this fails too.
+                self.store.update(run.id, status="lost", reason="was lost before it started")
 
     def interrupt(self) -> None:
         for run_id in (*self.adopted, *(worker.run_id for worker in self.busy.values())):
@@ -65,8 +69,6 @@ class LocalExecutor:
             current = self.store.read(run.id)
             if not current or current.status != "queued":
                 return True
-            # Written here first, so that a store that cannot be written stops the launcher.
-            (self.store.folder(run.id) / "output.log").touch()
             hardware = machine.hardware() | {"threads": job.threads}
             exit_signal, held_open = os.pipe()
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -24,6 +24,15 @@ NEVER_STARTS = re.compile(
 )
 LONGEST_POLL_SECONDS = 30
 
+JOB_SCRIPT = """#!/bin/bash
+ids=({ids})
+folder={runs}/"${{ids[$SLURM_ARRAY_TASK_ID]}}"
+ln -sf "../../slurm/$SLURM_JOB_NAME-$SLURM_ARRAY_TASK_ID.log" "$folder/slurm.log"
+# Without GPUs of its own, the job would inherit the submitter's.
+[ -n "$SLURM_JOB_GPUS" ] || unset CUDA_VISIBLE_DEVICES
+cd {library} && exec {python} -m harness.executors.job "$folder"
+"""
+
 
 def _call(*argv: str) -> str:
     try:
@@ -51,7 +60,7 @@ def cancel_jobs(store: Store, runs: list[Manifest]) -> None:
         for run in filter(None, (store.read(run.id) for run in runs)):
             if run.status == "queued":
                 store.update(run.id, status="cancelled", reason="was cancelled", ended=now())
-    jobs = [queue[key][0] for run in runs if (key := (run.slurm_batch, run.slurm_task)) in queue]  # type: ignore[index]
+    jobs = [queue[key][0] for run in runs if (key := (run.slurm_batch, run.slurm_task)) in queue]
     if jobs:
         _call("scancel", *jobs)
 
@@ -98,22 +107,11 @@ class SlurmExecutor:
         self.poll_seconds = 1.0
 
     def _script(self, runs: list[Manifest]) -> str:
-        harness_parent = str(Path(__file__).resolve().parents[2])
-        enter = "import runpy, sys; sys.path.insert(0, sys.argv.pop()); "
-        enter += "runpy.run_module('harness.executors.job', run_name='__main__')"
-        return (
-            "#!/bin/bash\n"
-            f"runs=({shlex.join(run.id for run in runs)})\n"
-            f'folder={shlex.quote(str(self.store.root / "runs"))}/"${{runs[$SLURM_ARRAY_TASK_ID]}}"\n'
-            f'ln -sf "../../slurm/$SLURM_JOB_NAME-$SLURM_ARRAY_TASK_ID.log" "$folder/slurm.log"\n'
-            # The submitter's GPUs are not the job's.
-            + (
-                ""
-                if self.options.gpus
-                else '[ -n "$SLURM_JOB_GPUS" ] || unset CUDA_VISIBLE_DEVICES\n'
-            )
-            + f'exec {shlex.join([sys.executable, "-c", enter])} "$folder" '
-            f"{shlex.quote(harness_parent)}\n"
+        return JOB_SCRIPT.format(
+            ids=shlex.join(run.id for run in runs),
+            runs=shlex.quote(str(self.store.root / "runs")),
+            python=shlex.quote(sys.executable),
+            library=shlex.quote(str(Path(__file__).resolve().parents[2])),
         )
 
     def _sbatch_options(self, batch: str, tasks: int) -> list[str]:

@@ -5,6 +5,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import matplotlib.style
@@ -20,6 +21,9 @@ from harness.stats.scores import final_window
 
 INK, MUTED, BEFORE, SHADE = "#1f2328", "#57606a", "#6e7781", "#eceff2"
 DASHES = (0, (3.2, 1.6))
+# The dashes go on top, so that both means show where they coincide.
+BEFORE_MEAN: dict[str, Any] = dict(color="#424a53", linestyle=DASHES, linewidth=1.7, zorder=4)
+AFTER_MEAN: dict[str, Any] = dict(linewidth=2.3, zorder=3)
 SMOOTHING_BINS = 5
 STYLE = {
     "text.parse_math": False,  # a $ in a tag is a dollar sign
@@ -73,6 +77,16 @@ def shorten(text: str, length: int) -> str:
     return f"{text[: length // 2]}…{text[len(text) - (length - 1) // 2 :]}"
 
 
+def shorten_pair(first: str, second: str, length: int) -> list[str]:
+    """Like `shorten`, but keeps the place where the two names part."""
+    short = [shorten(first, length), shorten(second, length)]
+    if short[0] != short[1] or first == second:
+        return short
+    alike = sum(1 for _ in takewhile(bool, map(str.__eq__, first, second)))
+    start = max(0, alike - length // 4)
+    return [f"…{name[start : start + length - 2]}…" for name in (first, second)]
+
+
 def wrap(text: str, width: int, lines: int) -> list[str]:
     return textwrap.wrap(text, width, max_lines=lines, placeholder=" …", break_on_hyphens=False)
 
@@ -103,12 +117,8 @@ def draw_curves(axes: Axes, env: EnvResult) -> None:
                     seeds, colors=colour, linewidths=0.7, alpha=alpha, linestyles=[dashes]
                 )
             )
-            # The dashes go on top, so that both show where the means coincide.
-            is_before = side is env.before
-            axes.plot(
-                side.steps, curves.mean(0), color="#424a53" if is_before else colour, linestyle=dashes,
-                linewidth=1.7 if is_before else 2.3, zorder=4 if is_before else 3, marker="o" if start == end else "",
-            )  # fmt: skip
+            mean = {"color": colour, **AFTER_MEAN} if side is env.after else BEFORE_MEAN
+            axes.plot(side.steps, curves.mean(0), marker="o" if start == end else "", **mean)
     if start < end:
         axes.axvspan(final_window(start, end), end, color=SHADE, zorder=0)
         axes.set_xlim(start, end)

@@ -4,16 +4,20 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from harness.errors import counted
+from harness.evidence import SideRuns
 from harness.report import tables
 from harness.report.drawing import (
+    AFTER_MEAN,
     BEFORE,
-    DASHES,
+    BEFORE_MEAN,
     MUTED,
     SHADE,
     Canvas,
     draw_curves,
     house_style,
     shorten,
+    shorten_pair,
     wrap,
 )
 from harness.report.tables import COLOURS, SYMBOLS
@@ -50,6 +54,7 @@ def summary_figure(comparison: Comparison) -> bytes:
 
 
 def _footer(comparison: Comparison) -> list[str]:
+    before, after = shorten_pair(comparison.before, comparison.after, 95)
     hidden = len(comparison.envs) - MAX_ROWS
     legend = (
         f"{comparison.seeds_text}. Thin lines and dots are seeds; bold lines are means of "
@@ -63,8 +68,8 @@ def _footer(comparison: Comparison) -> list[str]:
             if hidden > 0
             else []
         ),
-        f"Before (dashed grey): {shorten(comparison.before, 95)}",
-        f"After (solid colour): {shorten(comparison.after, 95)}",
+        f"Before (dashed grey): {before}",
+        f"After (solid colour): {after}",
         *wrap(legend, 128, 3),
     ]
 
@@ -135,6 +140,10 @@ def _draw_change(axes: Axes, change: Change, colour: str) -> None:
     axes.spines["left"].set_visible(False)
 
 
+def _seed_count(side: SideRuns) -> str:
+    return counted(len(side.good), "seed") + (f", {len(side.failed)} failed" if side.failed else "")
+
+
 def env_figure(comparison: Comparison, env: EnvResult) -> bytes:
     """5:3, with type sized for 500x300 and pixels for twice that."""
     colour = COLOURS[env.verdict]
@@ -150,17 +159,11 @@ def env_figure(comparison: Comparison, env: EnvResult) -> bytes:
         draw_curves(axes, env)
         axes.set_ylabel(shorten(comparison.metric.rpartition("/")[2], 22), labelpad=2)
         canvas.text(4.78, 2.52, "steps", color=MUTED, ha="right")
-        handles = [
-            Line2D([], [], color="#424a53", linestyle=DASHES, linewidth=1.7),
-            Line2D([], [], color=colour, linewidth=2.3),
-        ]
+        handles = [Line2D([], [], **BEFORE_MEAN), Line2D([], [], color=colour, **AFTER_MEAN)]
+        before, after = shorten_pair(comparison.before, comparison.after, 30)
         labels = [
-            f"{role}: {shorten(label, 30)} ({len(side.good)} seed{'s' * (len(side.good) != 1)}"
-            + (f", {len(side.failed)} failed)" if side.failed else ")")
-            for role, label, side in (
-                ("before", comparison.before, env.before),
-                ("after", comparison.after, env.after),
-            )
+            f"before: {before} ({_seed_count(env.before)})",
+            f"after: {after} ({_seed_count(env.after)})",
         ]
         canvas.figure.legend(
             handles, labels, loc="lower left", frameon=False, borderaxespad=0.3, labelspacing=0.25

@@ -15,8 +15,10 @@ h1 { margin-bottom: 0 } img { max-width: 100% } .lead { font-size: 1.15em; margi
 table { border-collapse: collapse; overflow-wrap: normal; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .35rem .7rem; border-bottom: 1px solid #d8dee4 }
 td:nth-child(2) { white-space: nowrap }
-.envs { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)) }
-figure { margin: 0 } figcaption, footer { color: #57606a; font-size: .9em } footer { margin-top: 2rem }
+.envs { display: grid; gap: 1rem;
+        grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)) }
+figure { margin: 0 } figcaption, footer { color: #57606a; font-size: .9em }
+footer { margin-top: 2rem }
 .note { border-left: 3px solid #d8dee4; padding-left: .8rem }
 """
 
@@ -43,7 +45,8 @@ def render_page(comparison: Comparison, summary: bytes, pictures: Mapping[str, b
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>curvediff: {verdict}</title><style>{STYLE}</style>",
-        f'<h1 style="color: {tables.COLOURS[verdict]}">{tables.SYMBOLS[verdict]} curvediff: {verdict}</h1>',
+        f'<h1 style="color: {tables.COLOURS[verdict]}">',
+        f"{tables.SYMBOLS[verdict]} curvediff: {verdict}</h1>",
         f'<p class="lead">{escape(comparison.sentence)}</p>',
         f"<p>Before: <code>{escape(comparison.before)}</code>. After: "
         f"<code>{escape(comparison.after)}</code>.<br>{escape(tables.overall_line(comparison))}</p>",

@@ -67,7 +67,8 @@ def confidence(comparison: Comparison) -> str:
 
 def method_line(comparison: Comparison) -> str:
     return (
-        f"The final score is the mean of {comparison.metric} over the last {FINAL_SHARE:.0%} of the "
+        f"The final score is the mean of {comparison.metric} over the last "
+        f"{FINAL_SHARE:.0%} of the "
         f"steps that both sides cover. Intervals are {confidence(comparison)}, over seeds. "
         f"The margin is {100 * comparison.rule.margin:g}%. Percentages are of the score range "
         "where the suite gives one, else of the baseline."

@@ -179,7 +179,8 @@ def _one_for_each_seed(found: list[Found], label: str) -> tuple[list[Found], lis
         if len(experiments) > 1:
             raise UserError(
                 f"{label} holds several experiments on {env_id} ({listing(experiments)}), which "
-                f"must not be pooled. Pick one with a pattern, such as 'runs/*__{experiments[-1]}__*'."
+                "must not be pooled. Pick one with a pattern, such as "
+                f"'runs/*__{experiments[-1]}__*'."
             )
         for seed, runs in seeds.items():
             if len(runs) > 1 and not runs[0].time:

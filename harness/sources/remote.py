@@ -1,12 +1,14 @@
 """Runs in Weights & Biases, as a side: wandb://ENTITY/PROJECT?tag=TAG."""
 
 import json
+import os
 import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -90,10 +92,7 @@ def side_from_wandb(url: str, options: ReadOptions) -> Side:
     deadline = time.monotonic() + address.deadline
     (found,) = _within_deadline([lambda: _list_runs(address)], deadline, url, lambda done: None)
     chosen, notes = _choose(found, address, url)
-    tasks = [
-        lambda slot=slot, run=run: _read(run, *slot, metric, options)
-        for slot, run in chosen.items()
-    ]
+    tasks = [partial(_read, run, *slot, metric, options) for slot, run in chosen.items()]
     runs = _within_deadline(
         tasks, deadline, url, lambda done: options.on_progress(url, done, len(tasks))
     )
@@ -102,7 +101,7 @@ def side_from_wandb(url: str, options: ReadOptions) -> Side:
 
 
 def _within_deadline(
-    tasks: list[Callable[..., T]], deadline: float, url: str, on_progress: Callable[[int], None]
+    tasks: Sequence[Callable[[], T]], deadline: float, url: str, on_progress: Callable[[int], None]
 ) -> list[T]:
     """The client retries without end and its scans take no timeout, so threads are left behind."""
     to_do = list(enumerate(tasks))
@@ -132,7 +131,8 @@ def _within_deadline(
     except queue.Empty:
         raise UserError(
             f"W&B did not deliver {url} before the deadline: it is slow, failing or limiting "
-            "requests. Try again (finished runs are cached), or allow longer with &deadline=SECONDS."
+            "requests. Try again (finished runs are cached), or allow longer "
+            "with &deadline=SECONDS."
         ) from None
     finally:
         to_do.clear()
@@ -152,7 +152,12 @@ def _explain(error: Exception, url: str) -> UserError:
 def _list_runs(address: Address) -> list[Any]:
     import wandb
 
-    api = wandb.Api(timeout=max(1, min(60, int(address.deadline))))
+    # The client checks WANDB_TAGS even to read, and a trailing comma there would stop it.
+    tags = os.environ.pop("WANDB_TAGS", None)
+    try:
+        api = wandb.Api(timeout=max(1, min(60, int(address.deadline))))
+    finally:
+        os.environ.update({"WANDB_TAGS": tags} if tags else {})
     runs = api.runs(address.project, filters=address.filters(), per_page=50, lazy=False)
     if len(runs) > MAX_RUNS:
         raise UserError(
@@ -185,7 +190,8 @@ def _choose(
             option = "env_key" if env_id is None else "seed_key"
             raise UserError(
                 f"The W&B run {run.name} has no usable {getattr(address, option)!r} in its config. "
-                f"Name the key with &{option}=KEY; it has {listing(sorted(run.config), 40) or 'none'}."
+                f"Name the key with &{option}=KEY; it has "
+                f"{listing(sorted(run.config), 40) or 'none'}."
             )
         slots[str(env_id), int(seed)].append(run)
         experiments.add(str(_lookup(run.config, address.exp_key)))

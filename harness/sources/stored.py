@@ -17,14 +17,13 @@ def side_from_store(store: Store, name: str, options: ReadOptions) -> Side:
     attempts = store.named(name)
     if options.command:
         commands = sorted({run.command for run in attempts})
-        exact = options.command in commands
-        attempts = [
-            run for run in attempts
-            if (run.command == options.command if exact else options.command in run.command)
-        ]  # fmt: skip
+        matching = {command for command in commands if options.command in command}
+        chosen = {options.command} if options.command in commands else matching
+        attempts = [run for run in attempts if run.command in chosen]
         if not attempts:
             raise UserError(
-                f"No command under {name!r} contains {options.command!r}. It has: {listing(commands)}"
+                f"No command under {name!r} contains {options.command!r}. It has: "
+                f"{listing(commands)}"
             )
     attempts, notes = _one_kind_of_work(attempts, name)
     side = side_from_attempts(store, name, attempts, options)
@@ -107,7 +106,8 @@ def _one_kind_of_work(attempts: list[Manifest], name: str) -> tuple[list[Manifes
             runs for runs in older if any(r.status == "finished" and not r.failure for r in runs)
         ]:
             lines = [
-                f"  {runs[0].command}  ({counted(len(runs), 'run')}, tagged {listing(runs[0].tags)})"
+                f"  {runs[0].command}  ({counted(len(runs), 'run')}, tagged "
+                f"{listing(runs[0].tags)})"
                 for runs in (*rivals, newest)
             ]
             raise UserError(

@@ -118,7 +118,9 @@ def read_table(
         (candidate for candidate in candidates if wanted(set(map(fold, candidate[2])))),
         max(candidates, key=lambda candidate: len(set(candidate[2]))),
     )
-    textual = set(map(fold, as_text))
+    # With semicolons, a dot may be a thousands separator, so pandas must not read the numbers.
+    textual = set(map(fold, names if separator == ";" else as_text))
+    text_columns = [i for i, name in enumerate(names) if fold(name) in textual]
     width = len(names) + 1  # one to spare, for rows that end in a separator
     try:
         with warnings.catch_warnings():
@@ -126,9 +128,9 @@ def read_table(
             frame = pd.read_csv(
                 io.StringIO("\n" * (number + 1) + "\n".join(lines[number + 1 :])),
                 sep=separator, names=range(width), index_col=False, skiprows=number + 1,
-                dtype={i: str for i, name in enumerate(names) if separator == ";" or fold(name) in textual},
+                dtype=dict.fromkeys(text_columns, str),
                 keep_default_na=False, na_values=[""], skip_blank_lines=False,
-                skipinitialspace=True, float_precision="round_trip", low_memory=False,
+                skipinitialspace=True, low_memory=False,
             )  # fmt: skip
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
         cause = str(error).split("error: ")[-1].strip()
@@ -136,7 +138,8 @@ def read_table(
             f"{path} has a row that does not fit its header ({cause}). Correct it."
         ) from error
     frame.index += number + 2
-    if len(extra := frame.pop(width - 1).dropna()):
+    frame, extra = frame.iloc[:, :-1], frame.iloc[:, -1].dropna()
+    if len(extra):
         raise UserError(
             f"{path}, line {extra.index[0]} has more cells than the header. If that is a decimal "
             "comma, save the file with semicolons or with a decimal point."

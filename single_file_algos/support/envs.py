@@ -42,7 +42,7 @@ def make_envs(args: EnvArgs, num_envs: int, video_dir: Path | None = None) -> Ve
         raise ScriptError(f"{args.env_id} cannot render to an image. Drop --capture-video.")
     members = [make_env(args.env_id, render=bool(video_dir) and i == 0) for i in range(num_envs)]
     envs = SyncVectorEnv(
-        [lambda env=env: env for env in members],  # type: ignore[misc]
+        [lambda env=env: env for env in members],
         autoreset_mode=AutoresetMode.SAME_STEP,
     )
     return RecordFirstEnv(envs, video_dir, lambda _: members[0].render()) if video_dir else envs
@@ -65,8 +65,9 @@ def env_kind(env_id: str) -> EnvKind:
     """The family that a script takes its default settings from."""
     if env_id in GAMES:
         return "procgen"
-    with make_env(env_id) as env:
-        space = env.observation_space
-        if any(map(is_image, space.values() if isinstance(space, gym.spaces.Dict) else [space])):
-            return "image"
-        return "continuous" if isinstance(env.action_space, gym.spaces.Box) else "discrete"
+    env = make_env(env_id)
+    env.close()
+    space = env.observation_space
+    if any(map(is_image, space.values() if isinstance(space, gym.spaces.Dict) else [space])):
+        return "image"
+    return "continuous" if isinstance(env.action_space, gym.spaces.Box) else "discrete"

@@ -68,17 +68,20 @@ class AsVecEnv(VecEnv):
         return [False for _ in self._get_indices(indices)]
 
 
+def _is_supported(space: gym.Space) -> bool:
+    from_zero = isinstance(space, gym.spaces.Discrete) and space.start == 0
+    return bool(from_zero or isinstance(space, gym.spaces.Box))
+
+
 def choose_policy(observations: gym.Space, actions: gym.Space) -> str:
     """The stock SB3 policy for these spaces, which is what lets plain SB3 load the result."""
-    if not isinstance(actions, gym.spaces.Box | gym.spaces.Discrete) or getattr(
-        actions, "start", 0
-    ):
+    if not _is_supported(actions):
         raise ScriptError(
             f"Only Box actions, and Discrete ones from 0, are supported, not {actions}."
         )
     is_dict, has_cnn = isinstance(observations, gym.spaces.Dict), False
     for part in parts_of(observations).values():
-        if not isinstance(part, gym.spaces.Box | gym.spaces.Discrete) or getattr(part, "start", 0):
+        if not _is_supported(part):
             raise ScriptError(
                 f"Observations must be Box, Discrete or a flat Dict of those, not {part}. "
                 "Register the env with gymnasium.wrappers.FlattenObservation."
@@ -92,7 +95,8 @@ def choose_policy(observations: gym.Space, actions: gym.Space) -> str:
                 )
         elif is_image(part) and math.prod(part.shape) > MAX_FLATTENED_PIXELS:
             raise ScriptError(
-                f"SB3's policies take images as uint8 with three axes, not {part}. In the env, give "
+                "SB3's policies take images as uint8 with three axes, not "
+                f"{part}. In the env, give "
                 "grey images a channel axis, and join stacked frames along theirs."
             )
     return "MultiInputPolicy" if is_dict else "CnnPolicy" if has_cnn else "MlpPolicy"

@@ -71,7 +71,7 @@ def test_compare_says_why_it_differs_from_check(project):
     ("change", "verdict", "status"), [("NOISE", "identical", 0), ("STREAM", "inconclusive", 3)]
 )
 def test_flat_curves_are_judged_by_the_other_metrics(project, change, verdict, status):
-    rows = "f'step,charts/episodic_return,loss,charts/SPS\\n1,-200,{STREAM},{time.time()}\\n2,-200,9,1'"
+    rows = "f'step,charts/episodic_return,loss,fps\\n1,-200,{STREAM},{time.time()}\\n2,-200,9,1'"
     project.hook(LOG.format(rows))
     project.edit(**{change: 2})
     check("--env-ids", "A", expect=status)
@@ -170,7 +170,7 @@ def test_bisect_finds_the_commit_past_one_that_does_not_run(project):
     assert f"The first bad commit is {commits[11][:7]} commit 11" in bisect(commits[0], "HEAD", 1)
     assert {run.commit for run in project.runs if run.seed > 20} == {commits[10], commits[11]}
     started = len(project.started)
-    assert "no regression" in bisect(commits[0], commits[6], 0)
+    assert "no regression" in bisect(commits[0], commits[10], 0)
     assert len(project.started) == started  # from stored runs
     assert "not an ancestor" in bisect("HEAD", commits[0], 2)
 

@@ -53,7 +53,7 @@ def test_the_margin_and_a_score_range_set_what_matters():
     assert harness.compare(*sides).verdict == "regression"
     assert harness.compare(*sides, margin=0.3).verdict == "pass"
     assert harness.compare(*sides, score_ranges={"A": (0, 1000)}).verdict == "pass"
-    with pytest.raises(harness.UserError, match="For 10%, use 0.1"):
+    with pytest.raises(harness.UserError, match=r"For 10%, use 0\.1"):
         harness.compare(*sides, margin=10)
 
 

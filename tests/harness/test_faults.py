@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import time
@@ -155,7 +156,7 @@ def test_a_full_disk_loses_nothing(project, small_disk):
     command = [*CURVEDIFF, "launch", "suite.toml", "--env-ids", "A", "--workers", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode in (2, 4)
-    assert "No space left" in done.stdout + done.stderr
+    assert re.search("the disk is full|No space left", done.stdout + done.stderr)
     assert project.statuses().count("finished") == 2
     hook.unlink()
     small_disk("size=20m")

@@ -18,7 +18,8 @@ import sys, time
 from pathlib import Path
 from tests.harness.made_up import write_events
 env_id, seed = sys.argv[2], int(sys.argv[4])
-write_events(Path(f"runs/{env_id}__ppo__{seed}__{int(time.time())}/events.out.tfevents.1"), [(1, 0), (9, seed)])
+folder = Path(f"runs/{env_id}__ppo__{seed}__{int(time.time())}")
+write_events(folder / "events.out.tfevents.1", [(1, 0), (9, seed)])
 """
 
 
@@ -47,7 +48,7 @@ def test_from_two_commits_to_a_verdict(project):
 def test_failures_show_their_logs_and_only_they_run_again(project):
     crash = project.hook("raise ValueError('the cause')", seed=2)
     wrong = project.hook(
-        "open(os.environ['CURVEDIFF_RUN_DIR'] + '/metrics.csv', 'w').write('step,loss\\n1,2'); exit()",
+        "open('metrics.csv', 'w').write('step,loss\\n1,2'); exit()",
         seed=3,
     )
     output = project.launch("--env-ids", "A", expect=4)
@@ -85,6 +86,7 @@ def test_each_uncommitted_state_has_its_own_tag_and_git_is_untouched(project):
     assert len({run.describe for run in project.runs}) == len(project.runs) == 5
     assert "+LEVEL = 2" in project.runs[1].diff
     assert (Path(".git/index").read_bytes(), git("count-objects")) == (index, objects)
+    Path("train.log").unlink()
     project.commit("the same code")
     assert len(project.store.named("HEAD")) == 1
 

@@ -158,12 +158,14 @@ def test_bisect(project):
 def test_real_ppo_through_check_to_a_verdict(project):
     if not importlib.util.find_spec("torch"):
         pytest.skip("trains; the main test environment has torch")
-    script = "import runpy, sys\nsys.argv += ['--learning-rate', '{}']\nrunpy.run_module('single_file_algos.ppo', run_name='__main__')"
+    script = "import runpy, sys\nsys.argv += ['--learning-rate', '{}']\n"
+    script += "runpy.run_module('single_file_algos.ppo', run_name='__main__')"
     Path("train.py").write_text(script.format(1e-3))
     project.commit("PPO")
     Path("train.py").write_text(script.format(1e-7))
     curvediff(
         "check", "suite.toml", "--base", "main", "--out", "out", *SLURM, "--max-seeds", "3",
-        "--command", "python train.py --total-timesteps 10000", "--env-ids", "CartPole-v1", expect=1,
+        "--command", "python train.py --total-timesteps 10000", "--env-ids", "CartPole-v1",
+        expect=1,
     )  # fmt: skip
     assert report()["envs"][0]["after"]["mean"] < 40

@@ -63,7 +63,8 @@ def test_any_script_is_tracked_and_comes_back_identical(project, server, monkeyp
 def test_our_ppo_logs_live_with_episodes_that_end_together_and_videos(project, server):
     if not importlib.util.find_spec("torch"):
         pytest.skip("trains; the main test environment has torch")
-    command = "python -m single_file_algos.ppo --total-timesteps 4096 --num-envs 16 --num-steps 16 --capture-video"
+    command = "python -m single_file_algos.ppo --total-timesteps 4096 --capture-video"
+    command += " --num-envs 16 --num-steps 16"
     project.launch(
         "--command",
         command,

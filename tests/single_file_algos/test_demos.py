@@ -145,5 +145,5 @@ def test_an_sb3_expert_plays_with_its_statistics_and_not_without():
 def test_any_sb3_algorithm_can_be_the_expert():
     DQN("MlpPolicy", "CartPole-v1", buffer_size=1, device="cpu").save("dqn.zip")
     assert record.record(record.Args(env_id="CartPole-v1", expert="dqn.zip", episodes=1)) >= 8
-    with pytest.raises(ScriptError, match="Discrete.2.*Discrete.3"):
+    with pytest.raises(ScriptError, match=r"Discrete.2.*Discrete.3"):
         record.record(record.Args(env_id="Acrobot-v1", expert="dqn.zip", overwrite=True))

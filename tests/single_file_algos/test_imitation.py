@@ -116,7 +116,8 @@ def test_plain_sb3_loads_the_policy_without_our_package(script):
     )
     code = f"""import sys; sys.modules["single_file_algos"] = None
 import numpy, stable_baselines3
-print(stable_baselines3.PPO.load("{folder}/policy.zip").predict(numpy.zeros((36, 44, 3), "uint8"))[0])"""
+model = stable_baselines3.PPO.load("{folder}/policy.zip")
+print(model.predict(numpy.zeros((36, 44, 3), "uint8"))[0])"""
     done = subprocess.run(
         [sys.executable, "-W", "error::UserWarning", "-c", code], capture_output=True, text=True
     )

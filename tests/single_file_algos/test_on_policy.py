@@ -40,7 +40,7 @@ def rollout_valuing_ten_plus_obs(script, env_id, monkeypatch):
 @pytest.mark.parametrize(
     ("env_id", "final_value", "advantages"),
     [
-        # Errors r + V'/2 - V are -3.5, -3, then -9 or -2.5, then -3.5, -3. Each passes on a quarter.
+        # Errors r + V'/2 - V are -3.5, -3, then -9 or -2.5, then -3.5, -3. A quarter carries.
         ("Dies-v0", 0, [-4.8125, -5.25, -9, -4.25, -3]),
         ("DiesAtTheLimit-v0", 0, [-4.8125, -5.25, -9, -4.25, -3]),
         ("TimesOut-v0", 13, [-4.40625, -3.625, -2.5, -4.25, -3]),
