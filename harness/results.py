@@ -36,7 +36,9 @@ class Change:
     def show(self, value: float, sign: str = "+") -> str:
         if self.scale is None:
             return number(value, sign)
-        share = value / self.scale + 0.0
+        share = value / self.scale
+        if not share:
+            return "0%"
         return f"{share:{sign},.1%}" if 0 < abs(share) < 0.0995 else f"{share:{sign},.0%}"
 
     @property

@@ -68,7 +68,7 @@ def supervise(store: Store, run_id: str, job: Job) -> None:
         status, reason, exit_status = _run(job, folder, signals)
     except OSError as error:
         status, reason, exit_status = "crashed", f"could not start: {error}", None
-    if reason and not shutil.disk_usage(folder).free:  # its log had no room to say so
+    if reason and shutil.disk_usage(folder).free < 2**20:  # its log had no room to say so
         reason += "; the disk is full"
     reserve.unlink(missing_ok=True)
     hidden = reason and redaction.hide(reason)

@@ -15,6 +15,11 @@ class LoopbackServer(ThreadingHTTPServer):
         class Handler(BaseHTTPRequestHandler):
             def respond(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                while self.headers.get("Transfer-Encoding") == "chunked":
+                    size = int(self.rfile.readline(), 16)
+                    body += self.rfile.read(size + 2)[:-2]
+                    if not size:
+                        break
                 body = (
                     gzip.decompress(body)
                     if self.headers.get("Content-Encoding") == "gzip"
