@@ -111,7 +111,8 @@ class Suite:
 
     def words(self, env_id: str) -> list[str]:
         """The command for one environment, split, with its placeholders still in it."""
-        text = f"{self.command} {self.extra_args.get(env_id, '')}".replace("\\\n", " ")
+        text = f"{self.command} {self.extra_args.get(env_id, '')}"
+        text = text.replace("\\\n", " ").replace("\xa0", " ")  # as pasted from a shell or a page
         try:
             words = shlex.split(text)
         except ValueError as error:

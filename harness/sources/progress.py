@@ -66,13 +66,14 @@ def _episodes(monitors: list[Table]) -> dict[str, Curve]:
     parts = []
     for table in monitors:
         started = re.search(r"t_start\W+([\d.]+)", table.preamble)
-        returns, lengths, times = (
-            table.numbers(str(table.find(name)), name == "l")[0] for name in "rlt"
+        (returns, filled), (lengths, _), (times, _) = (
+            table.numbers(str(table.find(name)), whole=name == "l") for name in "rlt"
         )
-        parts.append([returns, lengths, times + (float(started[1]) if started else 0)])
-    returns, lengths, times = np.concatenate(parts, axis=1)
+        parts.append([returns, filled, lengths, times + (float(started[1]) if started else 0)])
+    returns, filled, lengths, times = np.concatenate(parts, axis=1)
     order = np.flatnonzero(np.isfinite(lengths))  # a kill can cut the last row short
     if len(monitors) > 1:
         order = order[np.argsort(times[order], kind="stable")]
-    curve = Curve(lengths[order].cumsum(), returns[order])
-    return {DEFAULT_METRIC: curve, "r": curve, "l": Curve(curve.steps, lengths[order])}
+    steps, kept = lengths[order].cumsum(), filled[order] > 0
+    curve = Curve(steps[kept], returns[order][kept])
+    return {DEFAULT_METRIC: curve, "r": curve, "l": Curve(steps, lengths[order])}

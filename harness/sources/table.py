@@ -147,6 +147,8 @@ def read_table(
     frame.columns = pd.Index(names)
     frame = frame.dropna(how="all")
     if len(frame) and not pd.api.types.is_numeric_dtype(frame.iloc[:, 0]):
-        first = frame.iloc[:, 0].astype(str)  # comments, and the headers of files joined together
-        frame = frame[~(first.str.startswith("#") | (first.str.lstrip("\ufeff") == names[0]))]
+        first = frame.iloc[:, 0].astype(str)  # comments (not #DIV/0!), and joined files' headers
+        frame = frame[
+            ~(first.str.match(r"#(?![A-Z/0]+[!?]$)") | (first.str.lstrip("\ufeff") == names[0]))
+        ]
     return Table(str(path), frame, separator, "\n".join(lines[:number]))

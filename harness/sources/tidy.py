@@ -39,11 +39,13 @@ def _side(table: Table, label: str, options: ReadOptions, empty_is_nan: bool) ->
 
     codes, names = pd.factorize(table.frame[env_column])
     env_ids, merged = np.unique([str(name).strip() for name in names], return_inverse=True)
+    totals = [code for code, name in enumerate(names) if str(name).lower() in ("total", "sum")]
     seeds, _ = table.numbers(seed_column, whole=True)
     steps, _ = table.numbers(step_column, whole=True)
     values, filled = table.numbers(value_column)
     for column, bad, problem in (
         (env_column, codes < 0, "and every row needs one."),
+        (env_column, np.isin(codes, totals), "which looks like a spreadsheet's sum."),
         (seed_column, ~np.isfinite(seeds) | (seeds != np.round(seeds)), "not a whole number."),
         (step_column, ~np.isfinite(steps), "and every row needs a number."),
     ):

@@ -60,6 +60,8 @@ def test_a_csv_as_people_save_it(text):
         (CLEAN.replace("NA,1,2", ",1,2"), "line 3: env_id is ''"),
         (CLEAN.replace("1.5", "1,5"), "line 2 has more cells"),
         ("env_id;seed;step;value\nA;1;1;1,234\n", "thousands or decimals"),
+        (CLEAN + "Total,2,3000,-0.75\n", "line 4.*spreadsheet's sum"),
+        ("value,env_id,seed,step\n#DIV/0!,A,1,1\n", "line 2: value is '#DIV/0!'"),
         ("env_id,seed,step,value\n", "no rows"),
         ("", "needs the columns"),
         (CLEAN.encode("utf-16"), "UTF-8"),
