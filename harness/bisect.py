@@ -1,6 +1,5 @@
 """Find the commit that brought a regression."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from harness.check import Checker
@@ -79,7 +78,6 @@ def bisect(suite: Suite, store: Store, good: str, bad: str, checker: Checker) ->
             f"The search ended at {commits[high]}, but fresh seeds did not confirm it against its "
             "parent. The drop may be spread over several commits: see `curvediff history`."
         )
-    confirmation = dataclasses.replace(confirmation, notes=[*confirmation.notes, conclusion])
     return Bisection(
         "regression" if confirmed and high - low == 1 else "inconclusive", conclusion, confirmation
     )

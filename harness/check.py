@@ -48,6 +48,7 @@ class Checker:
     def compare(
         self, base: Checkout, head: Checkout, env_ids: list[str], first_seed: int
     ) -> Comparison:
+        head.suite.require_placeholders(several_seeds=self.max_seeds > 1)
         base_tracking = dataclasses.replace(self.tracking, pull_request=None)
         sweeps = [
             Sweep(base, tracking=base_tracking, same_conditions=True),
@@ -55,13 +56,20 @@ class Checker:
         ]
         filled: set[Slot] = set()
         sides: list[Side] = []
+        known_failures = {
+            (env_id, seed)
+            for sweep in sweeps
+            for (env_id, seed), run in latest_attempts(sweep.attempts()).items()
+            if run.failure and env_id in env_ids and 0 <= seed - first_seed < self.max_seeds
+        }
 
         def missing(seeds: SeedCounts) -> list[Slot]:
             wanted = ((e, first_seed + i) for e, count in seeds.items() for i in range(count))
             return sorted((slot for slot in wanted if slot not in filled), key=lambda s: s[1])
 
         def get_sides(seeds: SeedCounts) -> tuple[Side, Side]:
-            slots = missing(seeds)
+            # A seed of this code that is known to fail is tried too, lest the others hide it.
+            slots = list(dict.fromkeys([*missing(seeds), *sorted(known_failures - filled)]))
             run_sweeps(sweeps, slots, self.progress)
             filled.update(slots)
             sides[:] = (_side(sweep, filled) for sweep in sweeps)

@@ -1,6 +1,7 @@
 """Two sides in, one `Comparison` out."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,6 +50,11 @@ def compare_sources(
 ) -> Comparison:
     first, second = load_side(before, "before", options), load_side(after, "after", options)
     if score_ranges:
+        known = {run.env_id for run in (*first.runs, *second.runs)}
+        if not known & score_ranges.keys():
+            raise UserError(
+                f"score_ranges names none of the environments: {listing(sorted(known))}."
+            )
         second = dataclasses.replace(second, score_ranges={**second.score_ranges, **score_ranges})
     comparison = compare_sides(first, second, rule_for(first, second, margin))
     if first.work and second.work:
@@ -73,16 +79,16 @@ def _disagreement_with_check(
     if not path.exists() or (verdict := path.read_text()) == ours.verdict:
         return []
     return [
-        f"`check` called this change {verdict!r}. It asks for more evidence, because it looks at "
-        "the runs several times and will not take flat curves for identical; `compare` looks once, "
-        "at every stored seed. If these are the seeds that `check` chose, trust `check`."
+        f"`check` called this change {verdict!r}. It uses only the seeds that it needs, asks for "
+        "more evidence because it looks several times, and will not take flat curves for "
+        "identical. `compare` looks once, at every stored seed; on the same seeds, trust `check`."
     ]
 
 
 def rule_for(before: Side, after: Side, margin: float | None) -> Rule:
-    if margin is not None and not 0 < margin < 1:
+    if margin is not None and not (isinstance(margin, float) and 0 < margin < 1):
         raise UserError(
-            f"The margin is a fraction between 0 and 1, not {margin:g}. For 10%, use 0.1."
+            f"The margin is a fraction between 0 and 1, not {margin!r}. For 10%, use 0.1."
         )
     return Rule(margin or after.margin or before.margin or DEFAULT_MARGIN)
 
@@ -91,7 +97,7 @@ def compare_sides(before: Side, after: Side, rule: Rule, strict: bool = False) -
     earlier, later = _by_env(before), _by_env(after)
     ranges = {**before.score_ranges, **after.score_ranges}
     widths = {env_id: high - low for env_id, (low, high) in ranges.items()}
-    if bad := [env_id for env_id, width in widths.items() if not width > 0]:
+    if bad := [env_id for env_id, width in widths.items() if not 0 < width < math.inf]:
         raise UserError(
             f"The score range of {bad[0]} must be (lowest, highest), not {ranges[bad[0]]}."
         )
@@ -180,6 +186,11 @@ def _notes(exams: Mapping[str, Examination], new: list[str]) -> list[str]:
         notes.append(
             f"The step budgets differ on {listing(env_ids)} (about {old} before, {later} after). "
             "Only the steps that both cover are scored."
+        )
+    if copied := [env_id for env_id, e in exams.items() if e.before.copies or e.after.copies]:
+        notes.append(
+            f"Different seeds gave the very same curve on {listing(copied)}, and count as one. "
+            "Check that the script uses its seed."
         )
     if near_zero := [env_id for env_id, exam in exams.items() if exam.near_zero]:
         notes.append(

@@ -11,6 +11,9 @@ from harness.stats.scores import BINS, FINAL, binned, final_score, reach, shared
 from harness.verdict import Evidence
 
 FULL_LENGTH = 0.9  # a run that got less far than this share of its fellows stopped early
+ENOUGH_OVERLAP = 0.8  # of the steps that typical runs of both sides cover
+ENOUGH_BUDGET = 0.25  # of the baseline's steps
+BUDGETS = re.compile(r"total|max_|budget|frames|iterations|episodes|^(n_|num_)?(time)?steps$", re.I)
 CLOCKS = re.compile(r"sps|fps|time|sec|elapsed|duration|memory|^_", re.I)
 
 
@@ -21,6 +24,7 @@ class SideRuns:
     good: dict[int, Curve] = field(default_factory=dict)  # by seed
     failed: dict[int, str] = field(default_factory=dict)
     unfinished: list[int] = field(default_factory=list)
+    copies: list[int] = field(default_factory=list)  # seeds that only repeat another's curve
     steps: np.ndarray = field(default_factory=lambda: np.empty(0))  # [BINS]
     curves: np.ndarray = field(default_factory=lambda: np.empty((0, BINS)))
     scores: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
@@ -63,6 +67,8 @@ def examine(
         withheld = f"{counted(waiting, 'run')} not finished: let the sweep end, or launch it again"
     elif not span:
         withheld = "The two sides have no steps in common; check the budgets and --step-key"
+    elif before.good and after.good and not identical:
+        withheld = withheld or _too_little_scored(before, after, *span)
 
     evidence = Evidence(
         before.scores, after.scores, score_range, bool(broken), identical, bool(withheld)
@@ -93,18 +99,22 @@ def sort_runs(runs: list[Run]) -> SideRuns:
             elif len(bad):
                 what = "NaN" if np.isnan(values[first + bad[0]]) else "infinity"
                 side.failed[run.seed] = f"diverged to {what} at step {steps[first + bad[0]]:,.0f}"
+            elif _repeats(Curve(steps[first:], values[first:]), side):
+                side.copies.append(run.seed)
             else:
                 side.good[run.seed] = Curve(steps[first:], values[first:])
     return side
 
 
 def _same_budget(before: list[Run], after: list[Run]) -> bool:
-    """Whether the sides were told the same: one command, and no recorded setting that differs."""
+    """Whether the sides were told the same: one command, and no recorded budget that differs."""
     if not before or not after or "command" not in before[0].facts:
         return False
     first, second = before[0].facts, after[0].facts
-    flags = [{k: v for k, v in f.get("flags", {}).items() if k != "seed"} for f in (first, second)]
-    return first["command"] == second.get("command") and flags[0] == flags[1]
+    budgets = [
+        {k: v for k, v in f.get("flags", {}).items() if BUDGETS.search(k)} for f in (first, second)
+    ]
+    return first["command"] == second.get("command") and budgets[0] == budgets[1]
 
 
 def _mark_early_stops(side: SideRuns, other: SideRuns, same_budget: bool) -> None:
@@ -129,6 +139,30 @@ def _score(side: SideRuns, start: float, end: float) -> None:
         side.scores = np.column_stack([finals, side.curves.mean(1)])
 
 
+def _too_little_scored(before: SideRuns, after: SideRuns, start: float, end: float) -> str | None:
+    (first, last), (later_first, later_last) = (
+        np.median([curve.steps[[0, -1]] for curve in side.good.values()], axis=0)
+        for side in (before, after)
+    )
+    typical = min(last, later_last) - max(first, later_first)
+    if end - start >= ENOUGH_OVERLAP * typical and later_last >= ENOUGH_BUDGET * last:
+        return None
+    return (
+        f"Only steps {start:,.0f} to {end:,.0f} of {last:,.0f} are covered by every run, too few "
+        "to pass on; give all runs the same budget, or log more often"
+    )
+
+
+def _repeats(curve: Curve, side: SideRuns) -> bool:
+    """Two seeds never draw the same noise, so a script that does has ignored its seed."""
+    if not any(
+        _equal(curve, other) for other in side.good.values() if other.values[-1] == curve.values[-1]
+    ):
+        return False
+    turns = np.diff(np.sign(np.diff(curve.values))) != 0
+    return bool(len(turns) >= 20 and turns.mean() > 0.25)
+
+
 def _failure(before: SideRuns, after: SideRuns, missing: bool) -> str | None:
     if missing:
         return "This environment has no runs after the change"
@@ -151,7 +185,12 @@ def _equal(first: Curve, second: Curve) -> bool:
 
 def _same_curves(before: SideRuns, after: SideRuns) -> bool:
     fewer, more = sorted((before.good, after.good), key=len)
-    return bool(fewer) and all(seed in more and _equal(c, more[seed]) for seed, c in fewer.items())
+    if not fewer or not all(s in more and _equal(curve, more[s]) for s, curve in fewer.items()):
+        return False
+    if len(fewer) >= min(3, len(more)) or not len(before.scores):
+        return True
+    # One or two equal curves must not outvote a crowd of other seeds that scored differently.
+    return bool(np.allclose(before.scores.mean(0), after.scores.mean(0), rtol=0.05, atol=0))
 
 
 def _doubt_about_flat_curves(before: list[Run], after: list[Run], strict: bool) -> str | None:

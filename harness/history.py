@@ -63,6 +63,8 @@ def history(
                 f"The runs of {baseline!r} are of other commands. Name another --baseline."
             )
         oldest = side_from_attempts(store, baseline, found, options)
+    if log[-1] not in sides:
+        notes.append(f"HEAD has no runs, so the newest commit judged is {newest.label}.")
     rule = rule_for(oldest, newest, margin)
     moves = _moves(sides, commands, rule)
     judged = compare_sides(oldest, newest, rule) if baseline or len(sides) > 1 else None

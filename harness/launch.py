@@ -52,6 +52,7 @@ class Sweep:
             check_tag(tag)
         self.all_tags = list(dict.fromkeys(filter(None, [describe, *self.tags])))
         self.label = self.tags[0] if self.tags else str(describe)
+        self.variables = machine.variables_hash()
         self.commands = {
             env_id: redaction.hide(self.suite.command_for(env_id)) for env_id in self.suite.env_ids
         }
@@ -66,6 +67,7 @@ class Sweep:
             for run in found
             if self._is_our_work(run)
             and set(self.tags) <= set(run.tags)
+            and (self.tags or run.variables in (None, self.variables))
             and (not self.same_conditions or self._has_our_conditions(run))
         ]
 
@@ -106,6 +108,7 @@ class Sweep:
             directory=str(self.checkout.directory),
             scripts=self.checkout.scripts,
             setup=self.suite.setup and redaction.hide(self.suite.setup),
+            variables=self.variables if self.tags else None,
             packages=self.checkout.packages,
             **self._scoring(env_id),
         )
@@ -166,6 +169,8 @@ class Sweep:
         for tag in self.tags or self.all_tags:
             for run in self.store.tagged(tag):
                 counts = run.status == "running" or (run.status == "finished" and not run.failure)
+                # A git tag that was moved: git's names are looked up by their code, not by tag.
+                counts &= run.describe != tag or run.code == self.checkout.snapshot.code
                 if not counts or run.env_id not in self.commands or self._is_our_work(run):
                     continue
                 if run.command != self.commands[run.env_id]:

@@ -15,6 +15,8 @@ from typing import Any
 
 import psutil
 
+from harness.files import digest
+
 # Runs in the command's Python, which need not have curvediff.
 PROBE = """
 import importlib.metadata, json, platform, sys, urllib.parse
@@ -62,6 +64,14 @@ def hardware() -> dict[str, Any]:
 def same_kind(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Whether two machines can be expected to do the same arithmetic."""
     return all(first.get(key) == second.get(key) for key in ("system", "cpu", "gpu"))
+
+
+def variables_hash() -> str:
+    """Of the environment, less what a shell or a terminal changes by itself."""
+    passing = re.compile(
+        r"_$|(OLD)?PWD$|SHLVL$|TERM|TMUX|SSH_|XDG_|COLUMNS$|LINES$|DISPLAY$|WINDOW"
+    )
+    return digest(sorted(item for item in os.environ.items() if not passing.match(item[0])))
 
 
 def search_path() -> str:

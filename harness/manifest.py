@@ -55,6 +55,7 @@ class Manifest:
     directory: str = "."  # where the command ran, from the repository's root
     scripts: str = ""  # a hash of the scripts that the command names outside that tree
     setup: str | None = None
+    variables: str | None = None  # with --tag, a hash of the environment: it may be what differs
     packages: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     metric: str = DEFAULT_METRIC
@@ -117,8 +118,11 @@ def missing_metric(metric: str, logged: list[str]) -> str:
 
 
 def latest_attempts(runs: list[Manifest]) -> dict[tuple[str, int], Manifest]:
-    """The run that counts for each environment and seed: the last good one, else the last."""
-    order = sorted(
-        runs, key=lambda run: (run.status == "finished" and not run.failure, run.created)
-    )
+    """The run that counts for each environment and seed: a good one, without --tag, and new."""
+
+    def rank(run: Manifest) -> tuple[bool, bool, str]:
+        good = run.status == "finished" and not run.failure
+        return good, good and not run.variables, run.created
+
+    order = sorted(runs, key=rank)
     return {(run.env_id, run.seed): run for run in order}

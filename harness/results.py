@@ -37,7 +37,7 @@ class Change:
         if self.scale is None:
             return number(value, sign)
         share = value / self.scale
-        if not share:
+        if abs(share) < 0.0005:
             return "0%"
         return f"{share:{sign},.1%}" if 0 < abs(share) < 0.0995 else f"{share:{sign},.0%}"
 

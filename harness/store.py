@@ -62,7 +62,7 @@ class Store:
         repository = Repository.around(Path.cwd())
         tree = repository.resolve(name, "tree") if repository else None
         # A name from `git describe` stands for the code, under whichever name that was launched.
-        if tree and all(run.code == tree and run.describe == name for run in runs):
+        if tree and all(run.describe == name for run in runs):
             runs = self.of_code(tree)
         if not runs:
             raise UserError(self._nothing_named(name, is_ref=bool(tree)))

@@ -127,6 +127,18 @@ class Suite:
     def command_for(self, env_id: str) -> str:
         return shlex.join(self.words(env_id))
 
+    def require_placeholders(self, several_seeds: bool) -> None:
+        """Without them, every run would be the same one under another name."""
+        for env_id in self.env_ids:
+            command = self.command_for(env_id)
+            several_envs = len(self.env_ids) > 1 and env_id not in self.extra_args
+            for needed, varies in (("{seed}", several_seeds), ("{env_id}", several_envs)):
+                if varies and needed not in command and any(p in command for p in PLACEHOLDERS):
+                    raise UserError(
+                        "Nothing is appended to a command that has placeholders, and this one "
+                        f"lacks {needed}, so its runs would all be alike. Add {needed} to it."
+                    )
+
     def argv(self, env_id: str, seed: int, run_dir: str) -> list[str]:
         words = self.words(env_id)
         if not any(placeholder in word for word in words for placeholder in PLACEHOLDERS):
@@ -205,15 +217,4 @@ def _check_work(suite: Suite, path: Path | None) -> None:
             )
     if (runs := len(suite.env_ids) * suite.num_seeds) > MAX_RUNS:
         raise UserError(f"That is {runs:,} runs, and a sweep holds {MAX_RUNS:,}. Use fewer seeds.")
-    for env_id in suite.env_ids:
-        command = suite.command_for(env_id)
-        if not any(placeholder in command for placeholder in PLACEHOLDERS):
-            continue
-        # Without these, every run would be the same one under another name.
-        needed = {"{seed}": suite.num_seeds > 1, "{env_id}": len(suite.env_ids) > 1}
-        for placeholder, varies in needed.items():
-            if varies and placeholder not in command and env_id not in suite.extra_args:
-                raise UserError(
-                    f"Nothing is appended to a command that has placeholders, and this one lacks "
-                    f"{placeholder}, so its runs would all be alike. Add {placeholder} to it."
-                )
+    suite.require_placeholders(several_seeds=suite.num_seeds > 1)

@@ -72,6 +72,10 @@ class SweepProgress:
         folder = self.store.folder(run.id)
         for line in log_tail(folder):
             self.say(f"    | {line}", "dim")
+        if run.status == "finished":
+            self.say(
+                "    Name its metric with --metric, or where it logs with the suite's `log_dir`."
+            )
         self.say(f"    The whole log: {folder / 'output.log'}")
 
     def running(self, runs: list[Manifest]) -> None:

@@ -44,8 +44,9 @@ def _out_folder(args: Namespace, store: Store) -> Path:
     return args.out or store.root / "report"
 
 
-def _show(comparison: Comparison, out: Path, store: Store) -> None:
+def _show(comparison: Comparison, out: Path, store: Store, also_written: str = "") -> None:
     print_comparison(comparison, make_console())
+    comparison.notes.extend(filter(None, [also_written]))
     in_store = out.is_relative_to(store.root)
     try:
         if in_store:
@@ -142,7 +143,7 @@ def bisect(args: Namespace) -> int:
     out = _out_folder(args, store)
     with SweepProgress(store) as progress:
         found = run_bisect(suite, store, args.good, args.bad, _checker(args, progress))
-    _show(found.comparison, out, store)
+    _show(found.comparison, out, store, also_written=found.conclusion)
     print(f"\n{found.conclusion}")
     return _exit_status(found.verdict, args)
 

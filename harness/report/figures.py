@@ -77,9 +77,9 @@ def _footer(comparison: Comparison) -> list[str]:
 def _row(canvas: Canvas, env: EnvResult, top: float, height: float) -> None:
     colour = COLOURS[env.verdict]
     canvas.text(EDGE, top + 0.06, shorten(env.env_id, 52), size=11, weight="bold")
-    curves = canvas.axes(0.75, top + 0.33, 3.75, height - 0.63)
+    curves = canvas.axes(0.75, top + 0.33, 3.65, height - 0.63)
     draw_curves(curves, env)
-    _draw_seeds(canvas.axes(4.62, top + 0.33, 1.15, height - 0.63, sharey=curves), env)
+    _draw_seeds(canvas.axes(4.7, top + 0.33, 1.15, height - 0.63, sharey=curves), env)
 
     canvas.text(
         6.1,

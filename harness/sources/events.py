@@ -93,8 +93,15 @@ def read_event_file(path: Path, tags: Collection[str] | None) -> dict[str, Serie
 def read_events(paths: list[Path], tags: Collection[str] | None) -> dict[str, Curve]:
     """The scalars of one run, which may have been resumed or have several writers."""
     parts: dict[str, list[Series]] = {}
+    starts: dict[tuple[str, float], Path] = {}
     for path in paths:
         for tag, series in read_event_file(path, tags).items():
+            other = starts.setdefault((tag, series.steps[0]), path.parent)
+            if tags and other != path.parent:
+                raise UserError(
+                    f"{other} and {path.parent} each log {tag!r} from the same step, so they are "
+                    "not one run. Pick one with a path pattern."
+                )
             parts.setdefault(tag, []).append(series)
     return {tag: _join(series) for tag, series in parts.items()}
 

@@ -1,5 +1,6 @@
 """Other people's logs, as a folder or a path pattern: which files are which run?"""
 
+import contextlib
 import glob
 import re
 from collections import defaultdict
@@ -37,14 +38,16 @@ def is_pattern(text: str) -> bool:
 def side_from_logs(text: str, options: ReadOptions) -> Side:
     root = Path(text).expanduser()
     if root.exists():
-        files = log_files(root) if root.is_dir() else [root]
+        files = log_files(root, follow_links=True) if root.is_dir() else [root]
         found = _guess_runs(files, root if root.is_dir() else root.parent)
+        found += _runs_without_logs(files, root) if root.is_dir() else []
     else:
         found = _match_pattern(str(root))
-    if not found:
+    if not any(run.files for run in found):
         raise UserError(
             f"There are no logs at {text}. Looked for TensorBoard events, metrics.csv, "
-            "progress.csv and Monitor files. Check the path, and quote a pattern."
+            "progress.csv and Monitor files. Check the path. A pattern goes in quotes, and has "
+            "{env_id}, {seed} or *."
         )
     found, notes = _one_for_each_seed(found, text)
     runs = []
@@ -91,7 +94,10 @@ def _match_pattern(pattern: str) -> list[Found]:
 
     found = []
     for (env_id, seed, place), files in groups.items():
-        guesses = _guess_runs(files, base, env_id, seed)
+        if not files and seed is not None:  # a seed's folder with no logs is a failed run
+            found.append(_identify(place / "no-log", base, env_id, seed))
+            continue
+        guesses = _guess_runs(sorted(set(files)), base, env_id, seed)
         if (
             seed is not None
             and len({guess.env_id for guess in guesses}) == 1
@@ -99,6 +105,23 @@ def _match_pattern(pattern: str) -> list[Found]:
         ):
             guesses = [guesses[0]._replace(place=place, files=tuple(files))]
         found += guesses
+    return list(dict.fromkeys(found))
+
+
+def _runs_without_logs(files: list[Path], root: Path) -> list[Found]:
+    """Folders named like their neighbours but for a number, in which a run died before logging."""
+    logged = {folder for file in files for folder in file.parents if root in folder.parents}
+    shapes = {(folder.parent, re.sub(r"\d+", "0", folder.name)) for folder in logged}
+    empty = (
+        folder
+        for parent in sorted({parent for parent, _ in shapes})
+        for folder in sorted(parent.iterdir())
+        if folder not in logged and (parent, re.sub(r"\d+", "0", folder.name)) in shapes
+    )
+    found = []
+    for folder in filter(Path.is_dir, empty):
+        with contextlib.suppress(UserError):
+            found.append(_identify(folder / "no-log", root, None, None))
     return found
 
 
@@ -146,6 +169,8 @@ def _identify(file: Path, root: Path, env_id: str | None, seed: str | None) -> F
 def _from_path(
     file: Path, below: str, root: Path, env_id: str | None, seed: str | None
 ) -> tuple[str, int]:
+    if re.search(SEED_NAMES[0], file.stem, re.I) and file.suffix == ".csv":  # metrics_seed1.csv
+        below, file = f"{below}/{file.stem}".removeprefix("./"), file.with_name("log")
     seed_match = next(
         (found[-1] for name in SEED_NAMES if (found := list(re.finditer(name, below, re.I)))), None
     )
@@ -153,8 +178,7 @@ def _from_path(
         raise UserError(f"Cannot tell which seed {file} is. {PATTERN_ADVICE}")
     if not env_id:
         in_name = re.fullmatch(r"(?:progress|metrics)[-_](.+)\.csv", file.name, re.I)
-        with file.open("rb") as opened:
-            in_header = re.match(rb'.{0,4}#.*env_id"+: *"+([^"]+)"', opened.readline(1000))
+        in_header = re.match(rb'.{0,4}#.*env_id"+: *"+([^"]+)"', _first_line(file))
         in_path = list(GYM_ID.finditer(f"{root.resolve().name}/{below}"))
         if in_header and in_header[1] != b"None":
             env_id = in_header[1].decode(errors="replace")
@@ -169,13 +193,22 @@ def _from_path(
     return env_id or "env", int(seed_match[1]) if seed_match else 0
 
 
+def _first_line(file: Path) -> bytes:
+    if not file.is_file():
+        return b""
+    with file.open("rb") as opened:
+        return opened.readline(1000)
+
+
 def _one_for_each_seed(found: list[Found], label: str) -> tuple[list[Found], list[str]]:
     by_env: dict[str, dict[int, list[Found]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(found, key=lambda run: (run.env_id, run.seed, run.time)):
         by_env[run.env_id][run.seed].append(run)
     chosen, repeated = [], []
     for env_id, seeds in by_env.items():
-        experiments = sorted({run.experiment for runs in seeds.values() for run in runs})
+        experiments = sorted(
+            {run.experiment for runs in seeds.values() for run in runs if run.files}
+        )
         if len(experiments) > 1:
             raise UserError(
                 f"{label} holds several experiments on {env_id} ({listing(experiments)}), which "
@@ -183,6 +216,7 @@ def _one_for_each_seed(found: list[Found], label: str) -> tuple[list[Found], lis
                 f"'runs/*__{experiments[-1]}__*'."
             )
         for seed, runs in seeds.items():
+            runs = runs if runs[0].time else [run for run in runs if run.files] or runs[:1]
             if len(runs) > 1 and not runs[0].time:
                 places = listing(run.place for run in runs)
                 raise UserError(f"{places} all look like {env_id}, seed {seed}. {PATTERN_ADVICE}")

@@ -24,11 +24,16 @@ def is_log(name: str) -> bool:
     return "tfevents" in name or (is_table and name.endswith(".csv"))
 
 
-def log_files(folder: Path) -> list[Path]:
+def log_files(folder: Path, follow_links: bool = False) -> list[Path]:
     """W&B's folder is skipped: it holds second copies."""
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(set(folders) - {"wandb", ".git", ".curvediff"})
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=follow_links):
+        if (real := os.path.realpath(parent)) in seen:  # such as a `latest` link
+            folders.clear()
+            continue
+        seen.add(real)
+        wanted = set(folders) - {"wandb", ".git", ".curvediff"}
+        folders[:] = sorted(wanted, key=lambda name: (Path(parent, name).is_symlink(), name))
         found += [Path(parent, name) for name in sorted(names) if is_log(name)]
     return found
 

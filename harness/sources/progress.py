@@ -28,7 +28,13 @@ def read_tables(
         if set(map(fold, table.frame.columns)) >= MONITOR_COLUMNS:
             monitors.append(table)
         else:
-            curves = _columns(table, keys, step_key) | curves
+            columns = _columns(table, keys, step_key)
+            if keys and (metric := next(iter(keys))) in columns.keys() & curves.keys():
+                raise UserError(
+                    f"{metric!r} is in more than one of {listing(files)}, which look like one run. "
+                    "Pick one with a path pattern."
+                )
+            curves = columns | curves
     return (_episodes(monitors) if monitors else {}) | curves
 
 

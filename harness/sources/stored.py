@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections import defaultdict
+from pathlib import Path
 
 from harness.errors import UserError, counted, listing
 from harness.files import digest
+from harness.git import Repository
 from harness.manifest import Manifest, latest_attempts
 from harness.runs import Run, Side
 from harness.sources.logs import log_files, read_config, read_run, require_metric
@@ -26,6 +28,7 @@ def side_from_store(store: Store, name: str, options: ReadOptions) -> Side:
                 f"{listing(commands)}"
             )
     attempts, notes = _one_kind_of_work(attempts, name)
+    notes += _what_the_name_stands_for(name, attempts)
     side = side_from_attempts(store, name, attempts, options)
     if options.metric:
         require_metric(side.runs, name, options.metric)
@@ -59,7 +62,9 @@ def side_from_attempts(
         examples = listing((f"{run.env_id} seed {run.seed} {run.failure}" for run in failed), 3)
         notes.append(f"{label}: {counted(len(failed), 'other attempt')} failed ({examples}).")
     if repeats := sum(run.status == "finished" and not run.failure for run in earlier):
-        notes.append(f"{label}: {counted(repeats, 'seed')} ran twice; the newer run is used.")
+        notes.append(
+            f"{label}: {counted(repeats, 'seed')} ran twice; only one run of each is used."
+        )
     ranges = {r.env_id: (r.score_range[0], r.score_range[1]) for r in attempts if r.score_range}
     return Side(
         label,
@@ -122,6 +127,23 @@ def _one_kind_of_work(attempts: list[Manifest], name: str) -> tuple[list[Manifes
         "command or code, none of whose runs succeeded."
     )
     return kept, [note] if false_starts else []
+
+
+def _what_the_name_stands_for(name: str, attempts: list[Manifest]) -> list[str]:
+    used = latest_attempts(attempts).values()
+    if all(name in run.tags and run.describe != name for run in used):
+        repository = Repository.around(Path.cwd())
+        tree = repository.resolve(name, "tree") if repository else None
+        clash = tree and any(run.code != tree for run in used)
+        return (
+            [f"{name} is read as a tag of runs, whose code is not git's {name}."] if clash else []
+        )
+    chosen = sorted({t for run in used if run.variables for t in run.tags if t != run.describe})
+    return (
+        [f"{name} is represented by runs launched with --tag ({listing(chosen)})."]
+        if chosen
+        else []
+    )
 
 
 def _damaged_run(run_id: str, message: str, others: list[Manifest]) -> Run:

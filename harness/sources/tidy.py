@@ -58,7 +58,24 @@ def _side(table: Table, label: str, options: ReadOptions, empty_is_nan: bool) ->
     starts = np.flatnonzero((np.diff(envs[order]) != 0) | (np.diff(seeds[order]) != 0)) + 1
     runs = []
     for rows in np.split(order, starts):
-        kept = rows if empty_is_nan else rows[filled[rows]]
+        _refuse_mixed_runs(table, rows, steps[rows], list(wanted.values()))
+        # pandas saves NaN as an empty cell, so a run that ends in those has diverged.
+        more_to_come = np.maximum.accumulate(filled[rows][::-1])[::-1]
+        kept = rows if empty_is_nan else rows[filled[rows] | ~more_to_come]
         env_id, seed = str(env_ids[envs[rows[0]]]), int(seeds[rows[0]])
         runs.append(Run(env_id, seed, Curve(steps[kept], values[kept])))
-    return Side(label, runs, metric=options.metric or value_column)
+    return Side(label, runs, metric=value_column)
+
+
+def _refuse_mixed_runs(
+    table: Table, rows: np.ndarray, steps: np.ndarray, used: list[str | None]
+) -> None:
+    """Steps repeat when episodes end together, or when another column tells experiments apart."""
+    if (np.diff(steps) == 0).any():
+        others = table.frame.iloc[rows].drop(columns=used).select_dtypes(exclude="number")
+        for name, cells in others.items():
+            if 1 < len(kinds := cells.dropna().unique()) <= len(rows) // 2:
+                raise UserError(
+                    f"{table.origin} has several runs for one environment and seed, with {name} = "
+                    f"{listing(kinds)}. They must not be pooled: keep the rows of one."
+                )

@@ -44,6 +44,7 @@ def shared_steps(curves: list[Curve]) -> tuple[float, float] | None:
 
 
 def reach(curve: Curve) -> float:
-    """How far the run may have got: it logs nothing for the episode that it ends in."""
+    """How far the run may have got: unless it logs on a schedule, its last episode is unseen."""
     gaps = np.diff(curve.steps)
-    return float(curve.steps[-1] + (gaps.max() if len(gaps) else 0))
+    on_schedule = len(gaps) == 0 or gaps.min() == gaps.max()
+    return float(curve.steps[-1] + (0 if on_schedule else gaps.max()))

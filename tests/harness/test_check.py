@@ -149,6 +149,21 @@ def test_runs_made_under_other_conditions_are_not_reused(project, field):
     assert len(project.started) == 3
 
 
+def test_a_tagged_ablation_is_not_the_baseline(project, monkeypatch):
+    project.hook("LEVEL = int(os.environ.get('LEVEL', LEVEL))")
+    with monkeypatch.context() as patch:
+        patch.setenv("LEVEL", "50")
+        project.launch("--tag", "ablation", "--env-ids", "A")
+    project.edit(LEVEL=50)
+    check("--env-ids", "A", expect=1)
+
+
+def test_a_seed_known_to_crash_is_not_passed_over(project):
+    project.hook("exit(1)", seed=3)
+    project.launch("--env-ids", "A", expect=4)
+    check("--env-ids", "A", expect=4)
+
+
 def sixteen_commits(project, broken=()):
     return [
         project.commit(

@@ -158,3 +158,36 @@ def test_the_order_of_rows_does_not_matter():
     assert [e.changes for e in shuffled.envs] == [
         e.changes for e in harness.compare(before, after).envs
     ]
+
+
+def test_one_short_seed_cannot_hide_the_others_collapse():
+    after = frame(SHUFFLED, steps=5, ramp=1)
+    after.loc[after.step == 5000, "value"] = 10
+    assert harness.compare(frame(STEADY, steps=5, ramp=1), after[:-1]).verdict == "broken"
+    late = frame(SHUFFLED, ramp=12).query("seed > 1 or step > 15000")
+    assert harness.compare(frame(STEADY), late).verdict == "inconclusive"
+    assert harness.compare(frame(STEADY), frame(SHUFFLED, steps=3)).verdict == "inconclusive"
+
+
+def test_one_equal_curve_does_not_outvote_many_collapses():
+    assert harness.compare(frame([100]), frame([100, 1, 2, 3])).verdict == "inconclusive"
+
+
+def test_a_script_that_ignores_its_seed_has_one_seed():
+    rng = np.random.default_rng(0)
+    sides = (
+        frame([x] * 3, steps=40).eval(
+            "value = value + @noise", local_dict={"noise": np.tile(rng.normal(size=40), 3)}
+        )
+        for x in (100, 80)
+    )
+    result = harness.compare(*sides)
+    assert result.verdict == "inconclusive"
+    assert "uses its seed" in result.notes[0]
+
+
+def test_a_divergence_survives_being_saved_as_csv():
+    after = frame(SHUFFLED)
+    after.loc[(after.seed == 1) & (after.step > 19000), "value"] = np.nan
+    after.to_csv("after.csv")
+    assert harness.compare(frame(STEADY), "after.csv").verdict == "broken"

@@ -117,6 +117,16 @@ def test_a_shallow_clone_a_subfolder_and_ignored_data(project, tmp_path, monkeyp
     assert sorted(work.rglob("*")) == [work / "sub", work / "sub/model.pt"]
 
 
+def test_a_run_neither_overwrites_ignored_files_nor_appends_to_old_logs(project):
+    Path(".gitignore").write_text("*.pt")
+    Path("model.pt").write_text("precious")
+    Path("metrics.csv").write_text("step,charts/episodic_return\n1,999\n")
+    project.hook("assert not Path('metrics.csv').exists(); Path('model.pt').write_text('new')")
+    project.launch(*ONE)
+    assert Path("model.pt").read_text() == "precious"
+    assert (project.store.folder(project.runs[0].id) / "work/model.pt").read_text() == "new"
+
+
 def test_a_submodules_changes_are_run_and_named(project, tmp_path):
     git("clone", "-q", ".", str(tmp_path / "library"))
     git(
@@ -143,7 +153,7 @@ def test_outside_git_a_tag_is_asked_for_and_an_edit_is_noticed(project):
     project.launch("--tag", "mine", *ONE)
     project.edit(LEVEL=5)
     assert "edited" in project.launch("--tag", "mine", expect=2)
-    project.hook("open('train.py', 'a').write('#')")
+    project.hook(f"open({str(Path('train.py').resolve())!r}, 'a').write('#')")
     assert "edited during the sweep" in project.launch("--tag", "other", *ONE, expect=4)
 
 

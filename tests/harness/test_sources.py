@@ -43,7 +43,7 @@ def written(name, text):
         CLEAN.replace("env_id,seed,step,value", "Env ID,Seed,STEP,Value"),
         "My results, March\n\n" + CLEAN.replace("\nNA", "\n,,,\n\nNA"),
         CLEAN.replace("1000", '"1,000"').replace("2000", '"2,000"'),
-        CLEAN + "NA,1,3000,\n",
+        CLEAN + "NA,1,1500,\n",
         ",value,step,seed,env_id\n0,-2.25,2e3,1.0,NA\n1,1.5,1000,1,NA\n",
     ],
 )
@@ -125,6 +125,29 @@ def test_cleanrl_reruns_use_the_newest_and_experiments_are_not_pooled():
     with pytest.raises(UserError, match=r"several experiments on A \(dqn, ppo\)"):
         read("runs")
     assert read("runs/*__dqn__*") == {("A", 2): [[1], [3]]}
+
+
+@pytest.mark.parametrize("source", ["logs", "logs/{env_id}/seed_{seed}"])
+def test_no_seed_of_a_folder_goes_missing(source):
+    write_events(Path("logs/A-v1/seed_1", EVENTS), [(1, 2)])
+    write_events(Path("elsewhere", EVENTS), [(1, 3)])
+    Path("logs/A-v1/seed_2").symlink_to(Path("elsewhere").resolve())
+    written("logs/A-v1/seed_3/stderr.txt", "Traceback")
+    runs = read(source)
+    assert runs["A-v1", 2] == [[1], [3]]
+    assert runs["A-v1", 3].startswith("logged nothing")
+
+
+def test_two_experiments_in_one_seeds_folder_are_not_merged():
+    for name in ("a2c", "ppo"):
+        written(f"tables/1/{name}/metrics.csv", f"step,{METRIC}\n1,2")
+        write_events(Path(f"events/1/{name}", EVENTS), [(1, 2)])
+    for kind in ("tables", "events"):
+        with pytest.raises(UserError, match="Pick one with a path pattern"):
+            read(kind + "/{seed}")
+    rows = [f"A,1,{step},5,{algo}" for algo in ("a2c", "ppo") for step in (1, 2)]
+    with pytest.raises(UserError, match="algo = a2c, ppo"):
+        read(written("side.csv", "\n".join(["env_id,seed,step,value,algo", *rows])))
 
 
 def test_patterns():
