@@ -12,7 +12,6 @@ import psutil
 import tyro
 
 from benchmark.scratch import launch_command, scratch_repository
-from harness.launch import is_done
 from harness.store import Store
 
 SEEDS = 30
@@ -32,7 +31,7 @@ def main(kills: int = 100, seed: int = 0) -> None:
                     except subprocess.TimeoutExpired:
                         launcher.kill()
                         landed += 1
-            finished = {run.seed for run in Store.here().all_runs() if is_done(run)}
+            finished = {run.seed for run in Store.here().all_runs() if run.succeeded}
             lost += SEEDS - len(finished)
             repeated += sum(n - 1 for n in Counter(ledger.read_text().splitlines()).values())
             folders = (p.info["cwd"] or "" for p in psutil.process_iter(["cwd"]))

@@ -9,12 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import machine
 from harness.checkout import Checkout, checked_out, file_hash
-from harness.comparison import remember_check
 from harness.errors import counted, listing
 from harness.git import Repository
-from harness.launch import Progress, Slot, Sweep, is_done, run_sweeps
+from harness.launch import Progress, local_workers, run_sweeps
 from harness.manifest import latest_attempts
 from harness.results import Comparison
 from harness.rounds import Round, SeedCounts, looks, play_rounds
@@ -23,6 +21,7 @@ from harness.sources.options import ReadOptions
 from harness.sources.stored import side_from_attempts
 from harness.store import Store
 from harness.suite import Suite
+from harness.sweep import Slot, Sweep
 from harness.tracking import Tracking
 
 DEPENDENCY_FILES = (
@@ -82,22 +81,20 @@ class Checker:
 
         notes = [_how_it_ended(round_, self.max_seeds), *_dependency_notes(base, head)]
         comparison = round_.comparison
-        remember_check(head.store, sides[0], sides[1], comparison.verdict)
+        head.store.record_check(sides[0].work, sides[1].work, comparison.verdict)
         return dataclasses.replace(comparison, notes=[*comparison.notes, *notes])
 
     def _has_time_for(self, sweeps: list[Sweep], slots: list[Slot]) -> bool:
         if self.deadline == math.inf:
             return True
         stored = [latest_attempts(sweep.attempts()) for sweep in sweeps]
-        new = sum(slot not in runs or not is_done(runs[slot]) for runs in stored for slot in slots)
+        new = sum(slot not in runs or not runs[slot].succeeded for runs in stored for slot in slots)
         if not new:
             return True
         seconds = [run.seconds for runs in stored for run in runs.values() if run.seconds] or [0]
         suite = sweeps[0].suite
         on_slurm = suite.executor == "slurm"
-        at_once = (
-            (suite.slurm.max_parallel or new) if on_slurm else suite.workers or machine.cores()
-        )
+        at_once = (suite.slurm.max_parallel or new) if on_slurm else local_workers(suite)
         return (
             time.monotonic() + statistics.fmean(seconds) * math.ceil(new / at_once) <= self.deadline
         )

@@ -39,15 +39,19 @@ class Checkout:
         names = [*LOG_FOLDERS, suite.log_dir] if suite.log_dir else LOG_FOLDERS
         self.log_folders = [self.directory / name for name in names]
         self.path = machine.search_path()
+        self._python: machine.Python | None = None
         self.outside_scripts = self._outside_scripts()
 
     @property
     def scripts(self) -> str:
         return digest(sorted(self.outside_scripts.values())) if self.outside_scripts else ""
 
-    @functools.cached_property
-    def python(self) -> machine.Python:
-        """The command's Python, after the suite's set-up. Asking for it prepares the checkout."""
+    def prepare(self) -> machine.Python:
+        """Run the suite's set-up, once, and ask the command's Python what it has."""
+        self._python = self._python or self._prepare()
+        return self._python
+
+    def _prepare(self) -> machine.Python:
         snapshot = self.snapshot
         links = {
             path: target
@@ -66,17 +70,17 @@ class Checkout:
     @property
     def packages(self) -> dict[str, str]:
         """Without the project itself, whose installed version says nothing about this code."""
-        own = {name for name, folder in self.python.editable.items() if self._inside(folder)}
-        return {name: v for name, v in sorted(self.python.packages.items()) if name not in own}
+        own = {name for name, folder in self.prepare().editable.items() if self._inside(folder)}
+        return {name: v for name, v in sorted(self.prepare().packages.items()) if name not in own}
 
     @functools.cached_property
     def import_roots(self) -> list[Path]:
         """Folders to put first on Python's path, ahead of any editable install of the original."""
         if not self.snapshot.code:
             return []
-        projects = [Path(), *filter(None, map(self._inside, self.python.editable.values()))]
+        projects = [Path(), *filter(None, map(self._inside, self.prepare().editable.values()))]
         roots = [folder for project in projects for folder in (project, project / "src")]
-        roots += filter(None, map(self._inside, self.python.path))
+        roots += filter(None, map(self._inside, self.prepare().path))
         return [root for root in dict.fromkeys(roots) if (self.snapshot.folder / root).is_dir()]
 
     @functools.cached_property

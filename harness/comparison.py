@@ -4,12 +4,10 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 
 from harness.differences import find_discrepancies, find_throughput
 from harness.errors import UserError, listing
 from harness.evidence import FULL_LENGTH, Examination, examine
-from harness.files import write_atomically
 from harness.results import Change, Comparison, EnvResult
 from harness.runs import DEFAULT_MARGIN, Run, Side
 from harness.sentences import env_sentence, overall_sentence
@@ -57,26 +55,13 @@ def compare_sources(
             )
         second = dataclasses.replace(second, score_ranges={**second.score_ranges, **score_ranges})
     comparison = compare_sides(first, second, rule_for(first, second, margin))
-    if first.work and second.work:
-        comparison.notes.extend(_disagreement_with_check(Store.here(), first, second, comparison))
+    comparison.notes.extend(_disagreement_with_check(first, second, comparison))
     return comparison
 
 
-def _check_record(store: Store, before: Side, after: Side) -> Path:
-    return store.root / "checks" / f"{before.work}-{after.work}"
-
-
-def remember_check(store: Store, before: Side, after: Side, verdict: str) -> None:
-    path = _check_record(store, before, after)
-    path.parent.mkdir(exist_ok=True)
-    write_atomically(path, verdict.encode())
-
-
-def _disagreement_with_check(
-    store: Store, before: Side, after: Side, ours: Comparison
-) -> list[str]:
-    path = _check_record(store, before, after)
-    if not path.exists() or (verdict := path.read_text()) == ours.verdict:
+def _disagreement_with_check(before: Side, after: Side, ours: Comparison) -> list[str]:
+    verdict = before.work and after.work and Store.here().check_verdict(before.work, after.work)
+    if not verdict or verdict == ours.verdict:
         return []
     return [
         f"`check` called this change {verdict!r}. It uses only the seeds that it needs, asks for "

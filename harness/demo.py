@@ -7,13 +7,14 @@ from pathlib import Path
 
 from harness.checkout import checked_out
 from harness.comparison import compare_sides
-from harness.launch import Progress, Sweep, launch
+from harness.launch import Progress, launch
 from harness.results import Comparison
 from harness.runs import DEFAULT_MARGIN
 from harness.sources.options import ReadOptions
 from harness.sources.stored import side_from_attempts
 from harness.store import Store
 from harness.suite import Suite
+from harness.sweep import Sweep
 from harness.verdict import Rule
 
 SIDES = {"gamma-0.99": "--gamma 0.99", "gamma-0.8": "--gamma 0.8"}

@@ -1,13 +1,8 @@
-"""A sweep: decide which runs are missing, have them run, and see each to its end."""
+"""Has a sweep's runs run, and sees each to its end."""
 
-import dataclasses
-import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Protocol
 
-from harness import machine, redaction
-from harness.checkout import Checkout
+from harness import machine
 from harness.errors import UserError, counted
 from harness.executors import Executor
 from harness.executors.job import Job
@@ -15,11 +10,9 @@ from harness.executors.local import LocalExecutor
 from harness.executors.process import kill_strays
 from harness.executors.slurm import SlurmExecutor, cancel_jobs
 from harness.manifest import ACTIVE, MACHINE_FAULTS, Manifest, latest_attempts
-from harness.sources.logs import logged_keys
-from harness.store import Store, check_tag
-from harness.tracking import Tracking
-
-Slot = tuple[str, int]  # an environment and a seed
+from harness.store import Store
+from harness.suite import Suite
+from harness.sweep import Slot, Sweep
 
 
 class Progress(Protocol):
@@ -27,194 +20,6 @@ class Progress(Protocol):
     def running(self, runs: list[Manifest]) -> None: ...
     def ended(self, run: Manifest, retried: bool) -> None: ...
     def say(self, message: str) -> None: ...
-
-
-@dataclass
-class Sweep:
-    """The runs of one suite on one checkout."""
-
-    checkout: Checkout
-    tags: list[str] = field(default_factory=list)  # the user's own
-    tracking: Tracking = field(default_factory=Tracking)
-    # `launch` fills in a tag, whatever has been installed since. `check` reuses any run of this
-    # code that was made under today's conditions, and shares the tag with other commands.
-    same_conditions: bool = False
-
-    def __post_init__(self) -> None:
-        self.suite, self.store = self.checkout.suite, self.checkout.store
-        describe = self.checkout.snapshot.describe
-        if not describe and not self.tags:
-            raise UserError(
-                "This folder is not in a git repository, so the runs have no name. "
-                "Give them one with --tag NAME."
-            )
-        for tag in self.tags:
-            check_tag(tag)
-        self.all_tags = list(dict.fromkeys(filter(None, [describe, *self.tags])))
-        self.label = self.tags[0] if self.tags else str(describe)
-        self.variables = machine.variables_hash()
-        self.commands = {
-            env_id: redaction.hide(self.suite.command_for(env_id)) for env_id in self.suite.env_ids
-        }
-        self.tracking.check(self.suite.words(self.suite.env_ids[0]), describe, self.tags)
-
-    def attempts(self) -> list[Manifest]:
-        """Every stored run that does this sweep's work."""
-        code = self.checkout.snapshot.code
-        found = self.store.tagged(self.tags[0]) if self.tags else self.store.of_code(str(code))
-        return [
-            run
-            for run in found
-            if self._is_our_work(run)
-            and set(self.tags) <= set(run.tags)
-            and (self.tags or run.variables in (None, self.variables))
-            and (not self.same_conditions or self._has_our_conditions(run))
-        ]
-
-    def plan(self, slots: list[Slot]) -> list[Manifest]:
-        """A run for each slot: the one that is done or under way, else a new one."""
-        if self.same_conditions or self._has_work(slots):
-            self.checkout.python  # noqa: B018 - a slow set-up must not hold the store's lock
-        with self.store.locked():
-            attempts = [self.settle(run) for run in self.attempts()]
-            latest = latest_attempts(attempts)
-            runs = []
-            for slot in slots:
-                run = latest.get(slot)
-                if not run or self._needs_rerun(run):
-                    run = self.queue(slot, run)
-                elif not set(self.all_tags) <= set(run.tags):
-                    tags = list(dict.fromkeys([*run.tags, *self.all_tags]))
-                    run = self.store.update(run.id, tags=tags)
-                runs.append(run)
-        return runs
-
-    def queue(self, slot: Slot, previous: Manifest | None) -> Manifest:
-        env_id, seed = slot
-        snapshot = self.checkout.snapshot
-        if previous and previous.status == "lost" and not previous.slurm_batch:
-            kill_strays(self.store.folder(previous.id))
-            self.store.update(previous.id, status="lost", reason=previous.reason)
-        return self.store.add(
-            command=self.commands[env_id],
-            env_id=env_id,
-            seed=seed,
-            tags=list(dict.fromkeys([*self.all_tags, *(previous.tags if previous else [])])),
-            attempt=previous.attempt + 1 if previous else 1,
-            describe=snapshot.describe,
-            commit=snapshot.commit,
-            code=snapshot.code,
-            diff=redaction.hide(snapshot.diff),
-            directory=str(self.checkout.directory),
-            scripts=self.checkout.scripts,
-            setup=self.suite.setup and redaction.hide(self.suite.setup),
-            variables=self.variables if self.tags else None,
-            packages=self.checkout.packages,
-            **self._scoring(env_id),
-        )
-
-    def retry(self, failed: Manifest) -> Manifest:
-        self.checkout.python  # noqa: B018 - as in `plan`
-        with self.store.locked():  # another launcher may have retried it already
-            latest = latest_attempts(self.attempts())[failed.env_id, failed.seed]
-            return (
-                self.queue((failed.env_id, failed.seed), failed)
-                if latest.id == failed.id
-                else latest
-            )
-
-    def settle(self, run: Manifest) -> Manifest:
-        """Note what a finished run logged, and how the suite now wants it scored."""
-        if run.status != "finished":
-            return run
-        changes = self._scoring(run.env_id)
-        if run.logged is None:
-            try:
-                changes["logged"] = logged_keys(self.store.folder(run.id))
-            except UserError as error:
-                changes |= {
-                    "status": "crashed",
-                    "reason": f"left logs that cannot be read: {error}",
-                }
-        unchanged = dataclasses.replace(run, **changes) == run
-        return run if unchanged else self.store.update(run.id, **changes)
-
-    def job(self, run: Manifest, threads: int) -> Job:
-        checkout, folder = self.checkout, self.store.folder(run.id)
-        work = folder / "work"
-        roots = [*(work / root for root in checkout.import_roots), checkout.absent_modules]
-        env = {
-            "CURVEDIFF_RUN_DIR": str(folder),
-            "PATH": checkout.path,
-            "PYTHONPATH": os.pathsep.join(
-                filter(None, [*map(str, roots), os.getenv("PYTHONPATH")])
-            ),
-            "PYTHONUNBUFFERED": "1",
-            **self.tracking.variables(run, self.tags, folder),
-        }
-        argv = self.suite.argv(run.env_id, run.seed, str(folder))
-        # An env id that happens to be a file's name is still an env id.
-        argv = [word if word == run.env_id else checkout.relocate(word, work) for word in argv]
-        return Job(
-            argv=[redaction.hide(word) for word in argv],
-            env={name: redaction.hide(value) for name, value in env.items()},
-            layout=str(checkout.home / "layout.json"),
-            outside_scripts=checkout.outside_scripts,
-            timeout=self.suite.timeout,
-            threads=threads,
-        )
-
-    def refuse_to_pool(self) -> None:
-        """Stop before any work if the sweep's name already stands for something else."""
-        for tag in self.tags or self.all_tags:
-            for run in self.store.tagged(tag):
-                counts = run.status == "running" or (run.status == "finished" and not run.failure)
-                # A git tag that was moved: git's names are looked up by their code, not by tag.
-                counts &= run.describe != tag or run.code == self.checkout.snapshot.code
-                if not counts or run.env_id not in self.commands or self._is_our_work(run):
-                    continue
-                if run.command != self.commands[run.env_id]:
-                    other = f"another command:\n  {run.command}\n"
-                else:
-                    other = f"other code ({run.describe or 'the script has been edited since'}). "
-                raise UserError(
-                    f"The tag {tag!r} already holds runs on {run.env_id} of {other}"
-                    "They would be pooled with these. Give this sweep a name of its own with "
-                    "--tag NAME; `curvediff tag` can move a name afterwards."
-                )
-
-    def _has_work(self, slots: list[Slot]) -> bool:
-        latest = latest_attempts(self.attempts())
-        return any(slot not in latest or not is_done(latest[slot]) for slot in slots)
-
-    def _needs_rerun(self, run: Manifest) -> bool:
-        return run.status not in ACTIVE and not is_done(run)
-
-    def _is_our_work(self, run: Manifest) -> bool:
-        checkout = self.checkout
-        ours = (checkout.snapshot.code, str(checkout.directory), checkout.scripts)
-        return run.work == (self.commands.get(run.env_id), *ours)
-
-    def _has_our_conditions(self, run: Manifest) -> bool:
-        if self.suite.executor == "slurm":  # the nodes' hardware cannot be seen from here
-            same_machine = bool(run.slurm_batch) or not run.hardware
-        else:
-            same_machine = not run.hardware or machine.same_kind(run.hardware, machine.hardware())
-        same_setup = run.setup == (self.suite.setup and redaction.hide(self.suite.setup))
-        return same_machine and same_setup and run.packages == self.checkout.packages
-
-    def _scoring(self, env_id: str) -> dict:
-        score_range = self.suite.score_ranges.get(env_id)
-        return {
-            "metric": self.suite.metric,
-            "step_key": self.suite.step_key,
-            "margin": self.suite.margin,
-            "score_range": list(score_range) if score_range else None,
-        }
-
-
-def is_done(run: Manifest) -> bool:
-    return run.status == "finished" and not run.failure
 
 
 def launch(sweep: Sweep, progress: Progress) -> list[Manifest]:
@@ -227,69 +32,29 @@ def launch(sweep: Sweep, progress: Progress) -> list[Manifest]:
 
 def run_sweeps(sweeps: list[Sweep], slots: list[Slot], progress: Progress) -> list[list[Manifest]]:
     """Fill the same slots in sweeps of one suite, on one set of workers."""
-    store, suite = sweeps[0].store, sweeps[0].suite
     plans = []
     for sweep in sweeps:
         plans.append(sweep.plan(slots))
-        reused = sum(map(is_done, plans[-1]))
+        reused = sum(run.succeeded for run in plans[-1])
         progress.planned(sweep.label, len(slots) - reused, reused)
-    for message in store.damaged.values():
+    for message in sweeps[0].store.damaged.values():
         progress.say(message)
 
-    owners = {run.id: sweep for sweep, plan in zip(sweeps, plans, strict=True) for run in plan}
-    pending = {run.id: run for runs in zip(*plans, strict=True) for run in runs if not is_done(run)}
-    executor: Executor
-    if suite.executor == "slurm":
-        threads = suite.slurm.cpus
-
-        def keep_code(run_ids: list[str]) -> None:
-            for sweep in sweeps:
-                sweep.checkout.keep_for(run_ids)
-
-        executor = SlurmExecutor(store, suite.slurm, keep_code)
-    else:
-        if any(run.slurm_batch for run in pending.values()):
-            raise UserError(
-                "Some of these runs are on Slurm. Re-attach with --executor slurm, "
-                f"or end them with: curvediff cancel {sweeps[0].label}"
-            )
-        gpu_places = len(suite.gpus) * suite.runs_per_gpu
-        workers = min(filter(None, [suite.workers, gpu_places]), default=machine.cores())
-        # Threads change the arithmetic, so their number does not follow what is left to run.
-        at_once = workers if sweeps[0].same_conditions else min(workers, len(slots))
-        threads = max(1, machine.cores() // at_once)
-        executor = LocalExecutor(store, workers, [str(gpu) for gpu in suite.gpus])
-
-    retries = dict.fromkeys(pending, suite.retries)
-
-    def on_end(run: Manifest) -> Manifest | None:
-        sweep = owners[run.id]
-        run = sweep.settle(run)
-        again = run.status in MACHINE_FAULTS and retries[run.id] > 0
-        progress.ended(run, again)
-        if not again:
-            if run.status == "lost":
-                kill_strays(store.folder(run.id))
-            sweep.tracking.upload(store, run, sweep.tags)
-            return None
-        successor = sweep.retry(run)
-        owners[successor.id], retries[successor.id] = sweep, retries[run.id] - 1
-        return successor
-
-    try:
-        for sweep, plan in zip(sweeps, plans, strict=True):
-            for run in filter(is_done, plan):
-                sweep.tracking.upload(store, run, sweep.tags)
-        _drive(
-            store,
-            executor,
-            pending.values(),
-            lambda run: owners[run.id].job(run, threads),
-            on_end,
-            progress,
+    if sweeps[0].suite.executor == "local" and any(
+        r.slurm_batch and r.status in ACTIVE for plan in plans for r in plan
+    ):
+        raise UserError(
+            "Some of these runs are on Slurm. Re-attach with --executor slurm, "
+            f"or end them with: curvediff cancel {sweeps[0].label}"
         )
+    driver = _Driver(sweeps, len(slots), progress)
+    for runs in zip(*plans, strict=True):  # the sides take turns
+        for sweep, run in zip(sweeps, runs, strict=True):
+            driver.add(run, sweep, sweep.suite.retries)
+    try:
+        driver.finish()
     except KeyboardInterrupt:  # on any other error the runs go on, and record themselves
-        executor.interrupt()
+        driver.executor.interrupt()
         raise
     for sweep in sweeps:
         for warning in sweep.tracking.finish():
@@ -298,32 +63,77 @@ def run_sweeps(sweeps: list[Sweep], slots: list[Slot], progress: Progress) -> li
     return [[runs[slot] for slot in slots] for runs in latest]
 
 
-def _drive(
-    store: Store,
-    executor: Executor,
-    runs: Iterable[Manifest],
-    job_for: Callable[[Manifest], Job],
-    on_end: Callable[[Manifest], Manifest | None],
-    progress: Progress,
-) -> None:
-    """Until every run is over. `on_end` may hand back another attempt."""
-    queued = {run.id: run for run in runs if run.status == "queued"}
-    watched = {run.id: run for run in runs if run.status == "running"}
-    while queued or watched:
-        for run_id in list(watched):
-            run = store.read(run_id)
+class _Driver:
+    def __init__(self, sweeps: list[Sweep], slots: int, progress: Progress) -> None:
+        self.store, self.progress = sweeps[0].store, progress
+        self.queued: dict[str, Manifest] = {}
+        self.watched: dict[str, Manifest] = {}  # handed to the executor, or found running
+        self.owners: dict[str, Sweep] = {}
+        self.retries_left: dict[str, int] = {}
+        self.executor: Executor
+        suite = sweeps[0].suite
+        if suite.executor == "slurm":
+            self.executor = SlurmExecutor(self.store, suite.slurm, [s.checkout for s in sweeps])
+            self.threads = suite.slurm.cpus
+        else:
+            self.executor = LocalExecutor(
+                self.store, local_workers(suite), list(map(str, suite.gpus))
+            )
+            # Threads change the arithmetic, so their number does not follow what is left to run.
+            at_once = (
+                local_workers(suite)
+                if sweeps[0].same_conditions
+                else min(local_workers(suite), slots)
+            )
+            self.threads = max(1, machine.cores() // at_once)
+
+    def add(self, run: Manifest, sweep: Sweep, retries: int) -> None:
+        self.owners[run.id], self.retries_left[run.id] = sweep, retries
+        if run.succeeded:
+            sweep.tracking.upload(self.store, run, sweep.tags)
+        else:
+            (self.queued if run.status == "queued" else self.watched)[run.id] = run
+
+    def finish(self) -> None:
+        while self.queued or self.watched:
+            self._look()
+            queued, watched = list(self.queued.values()), list(self.watched.values())
+            for run_id in self.executor.start(queued, watched, self._job):
+                self.watched[run_id] = self.queued.pop(run_id)
+            self.progress.running([run for run in watched if run.status == "running"])
+            if self.queued or self.watched:
+                self.executor.wait(list(self.watched.values()))
+
+    def _job(self, run: Manifest) -> Job:
+        return self.owners[run.id].job(run, self.threads)
+
+    def _look(self) -> None:
+        for run_id in list(self.watched):
+            run = self.store.read(run_id)
             if not run:
-                raise UserError(store.damaged[run_id])
-            watched[run_id] = run
-            if run.status not in ACTIVE:
-                del watched[run_id]
-                if successor := on_end(run):
-                    queued[successor.id] = successor
-        for run_id in executor.start(list(queued.values()), list(watched.values()), job_for):
-            watched[run_id] = queued.pop(run_id)
-        progress.running([run for run in watched.values() if run.status == "running"])
-        if queued or watched:
-            executor.wait(list(watched.values()))
+                raise UserError(self.store.damaged[run_id])
+            if run.status in ACTIVE:
+                self.watched[run_id] = run
+            else:
+                del self.watched[run_id]
+                self._end(run)
+
+    def _end(self, run: Manifest) -> None:
+        sweep, retries = self.owners[run.id], self.retries_left[run.id]
+        run = sweep.settle(run)
+        again = run.status in MACHINE_FAULTS and retries > 0
+        self.progress.ended(run, again)
+        if run.status == "lost":
+            kill_strays(self.store.folder(run.id))
+        if again:
+            self.add(sweep.retry(run), sweep, retries - 1)
+        else:
+            sweep.tracking.upload(self.store, run, sweep.tags)
+
+
+def local_workers(suite: Suite) -> int:
+    gpu_places = len(suite.gpus) * suite.runs_per_gpu
+    return min(filter(None, [suite.workers, gpu_places]), default=machine.cores())
 
 
 def cancel(store: Store, name: str | None) -> str:

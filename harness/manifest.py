@@ -81,6 +81,10 @@ class Manifest:
         ).total_seconds()
 
     @property
+    def succeeded(self) -> bool:
+        return self.status == "finished" and not self.failure
+
+    @property
     def failure(self) -> str | None:
         if self.status == "finished" and self.logged is not None and self.metric not in self.logged:
             return missing_metric(self.metric, self.logged)
@@ -121,8 +125,7 @@ def latest_attempts(runs: list[Manifest]) -> dict[tuple[str, int], Manifest]:
     """The run that counts for each environment and seed: a good one, without --tag, and new."""
 
     def rank(run: Manifest) -> tuple[bool, bool, str]:
-        good = run.status == "finished" and not run.failure
-        return good, good and not run.variables, run.created
+        return run.succeeded, run.succeeded and not run.variables, run.created
 
     order = sorted(runs, key=rank)
     return {(run.env_id, run.seed): run for run in order}

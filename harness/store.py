@@ -68,6 +68,11 @@ class Store:
             raise UserError(self._nothing_named(name, is_ref=bool(tree)))
         return runs
 
+    def check_verdict(self, before: str, after: str) -> str | None:
+        """What `check` last said of this work against that."""
+        path = self.root / "checks" / f"{before}-{after}"
+        return path.read_text() if path.exists() else None
+
     def _nothing_named(self, name: str, is_ref: bool) -> str:
         tags = [tag for run in self.all_runs() for tag in run.tags]
         cause = f"The git ref {name!r} has no runs." if is_ref else f"No runs are tagged {name!r}."
@@ -145,6 +150,10 @@ class Store:
                 self._index(run)
             write_atomically(self.folder(run_id) / "manifest.json", run.encode())
         return run
+
+    def record_check(self, before: str | None, after: str | None, verdict: str) -> None:
+        (self.root / "checks").mkdir(exist_ok=True)
+        write_atomically(self.root / "checks" / f"{before}-{after}", verdict.encode())
 
     def _index(self, run: Manifest) -> None:
         keys = [f"code-{run.code}", *(f"tag-{tag}" for tag in run.tags)]

@@ -38,8 +38,8 @@ def tracking_from(args: Namespace) -> "Tracking":
 
 def launch(args: Namespace) -> int:
     from harness.checkout import checked_out
-    from harness.launch import Sweep, is_done
     from harness.launch import launch as run_sweep
+    from harness.sweep import Sweep
 
     suite = suite_from(args)
     if suite.workers == 0:
@@ -53,7 +53,7 @@ def launch(args: Namespace) -> int:
         nameless = args.no_auto_tag and not args.tag and not checkout.snapshot.describe
         sweep = Sweep(checkout, ["untagged"] if nameless else args.tag, tracking_from(args))
         runs = run_sweep(sweep, progress)
-    failed = sum(not is_done(run) for run in runs)
+    failed = sum(not run.succeeded for run in runs)
     print(
         f"{len(runs) - failed:,} of {counted(len(runs), 'run')} finished, tagged "
         f"{listing(sweep.all_tags)}."

@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from harness.checkout import Checkout
 from harness.errors import UserError
 from harness.executors.job import Job, slurm_outcome
 from harness.manifest import ACTIVE, Manifest, now
@@ -66,10 +67,8 @@ def cancel_jobs(store: Store, runs: list[Manifest]) -> None:
 
 
 class SlurmExecutor:
-    def __init__(
-        self, store: Store, options: SlurmOptions, keep_code: Callable[[list[str]], None]
-    ) -> None:
-        self.store, self.options, self.keep_code = store, options, keep_code
+    def __init__(self, store: Store, options: SlurmOptions, checkouts: list[Checkout]) -> None:
+        self.store, self.options, self.checkouts = store, options, checkouts
         self.poll_seconds, self.next_poll = 1.0, 0.0
         self.last_job: str | None = None
 
@@ -89,7 +88,8 @@ class SlurmExecutor:
 
     def _submit(self, runs: list[Manifest], job_for: Callable[[Manifest], Job]) -> None:
         batch = f"curvediff-{uuid.uuid4().hex[:10]}"
-        self.keep_code([run.id for run in runs])
+        for checkout in self.checkouts:
+            checkout.keep_for([run.id for run in runs])
         for task, run in enumerate(runs):
             job = json.dumps(dataclasses.asdict(job_for(run)))
             (self.store.folder(run.id) / "job.json").write_text(job)

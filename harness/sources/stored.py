@@ -61,7 +61,7 @@ def side_from_attempts(
     if failed := [run for run in earlier if run.failure]:
         examples = listing((f"{run.env_id} seed {run.seed} {run.failure}" for run in failed), 3)
         notes.append(f"{label}: {counted(len(failed), 'other attempt')} failed ({examples}).")
-    if repeats := sum(run.status == "finished" and not run.failure for run in earlier):
+    if repeats := sum(run.succeeded for run in earlier):
         notes.append(
             f"{label}: {counted(repeats, 'seed')} ran twice; only one run of each is used."
         )
@@ -107,9 +107,7 @@ def _one_kind_of_work(attempts: list[Manifest], name: str) -> tuple[list[Manifes
     kept, false_starts = [], []
     for env_id, kinds in by_env.items():
         *older, newest = sorted(kinds.values(), key=lambda runs: runs[-1].created)
-        if rivals := [
-            runs for runs in older if any(r.status == "finished" and not r.failure for r in runs)
-        ]:
+        if rivals := [runs for runs in older if any(r.succeeded for r in runs)]:
             lines = [
                 f"  {runs[0].command}  ({counted(len(runs), 'run')}, tagged "
                 f"{listing(runs[0].tags)})"
