@@ -18,6 +18,7 @@ import tyro
 from single_file_algos.support.demos import load_demos
 
 SHAPE, EPISODE = (64, 64, 3), 500
+SHARD = 34  # episodes in the 500 MB at which the `datasets` library starts a new file
 
 
 def peak_bytes() -> int:
@@ -47,11 +48,11 @@ def write(folder: Path, frames: int) -> None:
         )
     batch = pa.record_batch({"obs": nested, "acts": [[0] * EPISODE]})
     (folder / "dataset").mkdir()
-    with pa.ipc.new_stream(
-        str(folder / "dataset/data-00000-of-00001.arrow"), batch.schema
-    ) as stream:
-        for _ in range(frames // EPISODE):
-            stream.write_batch(batch)
+    episodes = pa.Table.from_batches([batch] * (frames // EPISODE))
+    for first in range(0, len(episodes), SHARD):
+        path = folder / "dataset" / f"data-{first:05}.arrow"
+        with pa.ipc.new_stream(str(path), batch.schema) as stream:
+            stream.write_table(episodes.slice(first, SHARD).combine_chunks())
 
 
 def main(frames: int = 100_000) -> None:

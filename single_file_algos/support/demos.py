@@ -169,8 +169,8 @@ def _episodes(folder: Path) -> Iterator[tuple[Any, Any]]:
     import pyarrow.parquet
 
     for path in sorted([*folder.rglob("data*.arrow"), *folder.rglob("*.parquet")]):
-        # Read, not mapped, and a batch at a time, so that the file is never in memory as well.
-        with pyarrow.OSFile(str(path)) as file:
+        # Mapped, since one batch may be a whole shard, and over half of it list offsets.
+        with pyarrow.memory_map(str(path)) as file:
             if path.suffix == ".arrow":
                 batches = pyarrow.ipc.open_stream(file)
             else:
