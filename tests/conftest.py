@@ -7,7 +7,8 @@ import pytest
 def isolated(tmp_path, monkeypatch):
     """Each test has a folder of its own, and none of the developer's accounts or settings."""
     for name in list(os.environ):
-        if name.startswith(("WANDB_", "CURVEDIFF_", "GITHUB_", "GH_", "GIT_", "SLURM_", "OMP_")):
+        ours = name.startswith(("WANDB_", "CURVEDIFF_", "GITHUB_", "GH_", "GIT_", "SLURM_"))
+        if ours or name.endswith("_NUM_THREADS"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))

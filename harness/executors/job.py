@@ -76,7 +76,9 @@ def supervise(store: Store, run_id: str, job: Job) -> None:
 
 
 def _run(job: Job, folder: Path, signals: list[int]) -> Outcome:
-    env = {name: str(job.threads) for name in THREAD_VARIABLES} | dict(os.environ)
+    # The user's OMP_NUM_THREADS speaks for all three, since torch lets MKL's overrule it.
+    threads = os.environ.get("OMP_NUM_THREADS") or str(job.threads)
+    env = dict.fromkeys(THREAD_VARIABLES, threads) | dict(os.environ)
     env |= {name: redaction.reveal(value) for name, value in job.env.items()}
     env = {name: value for name, value in env.items() if job.env.get(name) != ""}
     argv = [redaction.reveal(word) for word in job.argv]

@@ -206,6 +206,12 @@ def test_workers_share_the_cores_and_the_gpus(project):
     assert logs == [f"{max(1, machine.cores() // 4)} {gpu}\n" for gpu in (3, 3, 5, 5)]
 
 
+def test_the_users_thread_count_holds_for_every_library(project, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    project.hook("assert os.environ['MKL_NUM_THREADS'] == '7'")
+    assert "1 of 1 run finished" in project.launch(*ONE)
+
+
 def test_a_cleanrl_script_and_its_benchmark_line_work_unchanged(project):
     Path("ppo.py").write_text(CLEANRL)
     subprocess.run(["python", "ppo.py", "--env-id", "ALE/Pong-v5", "--seed", "77"], check=True)
