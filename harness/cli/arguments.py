@@ -19,63 +19,77 @@ SIDES = """a side is one of:
 """
 
 
-def _flag(parser: Any, name: str, help: str, **options: Any) -> None:
-    parser.add_argument(name, help=help, **options)
-
-
 def _add_scoring(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("scoring")
-    _flag(group, "--metric", "what to score (default: charts/episodic_return)", metavar="KEY")
-    _flag(group, "--step-key", "the key or column that holds the step", metavar="KEY")
-    _flag(group, "--margin", "the drop that matters (default: 0.1)", type=float, metavar="FRACTION")
+    group.add_argument(
+        "--metric", help="what to score (default: charts/episodic_return)", metavar="KEY"
+    )
+    group.add_argument("--step-key", help="the key or column that holds the step", metavar="KEY")
+    group.add_argument(
+        "--margin", help="the drop that matters (default: 0.1)", type=float, metavar="FRACTION"
+    )
 
 
 def _add_report(parser: argparse.ArgumentParser, has_verdict: bool = True) -> None:
-    _flag(parser, "--out", "the report's folder (default: in the store)", type=Path, metavar="DIR")
+    parser.add_argument(
+        "--out", help="the report's folder (default: in the store)", type=Path, metavar="DIR"
+    )
     if has_verdict:
-        _flag(parser, "--allow-inconclusive", "exit 0 rather than 3", action="store_true")
+        parser.add_argument(
+            "--allow-inconclusive", help="exit 0 rather than 3", action="store_true"
+        )
 
 
 def _add_running(parser: argparse.ArgumentParser) -> None:
     work = parser.add_argument_group("what to run (these override the suite)")
-    _flag(work, "--command", "gets --env-id ID --seed N, or has {env_id}, {seed} and {run_dir}")
-    _flag(work, "--env-ids", "the environments", nargs="+", action="extend", metavar="ID")
-    _flag(work, "--start-seed", "the first seed (default: 1)", type=int, metavar="N")
+    work.add_argument(
+        "--command", help="gets --env-id ID --seed N, or has {env_id}, {seed} and {run_dir}"
+    )
+    work.add_argument(
+        "--env-ids", help="the environments", nargs="+", action="extend", metavar="ID"
+    )
+    work.add_argument("--start-seed", help="the first seed (default: 1)", type=int, metavar="N")
     _add_scoring(parser)
 
     how = parser.add_argument_group("how to run it")
-    _flag(how, "--workers", "runs at once (default: one a core)", type=int, metavar="N")
-    _flag(how, "--gpus", "spread the runs over these GPUs", nargs="+", metavar="ID")
-    _flag(how, "--runs-per-gpu", "runs at once on each (default: 1)", type=int, metavar="N")
-    _flag(how, "--timeout", "stop a run after this long", type=float, metavar="SECONDS")
-    _flag(how, "--retries", "after a kill or a preemption (default: 1)", type=int, metavar="N")
-    _flag(how, "--executor", "where the runs go (default: local)", choices=["local", "slurm"])
+    how.add_argument("--workers", help="runs at once (default: one a core)", type=int, metavar="N")
+    how.add_argument("--gpus", help="spread the runs over these GPUs", nargs="+", metavar="ID")
+    how.add_argument(
+        "--runs-per-gpu", help="runs at once on each (default: 1)", type=int, metavar="N"
+    )
+    how.add_argument("--timeout", help="stop a run after this long", type=float, metavar="SECONDS")
+    how.add_argument(
+        "--retries", help="after a kill or a preemption (default: 1)", type=int, metavar="N"
+    )
+    how.add_argument(
+        "--executor", help="where the runs go (default: local)", choices=["local", "slurm"]
+    )
 
     slurm = parser.add_argument_group("with --executor slurm, for each run")
-    _flag(slurm, "--slurm-partition", "the partition", metavar="NAME")
-    _flag(slurm, "--slurm-time", "the time limit, as sbatch takes it", metavar="TIME")
-    _flag(slurm, "--slurm-cpus", "CPUs (default: 1)", type=int, metavar="N")
-    _flag(slurm, "--slurm-gpus", "GPUs (default: 0)", type=int, metavar="N")
-    _flag(slurm, "--slurm-memory", "memory, such as 8G", metavar="SIZE")
-    _flag(slurm, "--slurm-max-parallel", "jobs at once", type=int, metavar="N")
-    _flag(
-        slurm,
+    slurm.add_argument("--slurm-partition", help="the partition", metavar="NAME")
+    slurm.add_argument("--slurm-time", help="the time limit, as sbatch takes it", metavar="TIME")
+    slurm.add_argument("--slurm-cpus", help="CPUs (default: 1)", type=int, metavar="N")
+    slurm.add_argument("--slurm-gpus", help="GPUs (default: 0)", type=int, metavar="N")
+    slurm.add_argument("--slurm-memory", help="memory, such as 8G", metavar="SIZE")
+    slurm.add_argument("--slurm-max-parallel", help="jobs at once", type=int, metavar="N")
+    slurm.add_argument(
         "--slurm-options",
-        "more for sbatch: --slurm-options=--qos=low",
+        help="more for sbatch: --slurm-options=--qos=low",
         action="append",
         metavar="TEXT",
     )
 
     wandb = parser.add_argument_group("Weights & Biases")
-    _flag(wandb, "--track", "log every run there too", action="store_true")
-    _flag(wandb, "--wandb-project-name", "the project (default: curvediff)", metavar="NAME")
-    _flag(wandb, "--wandb-entity", "the team or user", metavar="NAME")
-    _flag(wandb, "--pr", "add the tag pr-N (default: from CI)", type=int, metavar="N")
-    _flag(wandb, "--no-auto-tag", "send neither git's tag nor pr-N", action="store_true")
-    _flag(
-        wandb,
+    wandb.add_argument("--track", help="log every run there too", action="store_true")
+    wandb.add_argument(
+        "--wandb-project-name", help="the project (default: curvediff)", metavar="NAME"
+    )
+    wandb.add_argument("--wandb-entity", help="the team or user", metavar="NAME")
+    wandb.add_argument("--pr", help="add the tag pr-N (default: from CI)", type=int, metavar="N")
+    wandb.add_argument("--no-auto-tag", help="send neither git's tag nor pr-N", action="store_true")
+    wandb.add_argument(
         "--auto-tag",
-        argparse.SUPPRESS,
+        help=argparse.SUPPRESS,
         action="store_false",
         dest="no_auto_tag",
         default=False,
@@ -86,11 +100,12 @@ def _add_running(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_rounds(parser: argparse.ArgumentParser) -> None:
-    _flag(parser, "--max-seeds", "for each side (default: 20)", type=int, default=20, metavar="N")
-    _flag(
-        parser,
+    parser.add_argument(
+        "--max-seeds", help="for each side (default: 20)", type=int, default=20, metavar="N"
+    )
+    parser.add_argument(
         "--time-budget",
-        "start no round that would overrun it",
+        help="start no round that would overrun it",
         type=float,
         metavar="MINUTES",
     )
@@ -129,12 +144,13 @@ def _build_parser() -> argparse.ArgumentParser:
         EXIT_CODES,
     )
     check.add_argument("suite", type=Path, metavar="SUITE.toml")
-    _flag(check, "--base", "the version before the change", required=True, metavar="REF")
-    _flag(check, "--head", "the version after it (default: the working tree)", metavar="REF")
-    _flag(
-        check,
+    check.add_argument("--base", help="the version before the change", required=True, metavar="REF")
+    check.add_argument(
+        "--head", help="the version after it (default: the working tree)", metavar="REF"
+    )
+    check.add_argument(
         "--summary",
-        "append the report to this file, as for a CI job",
+        help="append the report to this file, as for a CI job",
         type=Path,
         metavar="FILE",
     )
@@ -144,11 +160,10 @@ def _build_parser() -> argparse.ArgumentParser:
 
     launch = command("launch", "sweeps:launch", "run a command across seeds and environments")
     launch.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
-    _flag(launch, "--num-seeds", "how many seeds (default: 3)", type=int, metavar="N")
-    _flag(
-        launch,
+    launch.add_argument("--num-seeds", help="how many seeds (default: 3)", type=int, metavar="N")
+    launch.add_argument(
         "--tag",
-        "a name besides git's; may be repeated",
+        help="a name besides git's; may be repeated",
         action="append",
         default=[],
         metavar="NAME",
@@ -160,7 +175,9 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("before", metavar="BEFORE")
     compare.add_argument("after", metavar="AFTER")
-    _flag(compare, "--command", "only the stored runs whose command contains this", metavar="TEXT")
+    compare.add_argument(
+        "--command", help="only the stored runs whose command contains this", metavar="TEXT"
+    )
     _add_report(compare)
     _add_scoring(compare)
 
@@ -176,10 +193,9 @@ def _build_parser() -> argparse.ArgumentParser:
         "history", "verdicts:history", "draw the scores over the commits that have runs"
     )
     history.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
-    _flag(
-        history,
+    history.add_argument(
         "--baseline",
-        "judge the newest against this (default: the tag `baseline`, else the oldest)",
+        help="judge the newest against this (default: the tag `baseline`, else the oldest)",
         metavar="NAME",
     )
     _add_report(history)
@@ -199,8 +215,12 @@ def _build_parser() -> argparse.ArgumentParser:
         "comment", "comment:comment", "keep one pull request comment up to date, through gh"
     )
     comment.add_argument("report", type=Path, metavar="DIR", help="a report's folder")
-    _flag(comment, "--repo", "the repository", required=True, metavar="OWNER/NAME")
-    _flag(comment, "--sha", "the commit checked, which finds the pull request", required=True)
-    _flag(comment, "--run-url", "where the whole report can be had", required=True, metavar="URL")
-    _flag(comment, "--image-branch", "host the picture on this branch", metavar="NAME")
+    comment.add_argument("--repo", help="the repository", required=True, metavar="OWNER/NAME")
+    comment.add_argument(
+        "--sha", help="the commit checked, which finds the pull request", required=True
+    )
+    comment.add_argument(
+        "--run-url", help="where the whole report can be had", required=True, metavar="URL"
+    )
+    comment.add_argument("--image-branch", help="host the picture on this branch", metavar="NAME")
     return parser

@@ -72,7 +72,9 @@ def logged_keys(folder: Path) -> list[str]:
     return sorted(read_logs(log_files(folder), None))
 
 
-def read_run(env_id: str, seed: int, files: list[Path], options: ReadOptions, **about: Any) -> Run:
+def read_run(
+    env_id: str, seed: int, files: list[Path], options: ReadOptions, facts: dict[str, Any]
+) -> Run:
     metric = options.metric or DEFAULT_METRIC
     keys = (metric, *SPEED_KEYS)
     stats = [file.stat() for file in files]
@@ -86,12 +88,19 @@ def read_run(env_id: str, seed: int, files: list[Path], options: ReadOptions, **
     )
     if metric not in curves:
         logged = sorted(read_logs(files, None))
-        return Run(env_id, seed, failure=missing_metric(metric, logged), **about)
+        return Run(env_id, seed, failure=missing_metric(metric, logged), facts=facts)
     speeds = [
         curves[key].values[-1] for key in SPEED_KEYS if key in curves and len(curves[key].values)
     ]
-    about.setdefault("steps_per_second", float(speeds[0]) if speeds else None)
-    return Run(env_id, seed, curves[metric], other_curves=lambda: read_logs(files, None), **about)
+    speed = float(speeds[0]) if speeds else None
+    return Run(
+        env_id,
+        seed,
+        curves[metric],
+        steps_per_second=speed,
+        other_curves=lambda: read_logs(files, None),
+        facts=facts,
+    )
 
 
 def read_config(folder: Path) -> dict[str, Any]:
