@@ -1,79 +1,84 @@
-"""TensorBoard event files, read frame by frame: the stock readers sample, and hide damage."""
+"""The scalars in TensorBoard event files, every one: the stock readers sample."""
 
-import mmap
-import struct
-from array import array
-from collections.abc import Collection, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from google_crc32c import value as crc32c
 from tensorboard.compat.proto import types_pb2
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.util.tensor_util import make_ndarray
 
 from harness.errors import UserError
 from harness.runs import Curve
+from harness.sources.records import read_records
 
-HEADER = struct.Struct("<QI")  # the payload's length, and a checksum of that length
-FOOTER = struct.Struct("<I")  # the payload's checksum
-
-
-class Series(NamedTuple):
-    steps: array
-    values: array
-    times: array
+STEP, VALUE, TIME = range(3)  # the rows of a series, which is [3, points]
+STEP_BYTES = 7  # of a varint: 49 bits
 
 
-def _masked(checksum: int) -> int:
-    return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
+def read_events(paths: list[Path], tags: Collection[str] | None) -> dict[str, Curve]:
+    """These scalars, or all, of one run, which may have been resumed or have several writers."""
+    parts: dict[str, list[np.ndarray]] = defaultdict(list)
+    starts: dict[tuple[str, float], Path] = {}
+    for path in paths:
+        for tag, series in _read_file(path, tags).items():
+            other = starts.setdefault((tag, series[STEP, 0]), path.parent)
+            if tags and other != path.parent:
+                raise UserError(
+                    f"{other} and {path.parent} each log {tag!r} from the same step, so they are "
+                    "not one run. Pick one with a path pattern."
+                )
+            parts[tag].append(series)
+    return {tag: _join(series) for tag, series in parts.items()}
 
 
-def _payloads(path: Path) -> Iterator[bytes]:
-    if not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        size, offset = len(data), 0
-        headers: dict[bytes, int] = {}  # most frames share a few lengths, which are checked once
-        while offset + 12 <= size:
-            header = data[offset : offset + 12]
-            length = headers.get(header)
-            if length is None:
-                length, checksum = HEADER.unpack(header)
-                if _masked(crc32c(header[:8])) != checksum:
-                    break
-                headers[header] = length
-            end = offset + 12 + length
-            if end + 4 > size:
-                return  # a cut-off tail is what a kill leaves
-            payload = data[offset + 12 : end]
-            if _masked(crc32c(payload)) != FOOTER.unpack_from(data, end)[0]:
-                break
-            yield payload
-            offset = end + 4
-        if offset + 12 <= size and data[offset + 12 :].strip(b"\0"):  # a power cut leaves zeros
-            raise UserError(
-                f"{path} is damaged at byte {offset:,} of {size:,}. "
-                "Copy it again from its source, or rerun that seed."
-            )
+def _read_file(path: Path, tags: Collection[str] | None) -> dict[str, np.ndarray]:
+    batches: dict[str, list[np.ndarray]] = defaultdict(list)
+    for events in read_records(path):
+        for tag, series in (_pick(events, tags) if tags else _parse(events)).items():
+            batches[tag].append(series)
+    return {tag: np.hstack(series) for tag, series in batches.items()}
 
 
-def read_event_file(path: Path, tags: Collection[str] | None) -> dict[str, Series]:
-    """Every point of these scalar tags, or of all if None."""
-    found: dict[str, Series] = {}
-    needles = [tag.encode() for tag in tags or ("",)]
+def _pick(events: list[bytes], tags: Collection[str]) -> dict[str, np.ndarray]:
+    """Searching the bytes for a tag is far cheaper than parsing them."""
+    found, joined = {}, b"".join(events)
+    for tag in tags:
+        needle = Summary.Value(tag=tag).SerializeToString()
+        if needle in joined:
+            mentions = [event for event in events if needle in event]
+            found |= _unpack_lone_scalars(mentions, tag) or _parse(mentions, tag)
+    return found
+
+
+def _unpack_lone_scalars(events: list[bytes], tag: str) -> dict[str, np.ndarray]:
+    """What `add_scalar` writes, unpacked all at once. Empty if any event is of another form."""
+    summary = Summary(value=[Summary.Value(tag=tag, simple_value=0)])
+    before_value = re.escape(Event(summary=summary).SerializeToString()[:-4])
+    # Protobuf's wire format: a double, a varint that is left out when 0, and last a float.
+    form = rb"\x09(.{8})(?:\x10([\x80-\xff]{0,%d}[\x00-\x7f]))?%b(.{4})"
+    matches = map(re.compile(form % (STEP_BYTES - 1, before_value), re.DOTALL).fullmatch, events)
+    fields = [match.groups(b"") for match in matches if match]
+    if not fields or len(fields) < len(events):
+        return {}
+    times, varints, values = zip(*fields, strict=True)
+    digits = np.array(varints, f"S{STEP_BYTES}").view(np.uint8).reshape(-1, STEP_BYTES) & 0x7F
+    steps = digits @ 128 ** np.arange(STEP_BYTES)
+    columns = steps, np.frombuffer(b"".join(values), "<f4"), np.frombuffer(b"".join(times), "<f8")
+    return {tag: np.array(columns, float)}
+
+
+def _parse(events: list[bytes], only: str | None = None) -> dict[str, np.ndarray]:
+    points: dict[str, list[float]] = defaultdict(list)
     event = Event()
-    for payload in _payloads(path):
-        for needle in needles:
-            if needle in payload:  # far cheaper than parsing
-                break
-        else:
-            continue
+    for payload in events:
         event.ParseFromString(payload)
         for item in event.summary.value:
             tag = item.tag
-            if tags and tag not in tags:
+            if only and tag != only:
                 continue
             value = item.simple_value
             if not value and (kind := item.WhichOneof("value")) != "simple_value":
@@ -81,40 +86,16 @@ def read_event_file(path: Path, tags: Collection[str] | None) -> dict[str, Serie
                 if not is_number or any(dim.size != 1 for dim in item.tensor.tensor_shape.dim):
                     continue
                 value = make_ndarray(item.tensor).item()  # as TensorFlow 2 writes scalars
-            series = found.get(tag)
-            if series is None:
-                series = found[tag] = Series(array("d"), array("d"), array("d"))
-            series.steps.append(event.step)
-            series.values.append(value)
-            series.times.append(event.wall_time)
-    return found
+            points[tag] += event.step, value, event.wall_time
+    return {tag: np.array(flat, float).reshape(-1, 3).T for tag, flat in points.items()}
 
 
-def read_events(paths: list[Path], tags: Collection[str] | None) -> dict[str, Curve]:
-    """The scalars of one run, which may have been resumed or have several writers."""
-    parts: dict[str, list[Series]] = {}
-    starts: dict[tuple[str, float], Path] = {}
-    for path in paths:
-        for tag, series in read_event_file(path, tags).items():
-            other = starts.setdefault((tag, series.steps[0]), path.parent)
-            if tags and other != path.parent:
-                raise UserError(
-                    f"{other} and {path.parent} each log {tag!r} from the same step, so they are "
-                    "not one run. Pick one with a path pattern."
-                )
-            parts.setdefault(tag, []).append(series)
-    return {tag: _join(series) for tag, series in parts.items()}
-
-
-def _join(parts: list[Series]) -> Curve:
-    steps = values = times = np.empty(0)
-    for part in sorted(parts, key=lambda part: part.times[0]):
+def _join(parts: list[np.ndarray]) -> Curve:
+    whole = np.empty((3, 0))
+    for part in sorted(parts, key=lambda part: part[TIME, 0]):
         # A resumed run repeats the steps since its checkpoint, and the repeat is what happened.
-        is_resumption = len(times) and part.times[0] >= times.max()
-        keep = steps < part.steps[0] if is_resumption else slice(None)
-        steps, values, times = (
-            np.concatenate([old[keep], new])
-            for old, new in zip((steps, values, times), part, strict=True)
-        )
-    order = np.argsort(steps, kind="stable")
-    return Curve(steps[order], values[order])
+        if whole.size and part[TIME, 0] >= whole[TIME].max():
+            whole = whole[:, whole[STEP] < part[STEP, 0]]
+        whole = np.hstack([whole, part])
+    order = np.argsort(whole[STEP], kind="stable")
+    return Curve(whole[STEP, order], whole[VALUE, order])

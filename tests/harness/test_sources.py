@@ -9,7 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from harness import UserError
-from harness.sources import logs
+from harness.sources import logs, records
 from harness.sources.events import read_events
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
@@ -83,13 +83,35 @@ def test_events_keep_every_point_and_only_numbers():
     assert np.array(curves["tf2"]).tolist() == [[7], [2.5]]
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_events_in_any_mixture_of_forms_read_as_they_were_written(seed, monkeypatch):
+    monkeypatch.setattr(records, "BATCH_BYTES", 300)
+    rng = np.random.default_rng(seed)
+    tag = rng.choice([METRIC, "r", "(é$)\n" * 40])
+    steps = np.sort([0, -1, *(2 ** rng.uniform(0, 53, 200)).astype(int)])
+    values = rng.choice([0, np.nan, -np.inf, *rng.normal(size=20)], len(steps)).astype("f4")
+    events = []
+    for step, value in zip(steps.tolist(), values, strict=True):
+        event = Event(step=step, wall_time=rng.uniform(0, 2e9) * (rng.random() > 0.02))
+        form = rng.choice(["lone", "shared", "tensor"], p=[0.9, 0.05, 0.05])
+        content = {"tensor": make_tensor_proto(value)} if form == "tensor" else {}
+        event.summary.value.add(tag=tag, **content or {"simple_value": value})
+        other = event if form == "shared" else Event(step=step, wall_time=1)
+        other.summary.value.add(tag=f"{tag}_mean", simple_value=7)
+        events += [event] if form == "shared" else [event, other]
+    path = write_events(Path(EVENTS), [], extra=events)
+    for wanted in ([tag, tag], None):
+        np.testing.assert_array_equal(read_events([path], wanted)[tag], [steps, values])
+
+
 def test_a_cut_off_event_file_gives_what_it_has_and_damage_is_named():
     path = write_events(Path(EVENTS), [(step, 1) for step in range(1, 11)])
     data = path.read_bytes()
     frame = len(data) // 10
     for cut in range(1, frame + 1):
         assert len(read_events([written(path, data[:-cut])], None)[METRIC].steps) == 9
-    for position in range(4 * frame, 5 * frame):
+    assert len(read_events([written(path, data + bytes(99))], None)[METRIC].steps) == 10
+    for position in (*range(frame), *range(4 * frame, 5 * frame)):
         damaged = data[:position] + bytes([data[position] ^ 0x40]) + data[position + 1 :]
         with pytest.raises(UserError, match=rf"{EVENTS} is damaged at byte"):
             read_events([written(path, damaged)], None)
