@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import logging
+import re
 import textwrap
 import warnings
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from harness.report.tables import COLOURS
@@ -25,6 +28,8 @@ DASHES = (0, (3.2, 1.6))
 BEFORE_MEAN: dict[str, Any] = dict(color="#424a53", linestyle=DASHES, linewidth=1.7, zorder=4)
 AFTER_MEAN: dict[str, Any] = dict(linewidth=2.3, zorder=3)
 SMOOTHING_BINS = 5
+# matplotlib's own font lacks Chinese, Japanese and Korean, and borrows only from fonts it is given.
+CJK_FONTS = re.compile(r"Noto Sans CJK|Source Han Sans|WenQuanYi|Droid Sans Fallback")
 STYLE = {
     "text.parse_math": False,  # a $ in a tag is a dollar sign
     "font.size": 9.5,
@@ -44,7 +49,10 @@ STYLE = {
 
 @contextlib.contextmanager
 def house_style() -> Iterator[None]:
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)  # some have no bold
+    installed = fontManager.get_font_names()
+    fonts = {"font.family": ["DejaVu Sans", *sorted(filter(CJK_FONTS.match, installed))]}
+    with matplotlib.style.context(["default", STYLE, fonts]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 

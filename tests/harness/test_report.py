@@ -12,6 +12,7 @@ from harness.report import markdown
 from harness.runs import Run
 from tests.harness.made_up import frame
 from tests.harness.project import curvediff, report
+from tests.needs import need
 
 STEADY = np.array([99, 100, 101])
 
@@ -86,6 +87,16 @@ def test_what_differs():
         ("torch", "2.1", "2.2"),
     ]
     assert find_throughput(*sides).change == pytest.approx(-0.2)
+
+
+def test_names_in_another_script_are_drawn_with_a_system_font(monkeypatch, tmp_path):
+    need(any(Path("/usr/share/fonts").rglob("wqy-microhei*")), "the font WenQuanYi Micro Hei")
+    monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path))  # its list of fonts may be out of date
+    pictures = set()
+    for name in ("迷路", "倒立"):  # as two empty boxes each, they would look alike
+        assert "font" not in compare({name: STEADY}, {name: STEADY}, expect=0).lower()
+        pictures.add(Path("out/summary.png").read_bytes())
+    assert len(pictures) == 2
 
 
 def test_help_imports_nothing_heavy():
