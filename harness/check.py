@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.checkout import Checkout, checked_out, file_hash
+from harness.checkout import Checkout, checked_out
 from harness.errors import counted, listing
+from harness.files import file_hash
 from harness.git import Repository
 from harness.launch import Progress, local_workers, run_sweeps
 from harness.manifest import latest_attempts

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 
 from harness import machine, redaction
 from harness.errors import UserError
-from harness.files import digest, try_lock
+from harness.files import digest, file_hash, try_lock
 from harness.git import Repository
 from harness.manifest import ACTIVE
 from harness.snapshot import Snapshot, snapshot_outside_git, take_snapshot
@@ -25,10 +24,6 @@ LOG_FOLDERS = ("runs", "wandb", "videos")  # each run starts with its own, empty
 
 class SetupError(UserError):
     pass
-
-
-def file_hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else "missing"
 
 
 class Checkout:
@@ -67,7 +62,7 @@ class Checkout:
         here = snapshot.folder / self.directory if self.suite.setup else Path.cwd()
         return machine.probe_python(words, self.path, here)
 
-    @property
+    @functools.cached_property
     def packages(self) -> dict[str, str]:
         """Without the project itself, whose installed version says nothing about this code."""
         own = {name for name, folder in self.prepare().editable.items() if self._inside(folder)}

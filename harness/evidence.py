@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.errors import counted, listing
 from harness.runs import Curve, Run
+from harness.sameness import doubt_about_flat_curves, equal, is_copy
 from harness.stats.scores import BINS, FINAL, binned, final_score, reach, shared_steps
 from harness.verdict import Evidence
 
@@ -14,7 +15,6 @@ FULL_LENGTH = 0.9  # a run that got less far than this share of its fellows stop
 ENOUGH_OVERLAP = 0.8  # of the steps that typical runs of both sides cover
 ENOUGH_BUDGET = 0.25  # of the baseline's steps
 BUDGETS = re.compile(r"total|max_|budget|frames|iterations|episodes|^(n_|num_)?(time)?steps$", re.I)
-CLOCKS = re.compile(r"sps|fps|time|sec|elapsed|duration|memory|^_", re.I)
 
 
 @dataclass
@@ -61,7 +61,7 @@ def examine(
     broken = _failure(before, after, missing=not after_runs)
     identical, withheld = _same_curves(before, after), None
     if identical and all((curve.values == curves[0].values[0]).all() for curve in curves):
-        withheld = _doubt_about_flat_curves(before_runs, after_runs, strict)
+        withheld = doubt_about_flat_curves(before_runs, after_runs, strict)
         identical = not withheld
     if waiting := len(before.unfinished) + len(after.unfinished):
         withheld = f"{counted(waiting, 'run')} not finished: let the sweep end, or launch it again"
@@ -99,7 +99,7 @@ def sort_runs(runs: list[Run]) -> SideRuns:
             elif len(bad):
                 what = "NaN" if np.isnan(values[first + bad[0]]) else "infinity"
                 side.failed[run.seed] = f"diverged to {what} at step {steps[first + bad[0]]:,.0f}"
-            elif _repeats(Curve(steps[first:], values[first:]), side):
+            elif is_copy(Curve(steps[first:], values[first:]), side.good.values()):
                 side.copies.append(run.seed)
             else:
                 side.good[run.seed] = Curve(steps[first:], values[first:])
@@ -153,16 +153,6 @@ def _too_little_scored(before: SideRuns, after: SideRuns, start: float, end: flo
     )
 
 
-def _repeats(curve: Curve, side: SideRuns) -> bool:
-    """Two seeds never draw the same noise, so a script that does has ignored its seed."""
-    if not any(
-        _equal(curve, other) for other in side.good.values() if other.values[-1] == curve.values[-1]
-    ):
-        return False
-    turns = np.diff(np.sign(np.diff(curve.values))) != 0
-    return bool(len(turns) >= 20 and turns.mean() > 0.25)
-
-
 def _failure(before: SideRuns, after: SideRuns, missing: bool) -> str | None:
     if missing:
         return "This environment has no runs after the change"
@@ -179,54 +169,14 @@ def _failure(before: SideRuns, after: SideRuns, missing: bool) -> str | None:
     return text[:1].upper() + text[1:] or None
 
 
-def _equal(first: Curve, second: Curve) -> bool:
-    return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
-
-
 def _same_curves(before: SideRuns, after: SideRuns) -> bool:
     fewer, more = sorted((before.good, after.good), key=len)
-    if not fewer or not all(s in more and _equal(curve, more[s]) for s, curve in fewer.items()):
+    if not fewer or not all(s in more and equal(curve, more[s]) for s, curve in fewer.items()):
         return False
     if len(fewer) >= min(3, len(more)) or not len(before.scores):
         return True
     # One or two equal curves must not outvote a crowd of other seeds that scored differently.
     return bool(np.allclose(before.scores.mean(0), after.scores.mean(0), rtol=0.05, atol=0))
-
-
-def _doubt_about_flat_curves(before: list[Run], after: list[Run], strict: bool) -> str | None:
-    vouched = _other_metrics_agree(before, after)
-    if vouched or (vouched is None and not strict):
-        return None
-    others = "no other metric vouches for them" if vouched is None else "other metrics differ"
-    return (
-        f"The curves are equal only by being flat, and {others}; "
-        "train for longer, or score another --metric"
-    )
-
-
-def _other_metrics_agree(before: list[Run], after: list[Run]) -> bool | None:
-    """None if there is no metric that could tell: schedules and counters are equal in any case."""
-    vouched = None
-    later = {run.seed: run for run in after}
-    for run in before:
-        if run.seed in later:
-            first, second = run.other_curves(), later[run.seed].other_curves()
-            for key in first.keys() & second.keys():
-                if CLOCKS.search(key):
-                    continue
-                if not _equal(first[key], second[key]):
-                    return False
-                if np.ptp(first[key].values) > 0 and not _is_schedule(key):
-                    vouched = True
-    return vouched
-
-
-def _is_schedule(key: str) -> bool:
-    return bool(
-        re.search(
-            r"learning_?rate|(^|[/_])lr$|epsilon|step|iter|update|epoch|clip_range", key, re.I
-        )
-    )
 
 
 def _is_near_zero(before: SideRuns) -> bool:

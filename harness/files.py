@@ -47,6 +47,10 @@ def digest(*parts: object, length: int = 12) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:length]
 
 
+def file_hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else "missing"
+
+
 def safe_name(text: str) -> str:
     """A file name for any text. Where characters had to go, a hash keeps it unique."""
     name = re.sub(r"[^A-Za-z0-9._-]+", "_", text).lstrip(".-")[:60]

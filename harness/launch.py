@@ -3,14 +3,12 @@
 from typing import Protocol
 
 from harness import machine
-from harness.errors import UserError, counted
+from harness.errors import UserError
 from harness.executors import Executor
 from harness.executors.job import Job
 from harness.executors.local import LocalExecutor
-from harness.executors.process import kill_strays
-from harness.executors.slurm import SlurmExecutor, cancel_jobs
+from harness.executors.slurm import SlurmExecutor
 from harness.manifest import ACTIVE, MACHINE_FAULTS, Manifest, latest_attempts
-from harness.store import Store
 from harness.suite import Suite
 from harness.sweep import Slot, Sweep
 
@@ -96,10 +94,12 @@ class _Driver:
 
     def finish(self) -> None:
         while self.queued or self.watched:
-            self._look()
-            queued, watched = list(self.queued.values()), list(self.watched.values())
-            for run_id in self.executor.start(queued, watched, self._job):
+            ended = self._look()
+            watched = list(self.watched.values())
+            for run_id in self.executor.start(self.queued.values(), watched, self._job):
                 self.watched[run_id] = self.queued.pop(run_id)
+            for run in ended:  # only now, so that no worker waits while logs are read
+                self._end(run)
             self.progress.running([run for run in watched if run.status == "running"])
             if self.queued or self.watched:
                 self.executor.wait(list(self.watched.values()))
@@ -107,7 +107,9 @@ class _Driver:
     def _job(self, run: Manifest) -> Job:
         return self.owners[run.id].job(run, self.threads)
 
-    def _look(self) -> None:
+    def _look(self) -> list[Manifest]:
+        """Refresh the watched runs, and hand over those that have ended."""
+        ended = []
         for run_id in list(self.watched):
             run = self.store.read(run_id)
             if not run:
@@ -116,15 +118,14 @@ class _Driver:
                 self.watched[run_id] = run
             else:
                 del self.watched[run_id]
-                self._end(run)
+                ended.append(run)
+        return ended
 
     def _end(self, run: Manifest) -> None:
         sweep, retries = self.owners[run.id], self.retries_left[run.id]
-        run = sweep.settle(run)
+        run = sweep.settle(sweep.write_off(run))
         again = run.status in MACHINE_FAULTS and retries > 0
         self.progress.ended(run, again)
-        if run.status == "lost":
-            kill_strays(self.store.folder(run.id))
         if again:
             self.add(sweep.retry(run), sweep, retries - 1)
         else:
@@ -134,19 +135,3 @@ class _Driver:
 def local_workers(suite: Suite) -> int:
     gpu_places = len(suite.gpus) * suite.runs_per_gpu
     return min(filter(None, [suite.workers, gpu_places]), default=machine.cores())
-
-
-def cancel(store: Store, name: str | None) -> str:
-    """End the unfinished runs of a tag, or all of them, and say what was done."""
-    runs = [
-        run for run in (store.named(name) if name else store.all_runs()) if run.status in ACTIVE
-    ]
-    for run in runs:
-        (store.folder(run.id) / "cancel").touch()
-    if on_slurm := [run for run in runs if run.slurm_batch]:
-        cancel_jobs(store, on_slurm)
-    for run in runs:
-        with store.locked():
-            if (current := store.read(run.id)) and current.status == "queued":
-                store.update(run.id, status="cancelled", reason="was cancelled")
-    return f"Cancelled {counted(len(runs), 'run')}. Finished runs are kept."

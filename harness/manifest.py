@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, Literal
 
-from harness.errors import UserError, listing
-from harness.runs import DEFAULT_MARGIN, DEFAULT_METRIC
+from harness.errors import UserError
+from harness.runs import DEFAULT_MARGIN, DEFAULT_METRIC, missing_metric
 
 FORMAT_VERSION = 1
 
@@ -63,6 +63,7 @@ class Manifest:
     margin: float = DEFAULT_MARGIN
     score_range: list[float] | None = None
     logged: list[str] | None = None  # the metrics that a finished run has, once a launcher looked
+    gpu: str | None = None  # which of the suite's `gpus` it was given
     slurm_batch: str | None = None
     slurm_task: int | None = None
     uploaded: bool = False
@@ -113,12 +114,6 @@ class Manifest:
 
 _FIELDS = {entry.name for entry in dataclasses.fields(Manifest)}
 _ESSENTIALS = dict(id=str, command=str, env_id=str, seed=int, tags=list, created=str, status=str)
-
-
-def missing_metric(metric: str, logged: list[str]) -> str:
-    if not logged:
-        return f"logged nothing, so there is no {metric!r}"
-    return f"did not log {metric!r}; it logged {listing(sorted(logged), 40)}"
 
 
 def latest_attempts(runs: list[Manifest]) -> dict[tuple[str, int], Manifest]:

@@ -3,9 +3,7 @@
 import os
 import re
 
-SECRET_NAME = re.compile(
-    r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.I
-)
+SECRET_NAME = re.compile(r"(^KEY|_KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.I)
 SHORTEST_SECRET = 8  # shorter values, such as "1" or "true", would match innocent text
 
 

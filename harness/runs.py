@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from harness.errors import listing
 
 if TYPE_CHECKING:
     import numpy as np
 
 DEFAULT_METRIC = "charts/episodic_return"
 DEFAULT_MARGIN = 0.1
+
+Facts = Mapping[str, Mapping[str, Any]]  # what a run ran with: by kind, then by name
+
+
+def missing_metric(metric: str, logged: list[str]) -> str:
+    if not logged:
+        return f"logged nothing, so there is no {metric!r}"
+    return f"did not log {metric!r}; it logged {listing(sorted(logged), 40)}"
 
 
 class Curve(NamedTuple):
@@ -28,8 +38,16 @@ class Run:
     failure: str | None = None  # why it cannot be trusted, as in "crashed with exit status 1"
     unfinished: bool = False  # running or interrupted, so neither evidence nor a failure
     steps_per_second: float | None = None
-    facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by kind, then name
+    facts: Facts = field(default_factory=dict)
     other_curves: Callable[[], Mapping[str, Curve]] = dict  # read only if a flat curve needs them
+    logged_instead: Sequence[str] = ()  # its metrics, if the one asked for is not among them
+
+    @classmethod
+    def without_metric(
+        cls, env_id: str, seed: int, metric: str, logged: list[str], facts: Facts
+    ) -> Run:
+        failure = missing_metric(metric, logged)
+        return cls(env_id, seed, failure=failure, facts=facts, logged_instead=sorted(logged))
 
 
 @dataclass(frozen=True)

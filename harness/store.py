@@ -151,6 +151,16 @@ class Store:
             write_atomically(self.folder(run_id) / "manifest.json", run.encode())
         return run
 
+    def cancel_queued(self, runs: list[Manifest]) -> list[Manifest]:
+        """Cancel, and return, those that have still not started."""
+        with self.locked():
+            current = filter(None, (self.read(run.id) for run in runs))
+            return [
+                self.update(run.id, status="cancelled", reason="was cancelled", ended=now())
+                for run in current
+                if run.status == "queued"
+            ]
+
     def record_check(self, before: str | None, after: str | None, verdict: str) -> None:
         (self.root / "checks").mkdir(exist_ok=True)
         write_atomically(self.root / "checks" / f"{before}-{after}", verdict.encode())
@@ -164,7 +174,7 @@ class Store:
     def move_tag(self, existing: str, new: str) -> tuple[list[Manifest], list[Manifest]]:
         """Make `new` name exactly the runs of `existing`. Returns those, and the ones it left."""
         check_tag(new)
-        self.named(existing)
+        self.named(existing)  # a wrong name is explained even where there is no store to lock
         with self.locked():
             runs = self.named(existing)
             ids = {run.id for run in runs}

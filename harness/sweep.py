@@ -44,6 +44,8 @@ class Sweep:
         self.commands = {
             env_id: redaction.hide(self.suite.command_for(env_id)) for env_id in self.suite.env_ids
         }
+        self.setup = self.suite.setup and redaction.hide(self.suite.setup)
+        self.diff = redaction.hide(self.checkout.snapshot.diff)
         self.tracking.check(self.suite.words(self.suite.env_ids[0]), describe, self.tags)
 
     def attempts(self) -> list[Manifest]:
@@ -70,19 +72,16 @@ class Sweep:
             for slot in slots:
                 run = latest.get(slot)
                 if not run or self._needs_rerun(run):
-                    run = self.queue(slot, run)
+                    run = self._queue(slot, run and self.write_off(run))
                 elif not set(self.all_tags) <= set(run.tags):
                     tags = list(dict.fromkeys([*run.tags, *self.all_tags]))
                     run = self.store.update(run.id, tags=tags)
                 runs.append(run)
         return runs
 
-    def queue(self, slot: Slot, previous: Manifest | None) -> Manifest:
+    def _queue(self, slot: Slot, previous: Manifest | None) -> Manifest:
         env_id, seed = slot
         snapshot = self.checkout.snapshot
-        if previous and previous.status == "lost" and not previous.slurm_batch:
-            kill_strays(self.store.folder(previous.id))
-            self.store.update(previous.id, status="lost", reason=previous.reason)
         return self.store.add(
             command=self.commands[env_id],
             env_id=env_id,
@@ -92,24 +91,28 @@ class Sweep:
             describe=snapshot.describe,
             commit=snapshot.commit,
             code=snapshot.code,
-            diff=redaction.hide(snapshot.diff),
+            diff=self.diff,
             directory=str(self.checkout.directory),
             scripts=self.checkout.scripts,
-            setup=self.suite.setup and redaction.hide(self.suite.setup),
+            setup=self.setup,
             variables=self.variables if self.tags else None,
             packages=self.checkout.packages,
             **self._scoring(env_id),
         )
 
     def retry(self, failed: Manifest) -> Manifest:
+        slot = failed.env_id, failed.seed
         self.checkout.prepare()
         with self.store.locked():  # another launcher may have retried it already
-            latest = latest_attempts(self.attempts())[failed.env_id, failed.seed]
-            return (
-                self.queue((failed.env_id, failed.seed), failed)
-                if latest.id == failed.id
-                else latest
-            )
+            latest = latest_attempts(self.attempts())[slot]
+            return self._queue(slot, failed) if latest.id == failed.id else latest
+
+    def write_off(self, run: Manifest) -> Manifest:
+        """A lost run had no supervisor left to end its processes, or to record it."""
+        if run.status != "lost":
+            return run
+        kill_strays(self.store.folder(run.id))
+        return self.store.update(run.id, status="lost", reason=run.reason)
 
     def settle(self, run: Manifest) -> Manifest:
         """Note what a finished run logged, and how the suite now wants it scored."""
@@ -188,8 +191,7 @@ class Sweep:
             same_machine = bool(run.slurm_batch) or not run.hardware
         else:
             same_machine = not run.hardware or machine.same_kind(run.hardware, machine.hardware())
-        same_setup = run.setup == (self.suite.setup and redaction.hide(self.suite.setup))
-        return same_machine and same_setup and run.packages == self.checkout.packages
+        return same_machine and run.setup == self.setup and run.packages == self.checkout.packages
 
     def _scoring(self, env_id: str) -> dict:
         score_range = self.suite.score_ranges.get(env_id)

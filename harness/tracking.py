@@ -15,7 +15,7 @@ from urllib.parse import urlparse
 from harness.errors import UserError, counted
 from harness.files import digest
 from harness.manifest import Manifest
-from harness.sources.remote import short_tag
+from harness.sources.remote_address import short_tag
 from harness.store import Store
 
 KEY_LENGTH = 40

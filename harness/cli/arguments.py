@@ -104,10 +104,7 @@ def _add_rounds(parser: argparse.ArgumentParser) -> None:
         "--max-seeds", help="for each side (default: 20)", type=int, default=20, metavar="N"
     )
     parser.add_argument(
-        "--time-budget",
-        help="start no round that would overrun it",
-        type=float,
-        metavar="MINUTES",
+        "--time-budget", help="start no round that would overrun it", type=float, metavar="MINUTES"
     )
 
 
@@ -201,10 +198,10 @@ def _build_parser() -> argparse.ArgumentParser:
     _add_report(history)
     _add_scoring(history)
 
-    runs = command("runs", "sweeps:runs", "list the tags, or the runs of one")
+    runs = command("runs", "stored:runs", "list the tags, or the runs of one")
     runs.add_argument("tag", nargs="?", metavar="TAG")
 
-    tag = command("tag", "sweeps:tag", "name a baseline, or move the name; deletes no run")
+    tag = command("tag", "stored:tag", "name a baseline, or move the name; deletes no run")
     tag.add_argument("existing", metavar="EXISTING")
     tag.add_argument("new", metavar="NEW")
 

@@ -9,27 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from harness import redaction
+from harness.cli.text import duration, time_taken
 from harness.errors import counted
 from harness.executors.process import log_tail
 from harness.manifest import Manifest
 from harness.store import Store
 
 SHOWN_RUNNING = 8
-
-
-def duration(seconds: float) -> str:
-    minutes, hours = seconds / 60, seconds / 3600
-    return (
-        f"{seconds:.0f} s"
-        if minutes < 2
-        else f"{minutes:.0f} min"
-        if hours < 2
-        else f"{hours:.1f} h"
-    )
-
-
-def time_taken(run: Manifest) -> str:
-    return "" if run.seconds is None else duration(run.seconds)
 
 
 class SweepProgress:

@@ -6,25 +6,28 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from harness.bisect import bisect as run_bisect
+from harness.check import Checker
+from harness.check import check as run_check
 from harness.cli.progress import SweepProgress
-from harness.cli.sweeps import print_table, suite_from, tracking_from
+from harness.cli.sweeps import suite_from, tracking_from
+from harness.cli.text import print_table
 from harness.comparison import compare_sources
+from harness.demo import run_demo
 from harness.errors import UserError
+from harness.history import history as read_history
 from harness.report import PICTURE
 from harness.report.folder import write_report
 from harness.report.markdown import render_markdown
 from harness.report.terminal import make_console, print_comparison
+from harness.report.timeline import history_rows, write_history
 from harness.results import Comparison
+from harness.rounds import Round
 from harness.sources.options import ReadOptions
 from harness.store import Store
 from harness.suite import load_suite
 from harness.verdict import Verdict
-
-if TYPE_CHECKING:
-    from harness.check import Checker
-    from harness.rounds import Round
 
 EXIT_STATUS = {"regression": 1, "inconclusive": 3, "broken": 4}
 
@@ -93,8 +96,6 @@ def compare(args: Namespace) -> int:
 
 
 def demo(args: Namespace) -> int:
-    from harness.demo import run_demo
-
     args.out = args.out or Path("curvediff-demo")
     with tempfile.TemporaryDirectory() as scratch:
         store = Store(Path(scratch, ".curvediff"))
@@ -105,10 +106,8 @@ def demo(args: Namespace) -> int:
     return EXIT_STATUS["broken"] if comparison.verdict == "broken" else 0
 
 
-def _checker(args: Namespace, progress: SweepProgress) -> "Checker":
-    from harness.check import Checker
-
-    def on_round(round_: "Round") -> None:
+def _checker(args: Namespace, progress: SweepProgress) -> Checker:
+    def on_round(round_: Round) -> None:
         states = (
             f"{env.env_id} {env.verdict} at {round_.seeds[env.env_id]} a side"
             + (f", {env.change}" if env.change and env.verdict != "identical" else "")
@@ -123,8 +122,6 @@ def _checker(args: Namespace, progress: SweepProgress) -> "Checker":
 
 
 def check(args: Namespace) -> int:
-    from harness.check import check as run_check
-
     suite, store = suite_from(args, at=args.head), Store.here()
     out = _out_folder(args, store)
     with SweepProgress(store) as progress:
@@ -137,8 +134,6 @@ def check(args: Namespace) -> int:
 
 
 def bisect(args: Namespace) -> int:
-    from harness.bisect import bisect as run_bisect
-
     suite, store = suite_from(args), Store.here()
     out = _out_folder(args, store)
     with SweepProgress(store) as progress:
@@ -149,9 +144,6 @@ def bisect(args: Namespace) -> int:
 
 
 def history(args: Namespace) -> int:
-    from harness.history import history as read_history
-    from harness.report.timeline import history_rows, write_history
-
     store = Store.here()
     suite = load_suite(args.suite, vars(args)) if args.suite else None
     with _read_options(args, store) as options:

@@ -1,6 +1,6 @@
 """Where runs run. An executor starts queued runs; each run then records its own outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from harness.executors.job import Job
@@ -9,7 +9,10 @@ from harness.manifest import Manifest
 
 class Executor(Protocol):
     def start(
-        self, queued: list[Manifest], watched: list[Manifest], job_for: Callable[[Manifest], Job]
+        self,
+        queued: Collection[Manifest],
+        watched: list[Manifest],
+        job_for: Callable[[Manifest], Job],
     ) -> list[str]:
         """Start as many as there is room for. Returns the ids that need no further start."""
 

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness import machine, redaction
-from harness.checkout import file_hash
 from harness.executors.process import run_process
 from harness.executors.workdir import working_directory
+from harness.files import file_hash
 from harness.manifest import Status, now
 from harness.store import Store
 

@@ -5,7 +5,7 @@ import os
 import select
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from harness import machine
@@ -16,25 +16,27 @@ from harness.store import Store
 
 
 class Worker(NamedTuple):
-    run_id: str
+    run: Manifest
     pid: int
-    gpu: str | None
 
 
 class LocalExecutor:
     def __init__(self, store: Store, workers: int, gpus: list[str]) -> None:
         self.store, self.workers, self.gpus = store, workers, gpus
         self.busy: dict[int, Worker] = {}  # by a pipe that closes when the supervisor exits
-        self.adopted: list[str] = []  # running under an earlier launcher, or under another
+        self.adopted: list[Manifest] = []  # running under an earlier launcher, or under another
 
     def start(
-        self, queued: list[Manifest], watched: list[Manifest], job_for: Callable[[Manifest], Job]
+        self,
+        queued: Collection[Manifest],
+        watched: list[Manifest],
+        job_for: Callable[[Manifest], Job],
     ) -> list[str]:
-        ours = {worker.run_id for worker in self.busy.values()}
-        self.adopted = [run.id for run in watched if run.id not in ours]
+        ours = {worker.run.id for worker in self.busy.values()}
+        self.adopted = [run for run in watched if run.id not in ours]
         taken = []
         for run in queued:
-            if len(self.busy) + len(self.adopted) >= self.workers:
+            if len(self._under_way()) >= self.workers:
                 break
             if self._claim_and_fork(run, job_for(run)):
                 taken.append(run.id)
@@ -45,15 +47,18 @@ class LocalExecutor:
             worker = self.busy.pop(pipe)
             os.waitpid(worker.pid, 0)
             os.close(pipe)
-            if (run := self.store.read(worker.run_id)) and run.status == "queued":
+            if (run := self.store.read(worker.run.id)) and run.status == "queued":
                 # Its supervisor could not even record a start. On a full disk this fails too.
                 self.store.update(run.id, status="lost", reason="was lost before it started")
 
     def interrupt(self) -> None:
-        for run_id in (*self.adopted, *(worker.run_id for worker in self.busy.values())):
-            (self.store.folder(run_id) / "cancel").touch()
+        for run in self._under_way():
+            (self.store.folder(run.id) / "cancel").touch()
         while self.busy:
             self.wait([])
+
+    def _under_way(self) -> list[Manifest]:
+        return [*self.adopted, *(worker.run for worker in self.busy.values())]
 
     def _claim_and_fork(self, run: Manifest, job: Job) -> bool:
         """True once this launcher or another has started the run."""
@@ -61,7 +66,7 @@ class LocalExecutor:
         if not lock:  # somebody is starting it, or is only looking
             current = self.store.read(run.id)
             return not current or current.status != "queued"
-        in_use = [worker.gpu for worker in self.busy.values()]
+        in_use = [other.gpu for other in self._under_way()]
         gpu = min(self.gpus, key=in_use.count, default=None)
         if gpu is not None:
             job = dataclasses.replace(job, env=job.env | {"CUDA_VISIBLE_DEVICES": gpu})
@@ -70,28 +75,31 @@ class LocalExecutor:
             if not current or current.status != "queued":
                 return True
             hardware = machine.hardware() | {"threads": job.threads}
+            run = dataclasses.replace(run, hardware=hardware, gpu=gpu)
             exit_signal, held_open = os.pipe()
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             try:
                 pid = os.fork()
                 if pid == 0:
-                    self._be_supervisor(run.id, job, hardware)
-                self.busy[exit_signal] = Worker(run.id, pid, gpu)
+                    self._be_supervisor(run, job)
+                self.busy[exit_signal] = Worker(run, pid)
                 os.close(held_open)
             finally:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return True
 
-    def _be_supervisor(self, run_id: str, job: Job, hardware: dict[str, object]) -> None:
+    def _be_supervisor(self, run: Manifest, job: Job) -> None:
         try:
             # Away from the launcher's terminal and pipes, so that its death changes nothing here.
             os.setsid()
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-            self.store.update(run_id, status="running", started=now(), hardware=hardware)
-            supervise(self.store, run_id, job)
+            self.store.update(
+                run.id, status="running", started=now(), hardware=run.hardware, gpu=run.gpu
+            )
+            supervise(self.store, run.id, job)
         except BaseException:
-            with (self.store.folder(run_id) / "output.log").open("a") as log:
+            with (self.store.folder(run.id) / "output.log").open("a") as log:
                 traceback.print_exc(file=log)
         finally:
             os._exit(0)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from harness.checkout import Checkout
@@ -55,12 +55,8 @@ def _queue() -> dict[tuple[str, int], tuple[str, str]]:
     return {(batch, int(task)): (job, why) for batch, task, job, why in fields if task.isdigit()}
 
 
-def cancel_jobs(store: Store, runs: list[Manifest]) -> None:
+def cancel_jobs(runs: list[Manifest]) -> None:
     queue = _queue()
-    with store.locked():
-        for run in filter(None, (store.read(run.id) for run in runs)):
-            if run.status == "queued":
-                store.update(run.id, status="cancelled", reason="was cancelled", ended=now())
     jobs = [queue[key][0] for run in runs if (key := (run.slurm_batch, run.slurm_task)) in queue]
     if jobs:
         _call("scancel", *jobs)
@@ -73,7 +69,10 @@ class SlurmExecutor:
         self.last_job: str | None = None
 
     def start(
-        self, queued: list[Manifest], watched: list[Manifest], job_for: Callable[[Manifest], Job]
+        self,
+        queued: Collection[Manifest],
+        watched: list[Manifest],
+        job_for: Callable[[Manifest], Job],
     ) -> list[str]:
         # Under the lock, so that two launchers neither submit a run twice nor call it lost.
         with self.store.locked():
@@ -158,7 +157,7 @@ class SlurmExecutor:
                 elif NEVER_STARTS.search(entry[1]):
                     stuck[run.slurm_batch] = entry[1]
         if stuck:
-            cancel_jobs(self.store, [run for run in watched if run.status == "queued"])
+            cancel_jobs(self.store.cancel_queued(watched))
             raise UserError(
                 f"Slurm can never start these jobs (its reason: {next(iter(stuck.values()))}), so "
                 "they were cancelled. Ask for CPUs, GPUs, memory and time that the partition has; "

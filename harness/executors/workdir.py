@@ -13,9 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MAX_COPIED_BYTES = 16 * 2**20  # larger files are data, which the runs share
-OLD_LOG = re.compile(
-    r"(^|/)(metrics|progress)\.csv$|monitor\.csv$|tfevents[^/]*$"
-)  # not for appending to
+# Left out, lest a script append to one. Other logs' names, such as metrics_list.csv, may be inputs.
+OLD_LOG = re.compile(r"(^|/)(metrics|progress)\.csv$|monitor\.csv$|tfevents[^/]*$")
 
 
 @contextlib.contextmanager

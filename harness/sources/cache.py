@@ -11,7 +11,7 @@ import numpy as np
 from harness.files import digest, write_atomically
 from harness.runs import Curve
 
-VERSION = 1  # raise it when a reader's results change
+VERSION = 2  # raise it when a reader's results change
 
 
 def cached(

@@ -45,7 +45,8 @@ def _read_file(path: Path, tags: Collection[str] | None) -> dict[str, np.ndarray
 
 def _pick(events: list[bytes], tags: Collection[str]) -> dict[str, np.ndarray]:
     """Searching the bytes for a tag is far cheaper than parsing them."""
-    found, joined = {}, b"".join(events)
+    found: dict[str, np.ndarray] = {}
+    joined = b"".join(events)
     for tag in tags:
         needle = Summary.Value(tag=tag).SerializeToString()
         if needle in joined:

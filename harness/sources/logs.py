@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.errors import UserError, listing
-from harness.manifest import missing_metric
-from harness.runs import DEFAULT_METRIC, Curve, Run
+from harness.runs import DEFAULT_METRIC, Curve, Facts, Run
 from harness.sources.cache import cached
 from harness.sources.options import ReadOptions
 
@@ -72,9 +71,7 @@ def logged_keys(folder: Path) -> list[str]:
     return sorted(read_logs(log_files(folder), None))
 
 
-def read_run(
-    env_id: str, seed: int, files: list[Path], options: ReadOptions, facts: dict[str, Any]
-) -> Run:
+def read_run(env_id: str, seed: int, files: list[Path], options: ReadOptions, facts: Facts) -> Run:
     metric = options.metric or DEFAULT_METRIC
     keys = (metric, *SPEED_KEYS)
     stats = [file.stat() for file in files]
@@ -87,8 +84,7 @@ def read_run(
         lambda: read_logs(files, keys, options.step_key),
     )
     if metric not in curves:
-        logged = sorted(read_logs(files, None))
-        return Run(env_id, seed, failure=missing_metric(metric, logged), facts=facts)
+        return Run.without_metric(env_id, seed, metric, list(read_logs(files, None)), facts)
     speeds = [
         curves[key].values[-1] for key in SPEED_KEYS if key in curves and len(curves[key].values)
     ]
@@ -114,8 +110,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def require_metric(runs: list[Run], label: str, metric: str) -> None:
     """A metric that no run has, when they did log, is a slip of the user's and no verdict."""
-    prefix = missing_metric(metric, [""])
-    lacking = [run.failure for run in runs if run.failure and run.failure.startswith(prefix)]
-    if lacking and not any(run.curve for run in runs):
-        keys = lacking[0].removeprefix(prefix)
+    logged = sorted({key for run in runs for key in run.logged_instead})
+    if logged and not any(run.curve for run in runs):
+        keys = listing(logged, 40)
         raise UserError(f"No run of {label} logged {metric!r}. Pick a key with --metric: {keys}")

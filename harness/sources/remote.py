@@ -1,89 +1,25 @@
-"""Runs in Weights & Biases, as a side: wandb://ENTITY/PROJECT?tag=TAG."""
+"""Runs in Weights & Biases, as a side: which of them count, fetched within a deadline."""
 
-import json
 import os
 import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
-import numpy as np
-
-from harness.errors import UserError, counted, listing, nearest
-from harness.files import digest
-from harness.manifest import missing_metric
-from harness.runs import DEFAULT_METRIC, Curve, Run, Side
-from harness.sources.cache import cached
-from harness.sources.logs import SPEED_KEYS, require_metric
+from harness.errors import UserError, counted, listing
+from harness.runs import DEFAULT_METRIC, Side
+from harness.sources.logs import require_metric
 from harness.sources.options import ReadOptions
+from harness.sources.remote_address import Address
+from harness.sources.remote_run import read_remote_run
 
-SCHEME = "wandb://"
 MAX_RUNS = 5_000
 THREADS = 8
-PAGE_ROWS = 10_000
-UNFINISHED_STATES = ("running", "pending", "preempting")
 
 T = TypeVar("T")
-
-
-def short_tag(tag: str) -> str:
-    """W&B takes 64 characters. The start and end stay readable, and a hash keeps tags apart."""
-    return tag if len(tag) <= 64 else f"{tag[:30]}-{digest(tag, length=8)}-{tag[-24:]}"
-
-
-@dataclass
-class Address:
-    project: str  # ENTITY/PROJECT
-    tags: list[str] = field(default_factory=list)
-    config: dict[str, str] = field(default_factory=dict)
-    env_key: str = "env_id"
-    seed_key: str = "seed"
-    exp_key: str = "exp_name"
-    deadline: float = 300
-
-    @classmethod
-    def parse(cls, url: str) -> "Address":
-        project, _, query = url.removeprefix(SCHEME).partition("?")
-        address = cls(project.strip("/"))
-        if address.project.count("/") != 1:
-            raise UserError(f"{url} names no project. Write wandb://ENTITY/PROJECT?tag=TAG")
-        for pair in filter(None, query.split("&")):
-            key, _, value = map(unquote, pair.partition("="))  # a + in a tag is a +
-            if not value:
-                raise UserError(f"{url} gives no value for {key!r}. Write {key}=VALUE.")
-            if key == "tag":
-                address.tags.append(short_tag(value))
-            elif key.startswith("config."):
-                address.config[key] = value
-            elif key in ("env_key", "seed_key", "exp_key"):
-                setattr(address, key, value)
-            elif key == "deadline":
-                if not value.replace(".", "", 1).isdigit():
-                    raise UserError(f"{url}: deadline must be a number of seconds.")
-                address.deadline = float(value)
-            else:
-                known = ("tag", "env_key", "seed_key", "exp_key", "deadline", f"config.{key}")
-                raise UserError(
-                    f"{url} has the unknown option {key!r}. Did you mean {nearest(key, known)}?"
-                )
-        return address
-
-    def filters(self) -> dict[str, Any]:
-        # `$and` of single tags, since `$all` has made the server answer 500.
-        conditions: list[dict[str, Any]] = [{"tags": tag} for tag in self.tags]
-        for key, text in self.config.items():
-            try:
-                conditions.append(
-                    {key: json.loads(text.lower() if text in ("True", "False") else text)}
-                )
-            except ValueError:
-                conditions.append({key: text})
-        return {"$and": conditions} if conditions else {}
 
 
 def side_from_wandb(url: str, options: ReadOptions) -> Side:
@@ -92,7 +28,7 @@ def side_from_wandb(url: str, options: ReadOptions) -> Side:
     deadline = time.monotonic() + address.deadline
     (found,) = _within_deadline([lambda: _list_runs(address)], deadline, url, lambda done: None)
     chosen, notes = _choose(found, address, url)
-    tasks = [partial(_read, run, *slot, metric, options) for slot, run in chosen.items()]
+    tasks = [partial(read_remote_run, run, *slot, metric, options) for slot, run in chosen.items()]
     runs = _within_deadline(
         tasks, deadline, url, lambda done: options.on_progress(url, done, len(tasks))
     )
@@ -219,41 +155,3 @@ def _choose(
     ]
     note = f"{url}: left out {counted(len(repeats), 'run')} of a repeated seed: {listing(repeats)}."
     return chosen, [note] if repeats else []
-
-
-def _read(remote: Any, env_id: str, seed: int, metric: str, options: ReadOptions) -> Run:
-    facts = {
-        "flags": {k: v for k, v in remote.config.items() if not k.startswith(("_", "curvediff_"))}
-    }
-    if remote.state in UNFINISHED_STATES:
-        return Run(env_id, seed, unfinished=True, facts=facts)
-    if remote.state != "finished":
-        return Run(
-            env_id, seed, failure=f"is marked {remote.state} in W&B ({remote.id})", facts=facts
-        )
-    summary = dict(remote.summary_metrics)
-    step_key = options.step_key or "global_step"
-    # The summary changes if a finished run is resumed.
-    key = (remote.url, remote.id, sorted(summary.items(), key=str), metric, step_key)
-    curves = cached(options.cache, key, lambda: _history(remote, metric, step_key, summary))
-    if not curves:
-        logged = [name for name in summary if not name.startswith("_")]
-        return Run(env_id, seed, failure=missing_metric(metric, logged), facts=facts)
-    speed = next((summary[k] for k in SPEED_KEYS if isinstance(summary.get(k), int | float)), None)
-    return Run(env_id, seed, curves[metric], steps_per_second=speed, facts=facts)
-
-
-def _history(remote: Any, metric: str, step_key: str, summary: dict[str, Any]) -> dict[str, Curve]:
-    # Exported runs give every row, padded with None. NaN arrives as the text "NaN".
-    points = [
-        (float(row[step_key]), float(row[metric]))
-        for row in remote.scan_history(keys=[metric, step_key], page_size=PAGE_ROWS)
-        if row.get(metric) is not None and row.get(step_key) is not None
-    ]
-    if not points and metric in summary:
-        raise UserError(
-            f"The W&B run {remote.name} never logged {metric!r} together with {step_key!r}. "
-            "Name the step with --step-key; `_step` is W&B's own row counter."
-        )
-    points.sort(key=lambda point: point[0])
-    return {metric: Curve(*np.array(points).T)} if points else {}

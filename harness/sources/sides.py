@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from harness.errors import UserError
 from harness.runs import Side
-from harness.sources.folders import is_pattern, side_from_logs
+from harness.sources.folders import side_from_logs
 from harness.sources.logs import is_log
 from harness.sources.options import ReadOptions
-from harness.sources.remote import SCHEME, side_from_wandb
+from harness.sources.patterns import is_pattern
+from harness.sources.remote import side_from_wandb
+from harness.sources.remote_address import SCHEME
 from harness.sources.stored import side_from_store
 from harness.store import Store
 

@@ -42,8 +42,7 @@ def make_envs(args: EnvArgs, num_envs: int, video_dir: Path | None = None) -> Ve
         raise ScriptError(f"{args.env_id} cannot render to an image. Drop --capture-video.")
     members = [make_env(args.env_id, render=bool(video_dir) and i == 0) for i in range(num_envs)]
     envs = SyncVectorEnv(
-        [lambda env=env: env for env in members],
-        autoreset_mode=AutoresetMode.SAME_STEP,
+        [lambda env=env: env for env in members], autoreset_mode=AutoresetMode.SAME_STEP
     )
     return RecordFirstEnv(envs, video_dir, lambda _: members[0].render()) if video_dir else envs
 

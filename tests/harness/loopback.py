@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class LoopbackServer(ThreadingHTTPServer):
-    """Serves `answer(method, path, body) -> (status, json)` until it is closed."""
+    """Serves `answer(method, path, body) -> (status, json or bytes)` until it is closed."""
 
     daemon_threads = True
 
@@ -26,7 +26,7 @@ class LoopbackServer(ThreadingHTTPServer):
                     else body
                 )
                 status, answer = server.answer(self.command, self.path, body)
-                data = json.dumps(answer).encode()
+                data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(data)))

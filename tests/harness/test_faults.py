@@ -40,6 +40,22 @@ def test_a_killed_launcher_loses_and_repeats_nothing(project):
     assert not survivors(project)
 
 
+def test_a_gpu_stays_taken_by_the_run_of_a_killed_launcher(project):
+    project.hook("print(os.environ['CUDA_VISIBLE_DEVICES'])")
+    release = project.hold()
+    sweep = ("launch", "suite.toml", "--gpus", "3", "5")
+    first = project.start(*sweep, "--workers", "1")
+    wait_until(lambda: project.started)
+    first.kill()
+    first.communicate()
+    second = project.start(*sweep)
+    wait_until(lambda: len(project.started) == 2)
+    release()
+    assert second.wait() == 0
+    logs = [(project.store.folder(run.id) / "output.log").read_text() for run in project.runs]
+    assert logs[:2] == ["3\n", "5\n"]
+
+
 def test_a_run_whose_supervisor_dies_is_ended_and_tried_again(project):
     project.hook(
         f"{RECORD_PID}\nif not (control / 'once').exists():\n"

@@ -47,10 +47,7 @@ def test_from_two_commits_to_a_verdict(project):
 
 def test_failures_show_their_logs_and_only_they_run_again(project):
     crash = project.hook("raise ValueError('the cause')", seed=2)
-    wrong = project.hook(
-        "open('metrics.csv', 'w').write('step,loss\\n1,2'); exit()",
-        seed=3,
-    )
+    wrong = project.hook("open('metrics.csv', 'w').write('step,loss\\n1,2'); exit()", seed=3)
     output = project.launch("--env-ids", "A", expect=4)
     assert "| ValueError: the cause" in output
     assert "did not log 'charts/episodic_return'; it logged loss" in output

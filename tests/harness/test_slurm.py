@@ -1,7 +1,6 @@
 """Against a real Slurm."""
 
 import getpass
-import importlib.util
 import signal
 import subprocess
 from pathlib import Path
@@ -156,8 +155,6 @@ def test_bisect(project):
 
 
 def test_real_ppo_through_check_to_a_verdict(project):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("trains; the main test environment has torch")
     script = "import runpy, sys\nsys.argv += ['--learning-rate', '{}']\n"
     script += "runpy.run_module('single_file_algos.ppo', run_name='__main__')"
     Path("train.py").write_text(script.format(1e-3))

@@ -1,6 +1,5 @@
 """Both directions, with the real client against a loopback server."""
 
-import importlib.util
 import itertools
 import subprocess
 import sys
@@ -8,13 +7,27 @@ from pathlib import Path
 
 import pytest
 
-from harness.sources.remote import short_tag
+from harness.sources.options import ReadOptions
+from harness.sources.remote_address import short_tag
+from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
 from tests.harness.project import curvediff, git, report
 from tests.harness.wandb_server import WandbServer
 
 URL = "wandb://team/curvediff?tag="
 ONE = ("--env-ids", "A", "--num-seeds", "1")
+
+SYNCING_SCRIPT = """
+import sys, wandb
+from torch.utils.tensorboard import SummaryWriter
+config = {"env_id": sys.argv[2], "seed": int(sys.argv[4]), "exp_name": "ppo"}
+wandb.tensorboard.patch(root_logdir="runs/mine")
+wandb.init(project="curvediff", config=config)
+with SummaryWriter("runs/mine") as writer:
+    for episode in range(6):
+        writer.add_scalar("charts/episodic_return", 10 * episode + 10, episode // 2 + 1)
+wandb.finish()
+"""
 
 
 @pytest.fixture
@@ -61,8 +74,6 @@ def test_any_script_is_tracked_and_comes_back_identical(project, server, monkeyp
 
 
 def test_our_ppo_logs_live_with_episodes_that_end_together_and_videos(project, server):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("trains; the main test environment has torch")
     command = "python -m single_file_algos.ppo --total-timesteps 4096 --capture-video"
     command += " --num-envs 16 --num-steps 16"
     project.launch(
@@ -82,6 +93,23 @@ def test_our_ppo_logs_live_with_episodes_that_end_together_and_videos(project, s
     assert run["config"]["num_envs"] == 16
     assert any(name.endswith(".mp4") for name in run["files"])
     assert "Verdict: identical" in curvediff("compare", URL + "t", "t")
+
+
+def test_a_script_that_syncs_tensorboard_keeps_its_episodes_that_end_together(project, server):
+    Path("train.py").write_text(SYNCING_SCRIPT)
+    project.launch("--track", "--tag", "t", *ONE)
+    (run,) = server.runs.values()
+    assert [row[METRIC] for row in run["history"] if METRIC in row] == [20, 40, 60]
+    curvediff("compare", URL + "t", "t", "--out", "out")
+    assert (report()["verdict"], report()["envs"][0]["before"]["mean"]) == ("identical", 55)
+
+    (name,) = (name for name in run["files"] if "tfevents" in name)
+    whole = run["files"][name]
+    for upload, refused in ((whole[:-120], None), (b"damaged" + whole, None), (whole, "RunFiles")):
+        run["files"][name] = upload
+        server.fault = lambda operation, refused=refused: operation == refused and 403
+        side = load_side(URL + "t", "", ReadOptions())
+        assert side.runs[0].curve.values.tolist() == [20, 40, 60]
 
 
 def test_problems_are_raised_before_any_run(project, monkeypatch):

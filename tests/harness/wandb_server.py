@@ -2,6 +2,7 @@
 
 import json
 import re
+from urllib.parse import quote, unquote
 
 from tests.harness.loopback import LoopbackServer
 
@@ -18,11 +19,14 @@ class WandbServer(LoopbackServer):
     def add(self, name, tags=(), config=(), history=(), state="finished"):
         rows = [row | {"_step": index} for index, row in enumerate(history)]
         run = dict(name=name, tags=list(tags), config=dict(config), history=rows, state=state)
-        return self.runs.setdefault(name, run | dict(group=None, project="curvediff", files=[]))
+        return self.runs.setdefault(name, run | dict(group=None, project="curvediff", files={}))
 
     def answer(self, method, path, body):
-        if method == "PUT":
-            return 200, {}
+        if path.startswith("/storage/"):
+            _, _, run, name = unquote(path).split("/", 3)
+            if method == "PUT":
+                self.runs[run]["files"][name] = body
+            return 200, self.runs[run]["files"][name] if method == "GET" else {}
         request = json.loads(body or "{}")
         operation = "stream"
         if path == "/graphql":
@@ -49,19 +53,29 @@ class WandbServer(LoopbackServer):
         if operation == "UpsertBucket":
             return self.upsert(variables)
         if operation == "CreateRunFiles":
-            self.runs[variables["run"]]["files"] += variables["files"]
-            files = [
-                {"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]
-            ]
-            return {
-                "createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}
-            }
+            run = variables["run"]
+            files = [{"name": n, "uploadUrl": self.address(run, n)} for n in variables["files"]]
+            return {"createRunFiles": {"runID": run, "uploadHeaders": [], "files": files}}
+        if operation == "RunFiles":
+            return self.files(variables["name"], variables["pattern"].strip("%"))
         if operation == "Runs":
             return self.page(variables)
         run = self.runs.get(
             variables.get("name") or variables.get("run") or variables.get("runName")
         )
         return {"project": {"run": self.node(run) | self.history(run, variables)}} if run else {}
+
+    def address(self, run, name):
+        return f"{self.url}/storage/{run}/{quote(name)}"
+
+    def files(self, run, part_of_name):
+        edges = [
+            {"node": {"name": name, "url": self.address(run, name), "sizeBytes": len(data)}}
+            for name, data in self.runs[run]["files"].items()
+            if part_of_name in name
+        ]
+        files = {"edges": edges, "pageInfo": {"hasNextPage": False}}
+        return {"project": {"run": {"fileCount": len(edges), "files": files}}}
 
     def upsert(self, variables):
         name = variables.get("name") or variables["id"]
