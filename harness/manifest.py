@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from harness.errors import UserError
 from harness.runs import DEFAULT_MARGIN, DEFAULT_METRIC, missing_metric
@@ -89,7 +90,9 @@ class Manifest:
     def failure(self) -> str | None:
         if self.status == "finished" and self.logged is not None and self.metric not in self.logged:
             return missing_metric(self.metric, self.logged)
-        return None if self.status in (*ACTIVE, "finished", "cancelled") else self.reason
+        if self.status in (*ACTIVE, "finished", "cancelled"):
+            return None
+        return self.reason or self.status
 
     def encode(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, indent=1).encode()
@@ -106,14 +109,51 @@ class Manifest:
                 f"{place} was written by a newer curvediff (format {version}; this one reads up "
                 f"to {FORMAT_VERSION}). Upgrade curvediff. Nothing was changed."
             )
-        for name, kind in _ESSENTIALS.items():
-            if not isinstance(fields.get(name), kind):
-                raise ValueError(f"`{name}` is missing or of the wrong type")
-        return cls(**{name: fields[name] for name in _FIELDS.intersection(fields)})
+        known = {name: value for name, value in fields.items() if name in _CHECKS}
+        wrong = [name for name, value in known.items() if not _CHECKS[name](value)]
+        if bad := wrong or sorted(_ESSENTIALS - known.keys()):
+            raise ValueError(f"`{bad[0]}` is missing or not of the right kind")
+        return cls(**known)
 
 
-_FIELDS = {entry.name for entry in dataclasses.fields(Manifest)}
-_ESSENTIALS = dict(id=str, command=str, env_id=str, seed=int, tags=list, created=str, status=str)
+def _is(*kinds: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in kinds
+
+
+def _or_null(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or is_valid(value)
+
+
+def _is_names(value: Any) -> bool:
+    return type(value) is list and all(type(name) is str for name in value)
+
+
+def _is_time(value: Any) -> bool:
+    return type(value) is str and datetime.fromisoformat(value).tzinfo is not None
+
+
+def _is_range(value: Any) -> bool:
+    return type(value) is list and len(value) == 2 and all(map(_is(int, float), value))
+
+
+_ESSENTIALS = {"id", "command", "env_id", "seed", "tags", "created", "status"}
+# Any field that is not named here is text or null.
+_CHECKS = {entry.name: _or_null(_is(str)) for entry in dataclasses.fields(Manifest)} | {
+    **dict.fromkeys(
+        ("id", "command", "env_id", "diff", "directory", "scripts", "metric"), _is(str)
+    ),
+    **dict.fromkeys(("seed", "attempt"), _is(int)),
+    **dict.fromkeys(("exit_status", "slurm_task"), _or_null(_is(int))),
+    **dict.fromkeys(("packages", "hardware"), _is(dict)),
+    **dict.fromkeys(("started", "ended"), _or_null(_is_time)),
+    "created": _is_time,
+    "tags": _is_names,
+    "status": get_args(Status).__contains__,
+    "margin": _is(float),
+    "score_range": _or_null(_is_range),
+    "logged": _or_null(_is_names),
+    "uploaded": _is(bool),
+}
 
 
 def latest_attempts(runs: list[Manifest]) -> dict[tuple[str, int], Manifest]:

@@ -56,6 +56,12 @@ class Store:
     def of_code(self, code: str) -> list[Manifest]:
         return [run for run in self._indexed(f"code-{code}") if run.code == code]
 
+    def of_seed(self, env_id: str, seed: int) -> list[Manifest]:
+        prefix = _id_prefix(env_id, seed)
+        return self._read_all(
+            name for name in _names(self.root / "runs") if name.startswith(prefix)
+        )
+
     def named(self, name: str) -> list[Manifest]:
         """The runs of a tag or, failing that, of a git ref."""
         runs = self.tagged(name)
@@ -130,7 +136,7 @@ class Store:
                 self._holds_lock = False
 
     def add(self, **fields: Any) -> Manifest:
-        run_id = f"{safe_name(fields['env_id'])}-s{fields['seed']}-{uuid.uuid4().hex[:10]}"
+        run_id = _id_prefix(fields["env_id"], fields["seed"]) + uuid.uuid4().hex[:10]
         run = Manifest(id=run_id, created=now(), **fields)
         self._index(run)
         # A run's folder appears with its manifest in it, or not at all.
@@ -199,6 +205,10 @@ def check_tag(tag: str) -> None:
             f"A tag is 1 to {MAX_TAG_LENGTH} printable characters, and {tag!r} is "
             "not. Pick another."
         )
+
+
+def _id_prefix(env_id: str, seed: int) -> str:
+    return f"{safe_name(env_id)}-s{seed}-"
 
 
 def _names(folder: Path) -> set[str]:

@@ -52,14 +52,7 @@ class Sweep:
         """Every stored run that does this sweep's work."""
         code = self.checkout.snapshot.code
         found = self.store.tagged(self.tags[0]) if self.tags else self.store.of_code(str(code))
-        return [
-            run
-            for run in found
-            if self._is_our_work(run)
-            and set(self.tags) <= set(run.tags)
-            and (self.tags or run.variables in (None, self.variables))
-            and (not self.same_conditions or self._has_our_conditions(run))
-        ]
+        return list(filter(self._counts, found))
 
     def plan(self, slots: list[Slot]) -> list[Manifest]:
         """A run for each slot: the one that is done or under way, else a new one."""
@@ -104,7 +97,7 @@ class Sweep:
         slot = failed.env_id, failed.seed
         self.checkout.prepare()
         with self.store.locked():  # another launcher may have retried it already
-            latest = latest_attempts(self.attempts())[slot]
+            latest = latest_attempts(list(filter(self._counts, self.store.of_seed(*slot))))[slot]
             return self._queue(slot, failed) if latest.id == failed.id else latest
 
     def write_off(self, run: Manifest) -> Manifest:
@@ -180,6 +173,14 @@ class Sweep:
 
     def _needs_rerun(self, run: Manifest) -> bool:
         return run.status not in ACTIVE and not run.succeeded
+
+    def _counts(self, run: Manifest) -> bool:
+        return (
+            self._is_our_work(run)
+            and set(self.tags) <= set(run.tags)
+            and (bool(self.tags) or run.variables in (None, self.variables))
+            and (not self.same_conditions or self._has_our_conditions(run))
+        )
 
     def _is_our_work(self, run: Manifest) -> bool:
         checkout = self.checkout

@@ -7,12 +7,14 @@ import re
 import shutil
 import subprocess
 import time
+from argparse import Namespace
 from pathlib import Path
 
 import psutil
 import pytest
 
 import harness
+from harness.cli import stored
 from tests.harness.project import CURVEDIFF, curvediff, wait_until
 from tests.needs import need
 
@@ -132,6 +134,22 @@ def test_a_damaged_manifest_is_named_and_the_rest_open(project):
     project.launch()
     assert len(project.started) == 7
     assert harness.compare("HEAD", "HEAD").verdict == "identical"
+
+
+def test_no_value_in_a_manifest_can_stop_the_listing(project, capsys):
+    project.launch("--tag", "t", *ONE)
+    path = project.store.folder(project.runs[0].id) / "manifest.json"
+    sound = json.loads(path.read_text())
+    # A wrong version or step key is refused with a message of its own.
+    for name in sorted(sound.keys() - {"format_version", "step_key"}):
+        for value in (None, 7, "text", [[]], {"a": []}):
+            path.write_text(json.dumps(sound | {name: value}))
+            stored.runs(Namespace(tag=None))
+            if project.runs:
+                stored.runs(Namespace(tag="t"))
+                assert harness.compare("t", "t").envs
+            else:
+                assert "manifest.json is damaged" in capsys.readouterr().err
 
 
 def test_a_newer_store_is_left_alone(project):
