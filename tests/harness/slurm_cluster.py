@@ -34,10 +34,12 @@ MaxArraySize=4
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=8000
+GresTypes=gpu
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=20000 Gres=gpu:2
 PartitionName=usual Nodes=ALL Default=YES State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 """
+GPUS = "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n"  # Slurm only checks that they exist
 
 
 def free_port():
@@ -56,6 +58,7 @@ def slurm_cluster():
     with tempfile.TemporaryDirectory(dir="/tmp") as home, contextlib.ExitStack() as stack:
         Path(home).chmod(0o755)
         Path(home, "spool").mkdir()
+        Path(home, "gres.conf").write_text(GPUS)
         config = Path(home, "slurm.conf")
         config.write_text(
             CONFIG.format(home=home, user=getpass.getuser(), ports=[free_port(), free_port()])

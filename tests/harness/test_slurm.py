@@ -77,6 +77,18 @@ def test_a_split_sweep_runs_the_submitted_code_after_the_user_has_left(project, 
     assert not list((project.store.root / "code").iterdir())
 
 
+def test_each_job_sees_the_gpu_that_slurm_gave_it(project, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    project.hook("print(os.environ['CUDA_VISIBLE_DEVICES'])")
+    flags = (*SLURM, "--env-ids", "A", "--num-seeds", "2", "--slurm-gpus", "1")
+    launcher, release = held_launch(project, *flags)
+    wait_until(lambda: len(project.started) == 2)
+    release()
+    assert launcher.wait(60) == 0
+    logs = [(project.store.folder(run.id) / "output.log").read_text() for run in project.runs]
+    assert sorted(logs) == ["0\n", "1\n"]
+
+
 def test_the_same_command_reattaches_after_a_kill(project):
     launcher, release = held_launch(project, *ONE)
     launcher.kill()
@@ -128,7 +140,7 @@ def test_a_job_that_vanishes_is_lost(project):
     [
         (("--slurm-cpus", "99"), "PartitionConfig"),
         (("--slurm-partition", "nope"), "invalid partition"),
-        (("--slurm-gpus", "1"), "gres"),
+        (("--slurm-gpus", "3"), "node configuration is not available"),
     ],
 )
 def test_an_impossible_request_is_reported_and_can_be_corrected(project, flags, words):
