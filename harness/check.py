@@ -11,9 +11,10 @@ from pathlib import Path
 
 from harness.checkout import Checkout, checked_out
 from harness.errors import counted, listing
+from harness.executors.local import local_workers
 from harness.files import file_hash
 from harness.git import Repository
-from harness.launch import Progress, local_workers, run_sweeps
+from harness.launch import Progress, run_sweeps
 from harness.manifest import latest_attempts
 from harness.results import Comparison
 from harness.rounds import Round, SeedCounts, looks, play_rounds

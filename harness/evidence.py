@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.errors import counted, listing
+from harness.errors import listing
 from harness.runs import Curve, Run
 from harness.sameness import doubt_about_flat_curves, equal, is_copy
 from harness.stats.scores import BINS, FINAL, binned, final_score, reach, shared_steps
@@ -63,8 +63,13 @@ def examine(
     if identical and all((curve.values == curves[0].values[0]).all() for curve in curves):
         withheld = doubt_about_flat_curves(before_runs, after_runs, strict)
         identical = not withheld
-    if waiting := len(before.unfinished) + len(after.unfinished):
-        withheld = f"{counted(waiting, 'run')} not finished: let the sweep end, or launch it again"
+    if waiting := [
+        f"{seed} ({name})"
+        for name, side in (("before", before), ("after", after))
+        for seed in side.unfinished
+    ]:
+        seeds = f"Seed {waiting[0]} has" if len(waiting) == 1 else f"Seeds {listing(waiting)} have"
+        withheld = f"{seeds} not finished: let the sweep end, or launch those seeds again"
     elif not span:
         withheld = "The two sides have no steps in common; check the budgets and --step-key"
     elif before.good and after.good and not identical:

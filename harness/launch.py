@@ -6,10 +6,9 @@ from harness import machine
 from harness.errors import UserError
 from harness.executors import Executor
 from harness.executors.job import Job
-from harness.executors.local import LocalExecutor
+from harness.executors.local import LocalExecutor, local_workers
 from harness.executors.slurm import SlurmExecutor
 from harness.manifest import ACTIVE, MACHINE_FAULTS, Manifest, latest_attempts
-from harness.suite import Suite
 from harness.sweep import Slot, Sweep
 
 
@@ -74,15 +73,10 @@ class _Driver:
             self.executor = SlurmExecutor(self.store, suite.slurm, [s.checkout for s in sweeps])
             self.threads = suite.slurm.cpus
         else:
-            self.executor = LocalExecutor(
-                self.store, local_workers(suite), list(map(str, suite.gpus))
-            )
+            self.executor = LocalExecutor(self.store, suite)
             # Threads change the arithmetic, so their number does not follow what is left to run.
-            at_once = (
-                local_workers(suite)
-                if sweeps[0].same_conditions
-                else min(local_workers(suite), slots)
-            )
+            workers = local_workers(suite)
+            at_once = workers if sweeps[0].same_conditions else min(workers, slots)
             self.threads = max(1, machine.cores() // at_once)
 
     def add(self, run: Manifest, sweep: Sweep, retries: int) -> None:
@@ -130,8 +124,3 @@ class _Driver:
             self.add(sweep.retry(run), sweep, retries - 1)
         else:
             sweep.tracking.upload(self.store, run, sweep.tags)
-
-
-def local_workers(suite: Suite) -> int:
-    gpu_places = len(suite.gpus) * suite.runs_per_gpu
-    return min(filter(None, [suite.workers, gpu_places]), default=machine.cores())

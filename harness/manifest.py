@@ -64,7 +64,6 @@ class Manifest:
     margin: float = DEFAULT_MARGIN
     score_range: list[float] | None = None
     logged: list[str] | None = None  # the metrics that a finished run has, once a launcher looked
-    gpu: str | None = None  # which of the suite's `gpus` it was given
     slurm_batch: str | None = None
     slurm_task: int | None = None
     uploaded: bool = False
@@ -149,7 +148,7 @@ _CHECKS = {entry.name: _or_null(_is(str)) for entry in dataclasses.fields(Manife
     "created": _is_time,
     "tags": _is_names,
     "status": get_args(Status).__contains__,
-    "margin": _is(float),
+    "margin": lambda value: type(value) is float and 0 < value < 1,
     "score_range": _or_null(_is_range),
     "logged": _or_null(_is_names),
     "uploaded": _is(bool),

@@ -30,6 +30,13 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
 
+def _is_shell_words(value: Any) -> bool:
+    try:
+        return _is_text(value) and bool(shlex.split(value))
+    except ValueError:
+        return False
+
+
 def _is_range(value: Any) -> bool:
     pair = isinstance(value, list | tuple) and len(value) == 2
     return pair and all(map(_is_number, value)) and value[0] < value[1]
@@ -69,7 +76,9 @@ class SlurmOptions:
     gpus: int = _whole(0, 0)
     memory: str | None = _key(None, 'text such as "8G"', _is_text)
     max_parallel: int | None = _whole(None, 1)
-    options: list[str] = _key([], 'a list such as ["--account=lab"]', _list_of(_is_text))
+    options: list[str] = _key(
+        [], 'a list such as ["--account=lab"], quoted as for a shell', _list_of(_is_shell_words)
+    )
 
 
 @dataclass(frozen=True)

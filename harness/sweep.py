@@ -152,7 +152,8 @@ class Sweep:
         """Stop before any work if the sweep's name already stands for something else."""
         for tag in self.tags or self.all_tags:
             for run in self.store.tagged(tag):
-                counts = run.status == "running" or run.succeeded
+                on_slurm = run.status in ACTIVE and bool(run.slurm_batch)
+                counts = on_slurm or run.status == "running" or run.succeeded
                 # A git tag that was moved: git's names are looked up by their code, not by tag.
                 counts &= run.describe != tag or run.code == self.checkout.snapshot.code
                 if not counts or run.env_id not in self.commands or self._is_our_work(run):
@@ -165,6 +166,8 @@ class Sweep:
                     f"The tag {tag!r} already holds runs on {run.env_id} of {other}"
                     "They would be pooled with these. Give this sweep a name of its own with "
                     "--tag NAME; `curvediff tag` can move a name afterwards."
+                    + f" Or end its jobs with: curvediff cancel {tag}"
+                    * on_slurm
                 )
 
     def _has_work(self, slots: list[Slot]) -> bool:

@@ -14,7 +14,7 @@ from urllib.parse import urlparse
 
 from harness.errors import UserError, counted
 from harness.files import digest
-from harness.manifest import Manifest
+from harness.manifest import Manifest, now
 from harness.sources.remote_address import short_tag
 from harness.store import Store
 
@@ -45,6 +45,8 @@ class Tracking:
     _owed: list[tuple[Path, dict[str, str]]] = field(default_factory=list)
     _uploads: list[Upload] = field(default_factory=list)
     _errors: list[str] = field(default_factory=list)
+    _since: str = field(default_factory=now)
+    _tracked_earlier: int = 0
 
     def check(self, command: list[str], describe: str | None, own_tags: list[str]) -> None:
         """Refuse now what would crash every run later."""
@@ -71,6 +73,8 @@ class Tracking:
             "WANDB_TAGS": ",".join(dict.fromkeys(cleaned)),  # if empty, the job unsets it
             "WANDB_RUN_GROUP": os.environ.get("WANDB_RUN_GROUP") or short_tag(group),
             "WANDB_DIR": str(folder),
+            "WANDB_RUN_ID": "",  # one id in the user's shell would make all seeds one run
+            "WANDB_RESUME": "",
             "WANDB_PROJECT": self.project,
             "WANDB_ENTITY": self.entity,
             "CURVEDIFF_TRACK": "1" if self.enabled else None,
@@ -81,22 +85,32 @@ class Tracking:
         """Copy a run that is over to W&B in the background, unless it logged there itself."""
         folder = store.folder(run.id)
         tracked_itself = any(folder.glob("wandb/*run-*")) and not (folder / "upload.log").exists()
-        if self.enabled and run.status != "cancelled" and not run.uploaded and not tracked_itself:
+        if not self.enabled or run.status == "cancelled" or os.getenv("WANDB_MODE") == "disabled":
+            return
+        if not run.uploaded and not tracked_itself:
             self._owed.append((folder, self.variables(run, own_tags, folder)))
             self._advance()
+        elif run.ended and run.ended < self._since:
+            self._tracked_earlier += 1
 
     def finish(self) -> list[str]:
-        """Wait for the uploads, and return a warning if any failed."""
+        """Wait for the uploads, and say which runs did not get there now."""
         while self._owed or self._uploads:
             time.sleep(0.1)
             self._advance()
-        errors, self._errors = self._errors, []
-        if not errors:
-            return []
-        return [
-            f"{counted(len(errors), 'run')} did not reach W&B (see {errors[0]}). The store has "
-            "them; launching again with --track uploads them."
-        ]
+        warnings = []
+        if self._errors:
+            warnings.append(
+                f"{counted(len(self._errors), 'run')} did not reach W&B (see {self._errors[0]}). "
+                "The store has them; launching again with --track uploads them."
+            )
+        if self._tracked_earlier:
+            warnings.append(
+                f"W&B has {counted(self._tracked_earlier, 'run')} from an earlier launch, with the "
+                "project and tags given then. A new --tag makes new runs."
+            )
+        self._errors, self._tracked_earlier = [], 0
+        return warnings
 
     def _advance(self) -> None:
         for upload in list(self._uploads):

@@ -1,6 +1,7 @@
 """A sweep's progress: a live bar on a terminal, plain lines anywhere else."""
 
 import time
+from pathlib import Path
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -62,7 +63,8 @@ class SweepProgress:
             self.say(
                 "    Name its metric with --metric, or where it logs with the suite's `log_dir`."
             )
-        self.say(f"    The whole log: {folder / 'output.log'}")
+        for log in filter(Path.exists, (folder / "output.log", folder / "slurm.log")):
+            self.say(f"    The whole log: {log}")
 
     def running(self, runs: list[Manifest]) -> None:
         now = time.monotonic()

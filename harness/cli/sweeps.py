@@ -6,7 +6,7 @@ from argparse import Namespace
 from harness.cancel import cancel as cancel_runs
 from harness.checkout import checked_out
 from harness.cli.progress import SweepProgress
-from harness.errors import counted, listing
+from harness.errors import UserError, counted, listing
 from harness.launch import launch as run_sweep
 from harness.store import Store
 from harness.suite import Suite, load_suite
@@ -18,6 +18,12 @@ RUN_FAILED = 4
 
 def suite_from(args: Namespace, at: str | None = None) -> Suite:
     suite = load_suite(args.suite, vars(args), at)
+    for_slurm = [k for k, v in vars(args).items() if k.startswith("slurm_") and v is not None]
+    if for_slurm and suite.executor == "local" and not args.executor:
+        raise UserError(
+            f"--{for_slurm[0].replace('_', '-')} is for Slurm, and these runs would start on this "
+            "machine. Add --executor slurm."
+        )
     if suite.executor == "slurm":
         args.after_interrupt = (
             "The jobs go on. Re-attach with the same command, or end them with: curvediff cancel"

@@ -1,30 +1,39 @@
 """Runs on this machine, each under a forked supervisor that can outlive the launcher."""
 
+import contextlib
 import dataclasses
 import os
 import select
 import signal
+import socket
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from harness import machine
 from harness.executors.job import STOP_SIGNALS, Job, supervise
-from harness.files import try_lock
+from harness.files import safe_name, try_lock
 from harness.manifest import Manifest, now
 from harness.store import Store
+from harness.suite import Suite
 
 
 class Worker(NamedTuple):
-    run: Manifest
+    run_id: str
     pid: int
 
 
+def local_workers(suite: Suite) -> int:
+    gpu_places = len(suite.gpus) * suite.runs_per_gpu
+    return min(filter(None, [suite.workers, gpu_places]), default=machine.cores())
+
+
 class LocalExecutor:
-    def __init__(self, store: Store, workers: int, gpus: list[str]) -> None:
-        self.store, self.workers, self.gpus = store, workers, gpus
+    def __init__(self, store: Store, suite: Suite) -> None:
+        self.store, self.workers = store, local_workers(suite)
+        self.gpu_places = [(str(gpu), n) for n in range(suite.runs_per_gpu) for gpu in suite.gpus]
         self.busy: dict[int, Worker] = {}  # by a pipe that closes when the supervisor exits
-        self.adopted: list[Manifest] = []  # running under an earlier launcher, or under another
+        self.adopted: list[str] = []  # running under an earlier launcher, or under another
 
     def start(
         self,
@@ -32,14 +41,18 @@ class LocalExecutor:
         watched: list[Manifest],
         job_for: Callable[[Manifest], Job],
     ) -> list[str]:
-        ours = {worker.run.id for worker in self.busy.values()}
-        self.adopted = [run for run in watched if run.id not in ours]
+        ours = {worker.run_id for worker in self.busy.values()}
+        self.adopted = [run.id for run in watched if run.id not in ours]
         taken = []
         for run in queued:
-            if len(self._under_way()) >= self.workers:
+            if len(self.busy) + len(self.adopted) >= self.workers:
                 break
-            if self._claim_and_fork(run, job_for(run)):
-                taken.append(run.id)
+            with self._take_gpu() as variables:
+                if variables is None:
+                    break
+                job = job_for(run)
+                if self._claim_and_fork(run.id, dataclasses.replace(job, env=job.env | variables)):
+                    taken.append(run.id)
         return taken
 
     def wait(self, watched: list[Manifest]) -> None:
@@ -47,59 +60,60 @@ class LocalExecutor:
             worker = self.busy.pop(pipe)
             os.waitpid(worker.pid, 0)
             os.close(pipe)
-            if (run := self.store.read(worker.run.id)) and run.status == "queued":
+            if (run := self.store.read(worker.run_id)) and run.status == "queued":
                 # Its supervisor could not even record a start. On a full disk this fails too.
                 self.store.update(run.id, status="lost", reason="was lost before it started")
 
     def interrupt(self) -> None:
-        for run in self._under_way():
-            (self.store.folder(run.id) / "cancel").touch()
+        for run_id in (*self.adopted, *(worker.run_id for worker in self.busy.values())):
+            (self.store.folder(run_id) / "cancel").touch()
         while self.busy:
             self.wait([])
 
-    def _under_way(self) -> list[Manifest]:
-        return [*self.adopted, *(worker.run for worker in self.busy.values())]
+    @contextlib.contextmanager
+    def _take_gpu(self) -> Iterator[dict[str, str] | None]:
+        """The variables for a free place, or None. A supervisor forked meanwhile keeps its lock."""
+        for gpu, number in self.gpu_places:
+            path = self.store.root / "gpus" / safe_name(f"{socket.gethostname()}-{gpu}-{number}")
+            path.parent.mkdir(exist_ok=True)
+            if lock := try_lock(path):
+                with lock:
+                    yield {"CUDA_VISIBLE_DEVICES": gpu}
+                return
+        yield None if self.gpu_places else {}
 
-    def _claim_and_fork(self, run: Manifest, job: Job) -> bool:
+    def _claim_and_fork(self, run_id: str, job: Job) -> bool:
         """True once this launcher or another has started the run."""
-        lock = try_lock(self.store.folder(run.id) / "lock")
-        if not lock:  # somebody is starting it, or is only looking
-            current = self.store.read(run.id)
-            return not current or current.status != "queued"
-        in_use = [other.gpu for other in self._under_way()]
-        gpu = min(self.gpus, key=in_use.count, default=None)
-        if gpu is not None:
-            job = dataclasses.replace(job, env=job.env | {"CUDA_VISIBLE_DEVICES": gpu})
-        with lock:
-            current = self.store.read(run.id)
+        lock = try_lock(self.store.folder(run_id) / "lock")
+        with lock or contextlib.nullcontext():
+            current = self.store.read(run_id)
             if not current or current.status != "queued":
                 return True
+            if not lock:  # somebody is starting it, or is only looking
+                return False
             hardware = machine.hardware() | {"threads": job.threads}
-            run = dataclasses.replace(run, hardware=hardware, gpu=gpu)
             exit_signal, held_open = os.pipe()
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             try:
                 pid = os.fork()
                 if pid == 0:
-                    self._be_supervisor(run, job)
-                self.busy[exit_signal] = Worker(run, pid)
+                    self._be_supervisor(run_id, job, hardware)
+                self.busy[exit_signal] = Worker(run_id, pid)
                 os.close(held_open)
             finally:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return True
 
-    def _be_supervisor(self, run: Manifest, job: Job) -> None:
+    def _be_supervisor(self, run_id: str, job: Job, hardware: dict[str, object]) -> None:
         try:
             # Away from the launcher's terminal and pipes, so that its death changes nothing here.
             os.setsid()
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-            self.store.update(
-                run.id, status="running", started=now(), hardware=run.hardware, gpu=run.gpu
-            )
-            supervise(self.store, run.id, job)
+            self.store.update(run_id, status="running", started=now(), hardware=hardware)
+            supervise(self.store, run_id, job)
         except BaseException:
-            with (self.store.folder(run.id) / "output.log").open("a") as log:
+            with (self.store.folder(run_id) / "output.log").open("a") as log:
                 traceback.print_exc(file=log)
         finally:
             os._exit(0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -23,6 +24,7 @@ NEVER_STARTS = re.compile(
     r"PartitionConfig|Partition(Time|Node)Limit|BadConstraints|Invalid(Account|QOS)"
     r"|DependencyNeverSatisfied|Max\w+PerJob|QOSMin|(Account|QOS)NotAllowed"
 )
+SQUEUE = ("squeue", "--me", "--all", "--noheader")  # --all: hidden partitions too
 LONGEST_POLL_SECONDS = 30
 
 JOB_SCRIPT = """#!/bin/bash
@@ -36,8 +38,12 @@ cd {library} && exec {python} -m harness.executors.job "$folder"
 
 
 def _call(*argv: str) -> str:
+    # A filter in the user's shell, such as SQUEUE_PARTITION, would make healthy jobs look lost.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
-        done = subprocess.run(argv, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        done = subprocess.run(
+            argv, capture_output=True, text=True, stdin=subprocess.DEVNULL, env=env
+        )
     except FileNotFoundError as error:
         raise UserError(
             f"Slurm's `{argv[0]}` is not on the PATH. Run this on a cluster's login node, "
@@ -50,9 +56,14 @@ def _call(*argv: str) -> str:
 
 def _queue() -> dict[tuple[str, int], tuple[str, str]]:
     """(batch, task) -> (Slurm's id, its reason for waiting), for each job that is not over."""
-    rows = _call("squeue", "--me", "--noheader", "--array", "--format=%j|%K|%i|%r").splitlines()
+    rows = _call(*SQUEUE, "--array", "--format=%j|%K|%i|%r").splitlines()
     fields = (row.split("|", 3) for row in rows if row.startswith("curvediff-"))
     return {(batch, int(task)): (job, why) for batch, task, job, why in fields if task.isdigit()}
+
+
+def _was_cancelled(batch: str) -> bool:
+    """Slurm remembers ended jobs for some minutes."""
+    return bool(_call(*SQUEUE, "--states=CANCELLED", f"--name={batch}", "--format=%i").strip())
 
 
 def cancel_jobs(runs: list[Manifest]) -> None:
@@ -65,6 +76,7 @@ def cancel_jobs(runs: list[Manifest]) -> None:
 class SlurmExecutor:
     def __init__(self, store: Store, options: SlurmOptions, checkouts: list[Checkout]) -> None:
         self.store, self.options, self.checkouts = store, options, checkouts
+        self.folder = store.root / "slurm"
         self.poll_seconds, self.next_poll = 1.0, 0.0
         self.last_job: str | None = None
 
@@ -74,9 +86,10 @@ class SlurmExecutor:
         watched: list[Manifest],
         job_for: Callable[[Manifest], Job],
     ) -> list[str]:
+        unsubmitted = [run for run in watched if not run.slurm_batch]
         # Under the lock, so that two launchers neither submit a run twice nor call it lost.
         with self.store.locked():
-            current = filter(None, (self.store.read(run.id) for run in queued))
+            current = filter(None, (self.store.read(run.id) for run in (*queued, *unsubmitted)))
             fresh = [run for run in current if run.status == "queued" and not run.slurm_batch]
             if fresh:
                 limit = re.search(r"MaxArraySize\s*=\s*(\d+)", _call("scontrol", "show", "config"))
@@ -93,7 +106,7 @@ class SlurmExecutor:
             job = json.dumps(dataclasses.asdict(job_for(run)))
             (self.store.folder(run.id) / "job.json").write_text(job)
             self.store.update(run.id, slurm_batch=batch, slurm_task=task)
-        script = self.store.root / "slurm" / f"{batch}.sh"
+        script = self.folder / f"{batch}.sh"
         script.parent.mkdir(exist_ok=True)
         script.write_text(self._script(runs))
         try:
@@ -103,6 +116,7 @@ class SlurmExecutor:
                 self.store.update(run.id, slurm_batch=None, slurm_task=None)
             raise UserError(f"{error}\nCorrect the Slurm options and launch again.") from error
         self.last_job = answer.strip().split(";")[0]
+        script.with_suffix(".id").write_text(self.last_job)
         self.poll_seconds = 1.0
 
     def _script(self, runs: list[Manifest]) -> str:
@@ -132,8 +146,8 @@ class SlurmExecutor:
             "--no-requeue",  # a preempted run is retried as a new attempt, on record
             f"--job-name={batch}",
             f"--array=0-{tasks - 1}{throttle}",
-            f"--chdir={self.store.root / 'slurm'}",
-            f"--output={batch}-%a.log",
+            f"--chdir={self.folder}",
+            f"--output={str(self.folder).replace('%', '%%')}/{batch}-%a.log",
         ]
 
     def wait(self, watched: list[Manifest]) -> None:
@@ -170,16 +184,16 @@ class SlurmExecutor:
             if not run or run.status not in ACTIVE or run.slurm_batch != seen.slurm_batch:
                 return
             outcome = slurm_outcome(self.store.folder(run.id))
-            if not outcome and run.status == "queued" and self._was_cancelled(run):
-                outcome = "cancelled", "was cancelled", None
+            started = (self.store.folder(run.id) / "slurm.log").is_symlink()
+            if not outcome and not started and run.status == "queued":
+                if _was_cancelled(str(run.slurm_batch)):
+                    outcome = "cancelled", "was cancelled", None
+                elif not (self.folder / f"{run.slurm_batch}.id").exists():
+                    # Its launcher died before sbatch answered, so it is still to be submitted.
+                    self.store.update(run.id, slurm_batch=None, slurm_task=None)
+                    return
             status, reason, _ = outcome or ("lost", "was lost: its Slurm job left no result", None)
             self.store.update(run.id, status=status, reason=reason, ended=now())
-
-    def _was_cancelled(self, run: Manifest) -> bool:
-        """For a job that never started. Slurm remembers ended jobs for some minutes."""
-        query = ("--noheader", "--states=CANCELLED", f"--name={run.slurm_batch}", "--format=%i")
-        started = (self.store.folder(run.id) / "slurm.log").is_symlink()
-        return not started and bool(_call("squeue", *query).strip())
 
     def interrupt(self) -> None:
         """The jobs go on: the same command re-attaches, and `curvediff cancel` ends them."""

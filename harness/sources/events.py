@@ -21,18 +21,22 @@ STEP_BYTES = 7  # of a varint: 49 bits
 
 def read_events(paths: list[Path], tags: Collection[str] | None) -> dict[str, Curve]:
     """These scalars, or all, of one run, which may have been resumed or have several writers."""
-    parts: dict[str, list[np.ndarray]] = defaultdict(list)
-    starts: dict[tuple[str, float], Path] = {}
+    parts: dict[str, list[tuple[Path, np.ndarray]]] = defaultdict(list)
     for path in paths:
         for tag, series in _read_file(path, tags).items():
-            other = starts.setdefault((tag, series[STEP, 0]), path.parent)
-            if tags and other != path.parent:
-                raise UserError(
-                    f"{other} and {path.parent} each log {tag!r} from the same step, so they are "
-                    "not one run. Pick one with a path pattern."
-                )
-            parts[tag].append(series)
-    return {tag: _join(series) for tag, series in parts.items()}
+            for folder, other in parts[tag] if tags else ():
+                if folder != path.parent and _side_by_side(series, other):
+                    raise UserError(
+                        f"{folder} and {path.parent} each log {tag!r}, and neither resumes the "
+                        "other, so they are not one run. Pick one with a path pattern."
+                    )
+            parts[tag].append((path.parent, series))
+    return {tag: _join([series for _, series in found]) for tag, found in parts.items()}
+
+
+def _side_by_side(first: np.ndarray, second: np.ndarray) -> bool:
+    at_once = max(first[TIME, 0], second[TIME, 0]) < min(first[TIME, -1], second[TIME, -1])
+    return bool(at_once or first[STEP, 0] == second[STEP, 0])
 
 
 def _read_file(path: Path, tags: Collection[str] | None) -> dict[str, np.ndarray]:

@@ -72,10 +72,12 @@ def _one_for_each_seed(found: list[Found], label: str) -> tuple[list[Found], lis
             {run.experiment for runs in seeds.values() for run in runs if run.files}
         )
         if len(experiments) > 1:
+            is_cleanrl = any(run.time for runs in seeds.values() for run in runs)
+            example = f"runs/*__{experiments[-1]}__*" if is_cleanrl else "ppo/{env_id}/seed{seed}"
+            names = listing(name or "unnamed" for name in experiments)
             raise UserError(
-                f"{label} holds several experiments on {env_id} ({listing(experiments)}), which "
-                "must not be pooled. Pick one with a pattern, such as "
-                f"'runs/*__{experiments[-1]}__*'."
+                f"{label} holds several experiments on {env_id} ({names}), which must not be "
+                f"pooled. Pick one with a pattern, such as '{example}'."
             )
         for seed, runs in seeds.items():
             runs = runs if runs[0].time else [run for run in runs if run.files] or runs[:1]

@@ -14,24 +14,25 @@ from harness.sources.cache import cached
 from harness.sources.options import ReadOptions
 
 SPEED_KEYS = ("charts/SPS", "time/fps", "fps")
+SKIPPED_FOLDERS = {"wandb", ".ipynb_checkpoints", ".git", ".curvediff"}  # second copies
 CACHE_FROM_BYTES = 200_000
 
 
 def is_log(name: str) -> bool:
     name = name.lower()
     is_table = name.startswith(("metrics", "progress")) or name.endswith("monitor.csv")
-    return "tfevents" in name or (is_table and name.endswith(".csv"))
+    is_metadata = name.startswith("._")  # what macOS leaves beside each file that it copies
+    return not is_metadata and ("tfevents" in name or (is_table and name.endswith(".csv")))
 
 
 def log_files(folder: Path, follow_links: bool = False) -> list[Path]:
-    """W&B's folder is skipped: it holds second copies."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=follow_links):
         if (real := os.path.realpath(parent)) in seen:  # such as a `latest` link
             folders.clear()
             continue
         seen.add(real)
-        wanted = set(folders) - {"wandb", ".git", ".curvediff"}
+        wanted = set(folders) - SKIPPED_FOLDERS
         folders[:] = sorted(wanted, key=lambda name: (Path(parent, name).is_symlink(), name))
         found += [Path(parent, name) for name in sorted(names) if is_log(name)]
     return found

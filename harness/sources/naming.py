@@ -12,7 +12,9 @@ MAX_FILES = 100_000
 CLEANRL_NAME = re.compile(r"(?P<env>[^/]+?)__(?P<exp>[^/]+)__(?P<seed>\d+)__(?P<time>\d+)")
 GYM_ID = re.compile(r"(?:^|(?<=[/_]))[A-Za-z][A-Za-z0-9]*(?:-[A-Za-z0-9]+)*?-v\d+")
 SEED_NAMES = (r"(?:seed|(?<![a-z])s)[-_= ]?(\d+)", r"run[-_= ]?(\d+)", r"(?<![^/_-])(\d+)(?=/|$)")
-ATARI_NAMESPACE = "ALE"
+# A file's own name may hold the seed, but 0.monitor.csv and 1.monitor.csv are one run's envs.
+SEED_IN_FILE = re.compile(rf"{SEED_NAMES[0]}|(?<![a-z]){SEED_NAMES[1]}|-v\d+[-_]\d+$", re.I)
+NAMESPACE = re.compile(r"(?<![^/])(?:ALE|dm_control)/$")
 PATTERN_ADVICE = "Say which is which with a pattern, such as 'logs/{env_id}/seed{seed}'."
 
 
@@ -23,6 +25,10 @@ class Found(NamedTuple):
     files: tuple[Path, ...] = ()
     experiment: str = ""
     time: int = 0  # known only from CleanRL's names
+
+
+def names_a_seed(folder: str) -> bool:
+    return bool(CLEANRL_NAME.search(folder) or re.search(SEED_NAMES[0], folder, re.I))
 
 
 def guess_runs(
@@ -54,43 +60,55 @@ def _identify(file: Path, root: Path, env_id: str | None, seed: str | None) -> F
     if "env_id" in config and isinstance(config.get("seed"), int):
         named = str(config["env_id"]), config["seed"], str(config.get("exp_name", ""))
     elif cleanrl:
-        namespace = (
-            f"{ATARI_NAMESPACE}/"
-            if whole[: cleanrl.start()].endswith(f"{ATARI_NAMESPACE}/")
-            else ""
-        )
-        named = namespace + cleanrl["env"], int(cleanrl["seed"]), cleanrl["exp"]
+        env = _namespace(whole[: cleanrl.start()]) + cleanrl["env"]
+        named = env, int(cleanrl["seed"]), cleanrl["exp"]
         place = root.resolve().parent / whole[: cleanrl.end()]  # its subfolders are the same run
     else:
-        named = *_from_path(file, below, root, env_id, seed), ""
+        named = _from_path(file, below, root, env_id, seed)
     return Found(env_id or named[0], int(seed or named[1]), place, (), named[2], time)
 
 
 def _from_path(
     file: Path, below: str, root: Path, env_id: str | None, seed: str | None
-) -> tuple[str, int]:
-    if re.search(SEED_NAMES[0], file.stem, re.I) and file.suffix == ".csv":  # metrics_seed1.csv
-        below, file = f"{below}/{file.stem}".removeprefix("./"), file.with_name("log")
+) -> tuple[str, int, str]:
+    """The environment, the seed, and the words before the seed, which tell PPO_1 from DQN_2."""
+    stem = re.sub(r"\.?(monitor\.)?csv$", "", file.name, flags=re.I)
+    named_for_seed = stem != file.name and SEED_IN_FILE.search(stem)
+    if named_for_seed:
+        below = f"{below}/{stem}".removeprefix("./")
     seed_match = next(
         (found[-1] for name in SEED_NAMES if (found := list(re.finditer(name, below, re.I)))), None
     )
     if seed is None and not seed_match and below != "." and not GYM_ID.fullmatch(below):
         raise UserError(f"Cannot tell which seed {file} is. {PATTERN_ADVICE}")
-    if not env_id:
-        in_name = re.fullmatch(r"(?:progress|metrics)[-_](.+)\.csv", file.name, re.I)
-        in_header = re.match(rb'.{0,4}#.*env_id"+: *"+([^"]+)"', _first_line(file))
-        in_path = list(GYM_ID.finditer(f"{root.resolve().name}/{below}"))
-        if in_header and in_header[1] != b"None":
-            env_id = in_header[1].decode(errors="replace")
-        elif in_name:
-            env_id = in_name[1]
-        elif in_path:
-            start, end = in_path[-1].span()
-            namespaced = in_path[-1].string[:start].endswith(f"{ATARI_NAMESPACE}/")
-            env_id = in_path[-1].string[start - 4 * namespaced : end]
-        else:  # the folders above the seed's
-            env_id = below[: seed_match.start()].rpartition("/")[0] if seed_match else ""
-    return env_id or "env", int(seed_match[1]) if seed_match else 0
+    before_seed = below[: seed_match.start()] if seed_match else ""
+    in_name = re.fullmatch(r"(?:progress|metrics)[-_](.+)", stem, re.I)
+    env_id = (
+        env_id
+        or _env_in_header(file)
+        or (in_name[1] if in_name and not named_for_seed else None)
+        or _env_in_path(f"{root.resolve().name}/{below}")
+        or before_seed.rpartition("/")[0]
+        or "env"
+    )
+    words = re.findall(r"[^\W\d_]+", before_seed.replace(env_id, "")) if seed is None else []
+    experiment = " ".join(word for word in words if word not in ("progress", "metrics"))
+    return env_id, int(seed_match[1]) if seed_match else 0, experiment
+
+
+def _namespace(path_before_id: str) -> str:
+    match = NAMESPACE.search(path_before_id)
+    return match[0] if match else ""
+
+
+def _env_in_path(path: str) -> str | None:
+    ids = list(GYM_ID.finditer(path))
+    return _namespace(path[: ids[-1].start()]) + ids[-1][0] if ids else None
+
+
+def _env_in_header(file: Path) -> str | None:
+    match = re.match(rb'.{0,4}#.*env_id"+: *"+([^"]+)"', _first_line(file))
+    return match[1].decode(errors="replace") if match and match[1] != b"None" else None
 
 
 def _first_line(file: Path) -> bytes:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from harness.sources.logs import log_files
-from harness.sources.naming import Found, guess_runs, run_without_logs
+from harness.sources.naming import Found, guess_runs, names_a_seed, run_without_logs
 
 
 def is_pattern(text: str) -> bool:
@@ -14,6 +14,8 @@ def is_pattern(text: str) -> bool:
 
 
 def match_pattern(pattern: str) -> list[Found]:
+    # CleanRL files ALE/Pong-v5 one folder down, where '*__ppo__*' would silently miss it.
+    pattern = re.sub(r"(?<![^/])\*(?=__)", "**/*", pattern)
     regex, wildcard = "", ""
     for piece in re.split(r"(\{env_id\}|\{seed\}|\*\*/|\*)", pattern):
         if piece in ("{env_id}", "{seed}"):
@@ -42,7 +44,8 @@ def match_pattern(pattern: str) -> list[Found]:
 
     found = []
     for (env_id, seed, place), files in groups.items():
-        if not files and seed is not None:  # a seed's folder with no logs is a failed run
+        # A seed's folder with no logs is a failed run.
+        if not files and (seed is not None or names_a_seed(place.name)):
             found.append(run_without_logs(place, base, env_id, seed))
             continue
         guesses = guess_runs(sorted(set(files)), base, env_id, seed)
@@ -51,7 +54,7 @@ def match_pattern(pattern: str) -> list[Found]:
             and len({guess.env_id for guess in guesses}) == 1
             and not guesses[0].time
         ):
-            guesses = [guesses[0]._replace(place=place, files=tuple(files))]
+            guesses = [guesses[0]._replace(place=place, files=tuple(dict.fromkeys(files)))]
         found += guesses
     return list(dict.fromkeys(found))
 

@@ -1,6 +1,8 @@
 """One run's CSV logs: a column for each metric, or a Monitor file's row for each episode."""
 
+import os
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
@@ -22,11 +24,11 @@ def read_tables(
 ) -> dict[str, Curve]:
     marks = set(map(fold, [*STEP_KEYS, *(keys or ()), *filter(None, [step_key])]))
     curves: dict[str, Curve] = {}
-    monitors = []
+    monitors: dict[Path, Table] = {}
     for file in files:
         table = read_table(file, lambda names: bool(names & marks) or names >= MONITOR_COLUMNS)
         if set(map(fold, table.frame.columns)) >= MONITOR_COLUMNS:
-            monitors.append(table)
+            monitors[file] = table
         else:
             columns = _columns(table, keys, step_key)
             if keys and (metric := next(iter(keys))) in columns.keys() & curves.keys():
@@ -35,7 +37,7 @@ def read_tables(
                     "Pick one with a path pattern."
                 )
             curves = columns | curves
-    return (_episodes(monitors) if monitors else {}) | curves
+    return (_monitor_curves(monitors) if monitors else {}) | curves
 
 
 def _columns(table: Table, keys: Collection[str] | None, step_key: str | None) -> dict[str, Curve]:
@@ -67,8 +69,25 @@ def _columns(table: Table, keys: Collection[str] | None, step_key: str | None) -
     return curves
 
 
-def _episodes(monitors: list[Table]) -> dict[str, Curve]:
-    """Several files are the envs of one run, so their episodes are put in order of time."""
+def _monitor_curves(monitors: dict[Path, Table]) -> dict[str, Curve]:
+    """Files whose paths differ by more than numbers are kept apart, as `r` and `eval/r`."""
+    root = os.path.commonpath([path.parent for path in monitors])
+    kinds = defaultdict(list)
+    for path, table in monitors.items():
+        name = re.sub(r"\d+|(monitor)?\.csv$", "", str(path.relative_to(root)), flags=re.I)
+        kinds[name.strip("./_-")].append(table)
+    curves: dict[str, Curve] = {}
+    for kind, tables in kinds.items():
+        returns, lengths = _episodes(tables)
+        if kind and len(kinds) > 1:
+            curves |= {f"{kind}/r": returns, f"{kind}/l": lengths}
+        else:
+            curves |= {DEFAULT_METRIC: returns, "r": returns, "l": lengths}
+    return curves
+
+
+def _episodes(monitors: list[Table]) -> tuple[Curve, Curve]:
+    """Returns and lengths. Several files are one run's envs, so episodes go in order of time."""
     parts = []
     for table in monitors:
         started = re.search(r"t_start\W+([\d.]+)", table.preamble)
@@ -81,5 +100,4 @@ def _episodes(monitors: list[Table]) -> dict[str, Curve]:
     if len(monitors) > 1:
         order = order[np.argsort(times[order], kind="stable")]
     steps, kept = lengths[order].cumsum(), filled[order] > 0
-    curve = Curve(steps[kept], returns[order][kept])
-    return {DEFAULT_METRIC: curve, "r": curve, "l": Curve(steps, lengths[order])}
+    return Curve(steps[kept], returns[order][kept]), Curve(steps, lengths[order])

@@ -65,6 +65,11 @@ def side_from_attempts(
         notes.append(
             f"{label}: {counted(repeats, 'seed')} ran twice; only one run of each is used."
         )
+    if len({run.variables for run in latest.values()} - {None}) > 1:
+        notes.append(
+            f"{label} was launched in parts, with different environment variables. "
+            "If the script reads any that changed, launch it again under a new --tag."
+        )
     ranges = {r.env_id: (r.score_range[0], r.score_range[1]) for r in attempts if r.score_range}
     return Side(
         label,

@@ -60,8 +60,8 @@ class Project:
         git("commit", "-q", "--allow-empty", "-m", message)
         return git("rev-parse", "HEAD")
 
-    def launch(self, *args, expect=0):
-        return curvediff("launch", "suite.toml", *args, expect=expect)
+    def launch(self, *args, **options):
+        return curvediff("launch", "suite.toml", *args, **options)
 
     def start(self, *args):
         """In the background."""

@@ -58,6 +58,13 @@ def test_a_gpu_stays_taken_by_the_run_of_a_killed_launcher(project):
     assert logs[:2] == ["3\n", "5\n"]
 
 
+def test_two_sweeps_take_turns_on_a_gpu(project):
+    project.hook("(control / 'gpu').mkdir(); time.sleep(0.3); (control / 'gpu').rmdir()")
+    sweep = ("launch", "suite.toml", "--gpus", "0", "--env-ids")
+    launchers = [project.start(*sweep, env_id) for env_id in "AB"]
+    assert [launcher.wait() for launcher in launchers] == [0, 0]
+
+
 def test_a_run_whose_supervisor_dies_is_ended_and_tried_again(project):
     project.hook(
         f"{RECORD_PID}\nif not (control / 'once').exists():\n"

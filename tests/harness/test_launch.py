@@ -165,6 +165,20 @@ def test_different_commands_are_never_pooled(project):
     assert [d.name for d in harness.compare("a", "b").differences] == ["--scale"]
 
 
+def test_a_tag_filled_under_other_variables_says_so(project):
+    project.launch("--tag", "t", *ONE)
+    assert not harness.compare("t", "t").notes
+    project.launch("--tag", "t", *ONE, "--start-seed", "2", env=os.environ | {"SETTING": "1"})
+    assert "different environment variables" in harness.compare("t", "t").notes[0]
+
+
+def test_slurm_flags_never_start_a_run_here(project):
+    assert "Add --executor slurm" in project.launch("--slurm-gpus", "1", expect=2)
+    unclosed = ("--executor", "slurm", "--slurm-options=--comment=it's")
+    assert "quoted as for a shell" in project.launch(*unclosed, expect=2)
+    assert not project.started
+
+
 def test_a_name_can_be_moved_and_no_run_is_lost(project):
     project.launch("--tag", "baseline", *ONE)
     project.commit("second", LEVEL=5)

@@ -1,6 +1,7 @@
 """Against a real Slurm."""
 
 import getpass
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -87,6 +88,33 @@ def test_each_job_sees_the_gpu_that_slurm_gave_it(project, monkeypatch):
     assert launcher.wait(60) == 0
     logs = [(project.store.folder(run.id) / "output.log").read_text() for run in project.runs]
     assert sorted(logs) == ["0\n", "1\n"]
+
+
+def test_the_users_filters_and_a_percent_sign_lose_no_job(project, monkeypatch, tmp_path):
+    monkeypatch.setenv("CURVEDIFF_STORE", str(tmp_path / "a%j" / "store"))
+    project.hook("time.sleep(2)")
+    project.launch(*ONE, env=os.environ | {"SQUEUE_PARTITION": "urgent"})
+    assert project.statuses() == ["finished"]
+    assert (project.store.folder(project.runs[0].id) / "slurm.log").exists()
+
+
+def test_waiting_jobs_keep_their_tag_from_other_code(project):
+    launcher = project.start("launch", "suite.toml", *ONE, "--tag", "t", "--slurm-options=--hold")
+    wait_until(lambda: slurm("squeue", "-h"))
+    launcher.kill()
+    launcher.communicate()
+    project.edit(LEVEL=5)
+    assert "curvediff cancel t" in project.launch(*ONE, "--tag", "t", expect=2)
+    curvediff("cancel", "t")
+    project.launch(*ONE, "--tag", "t")
+
+
+def test_a_kill_just_before_submission_costs_no_attempt(project, tmp_path):
+    (tmp_path / "sbatch").write_text("#!/bin/sh\nkill -9 $PPID")
+    (tmp_path / "sbatch").chmod(0o755)
+    project.launch(*ONE, env=os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, expect=-9)
+    project.launch(*ONE, "--retries", "0")
+    assert project.statuses() == ["finished"]
 
 
 def test_the_same_command_reattaches_after_a_kill(project):

@@ -172,6 +172,50 @@ def test_two_experiments_in_one_seeds_folder_are_not_merged():
         read(written("side.csv", "\n".join(["env_id,seed,step,value,algo", *rows])))
 
 
+def test_the_advised_pattern_misses_no_namespace_and_no_dead_run():
+    for env_id in ("A-v1", "ALE/Pong-v5", "dm_control/hopper-hop-v0"):
+        write_events(Path(f"runs/{env_id}__ppo__1__100", EVENTS), [(1, 2)])
+    Path("runs/A-v1__ppo__2__100").mkdir()
+    assert read("runs/*__ppo__*") == read("runs") == read("runs/{env_id}__ppo__{seed}__*")
+    assert len(read("runs")) == 4
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [("A-v1/PPO_1", "A-v1/DQN_2"), ("ppo/A-v1/seed1", "dqn/A-v1/seed2"), ("ant_s1", "hopper_s2")],
+)
+def test_experiments_are_not_pooled_just_because_their_seeds_differ(folders):
+    for folder in folders:
+        write_events(Path("logs", folder, EVENTS), [(1, 2)])
+    with pytest.raises(UserError, match="several experiments"):
+        read("logs")
+
+
+@pytest.mark.parametrize("name", ["A-v1_{}.monitor.csv", "run{}.monitor.csv", "progress_run{}.csv"])
+def test_files_that_are_named_for_their_seeds(name):
+    for seed in (1, 2):
+        written(Path("A-v1", name.format(seed)), "r,l,t\n5,1,1\n")
+    assert read("A-v1") == {("A-v1", seed): [[1], [5]] for seed in (1, 2)}
+
+
+def test_evaluation_logs_stay_out_of_the_training_curve():
+    for name, score in (("0.monitor.csv", 1), ("eval/monitor.csv", 9), ("test.monitor.csv", 7)):
+        written(f"logs/1/{name}", f"r,l,t\n{score},1,1\n")
+    assert read("logs/{seed}") == {("env", 1): [[1], [1]]}
+    assert read("logs/{seed}", metric="eval/r") == {("env", 1): [[1], [9]]}
+    write_events(Path("tb/1/train", EVENTS), [(1, 1), (2, 1), (3, 1)])
+    write_events(Path("tb/1/eval", EVENTS), [(2, 9), (3, 9)], started=1)
+    with pytest.raises(UserError, match="not one run"):
+        read("tb/{seed}")
+
+
+def test_what_jupyter_and_macos_leave_behind_is_no_log():
+    write_events(Path("logs/1", EVENTS), [(1, 2)])
+    written(f"logs/1/._{EVENTS}", "resource fork" * 9)
+    written("logs/1/.ipynb_checkpoints/progress-checkpoint.csv", "step,x\n1,2")
+    assert read("logs") == {("env", 1): [[1], [2]]}
+
+
 def test_patterns():
     for name in ("a[1]/run0/progress-chaser.csv", "a[1]/run1/progress-chaser.csv"):
         written(name, "EpRewMean\nnan\n3\n")

@@ -1,6 +1,7 @@
 """Both directions, with the real client against a loopback server."""
 
 import itertools
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,7 @@ def seed_runs(server, tag, seeds, level=100, points=10, state="finished", **conf
 def test_any_script_is_tracked_and_comes_back_identical(project, server, monkeypatch):
     long = "x" * 80
     monkeypatch.setenv("WANDB_TAGS", "mine,")
+    monkeypatch.setenv("WANDB_RUN_ID", "left-over")
     monkeypatch.setenv("GITHUB_REF", "refs/pull/12/merge")
     project.launch(
         "--track", "--tag", long, "--env-ids", "A", "--num-seeds", "2", "--wandb-project-name", "p"
@@ -69,7 +71,7 @@ def test_any_script_is_tracked_and_comes_back_identical(project, server, monkeyp
     assert (first["project"], first["state"]) == ("p", "finished")
     curvediff("compare", f"wandb://team/p?tag={long}&tag=pr-12", long, "--out", "out")
     assert report()["verdict"] == "identical"
-    project.launch("--track", "--tag", long, *ONE)
+    assert "from an earlier launch" in project.launch("--track", "--tag", long, *ONE)
     assert len(server.runs) == 2
 
 
@@ -112,6 +114,25 @@ def test_a_script_that_syncs_tensorboard_keeps_its_episodes_that_end_together(pr
         assert side.runs[0].curve.values.tolist() == [20, 40, 60]
 
 
+def test_a_pull_requests_tag_means_its_newest_push(project, server):
+    project.launch("--track", "--pr", "7", *ONE, "--num-seeds", "2")
+    project.commit("crashes", LEVEL="1 / 0")
+    project.launch("--track", "--pr", "7", *ONE, expect=4)
+    side = load_side(URL + "pr-7", "", ReadOptions())
+    assert [(run.seed, bool(run.failure)) for run in side.runs] == [(1, True)]
+    assert "left out 2 runs of earlier sweeps" in side.notes[0]
+
+
+def test_an_older_commit_does_not_hide_a_newer_ones_crash(server):
+    seed_runs(server, "t", [1, 2])
+    seed_runs(server, "t", [1], state="crashed")
+    for run, commit in zip(server.runs.values(), "aab", strict=True):
+        run["commit"] = commit * 40
+    side = load_side(URL + "t", "", ReadOptions())
+    assert [bool(run.failure) for run in side.runs] == [True, False]
+    assert "several commits (aaaaaaa, bbbbbbb)" in side.notes[-1]
+
+
 def test_problems_are_raised_before_any_run(project, monkeypatch):
     assert "WANDB_MODE=offline" in project.launch("--track", expect=2)
     monkeypatch.setenv("WANDB_MODE", "offline")
@@ -134,6 +155,7 @@ def test_the_store_is_complete_when_wandb_refuses(project, server):
     assert "did not reach W&B" in project.launch("--track", *ONE)
     assert project.statuses() == ["finished"]
     server.fault = lambda _: None
+    project.launch("--track", *ONE, env=os.environ | {"WANDB_MODE": "disabled"})
     project.launch("--track", *ONE)
     assert (len(server.runs), len(project.started)) == (1, 1)
 

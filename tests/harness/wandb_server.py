@@ -19,7 +19,9 @@ class WandbServer(LoopbackServer):
     def add(self, name, tags=(), config=(), history=(), state="finished"):
         rows = [row | {"_step": index} for index, row in enumerate(history)]
         run = dict(name=name, tags=list(tags), config=dict(config), history=rows, state=state)
-        return self.runs.setdefault(name, run | dict(group=None, project="curvediff", files={}))
+        return self.runs.setdefault(
+            name, run | dict(group=None, commit=None, project="curvediff", files={})
+        )
 
     def answer(self, method, path, body):
         if path.startswith("/storage/"):
@@ -112,7 +114,7 @@ class WandbServer(LoopbackServer):
         summary = {key: value for row in run["history"] for key, value in row.items()}
         return {
             **dict.fromkeys(("id", "name", "displayName"), run["name"]),
-            **{key: run[key] for key in ("tags", "state", "group")},
+            **{key: run[key] for key in ("tags", "state", "group", "commit")},
             "config": json.dumps({key: {"value": value} for key, value in run["config"].items()}),
             "summaryMetrics": json.dumps(summary),
             "historyKeys": {"lastStep": len(run["history"]) - 1},

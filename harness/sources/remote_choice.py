@@ -1,0 +1,103 @@
+"""Which of the runs that match a W&B address count: one a seed, and all of the same work."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from harness.errors import UserError, counted, listing
+from harness.sources.remote_address import Address
+
+Slot = tuple[str, int]  # an environment and a seed
+
+
+def choose_runs(found: list[Any], address: Address, url: str) -> tuple[dict[Slot, Any], list[str]]:
+    """`found` is oldest first. Returns the run for each slot, and notes on the others."""
+    if not found:
+        raise UserError(
+            f"No runs match {url}. Check the tags and filters in the project's run table."
+        )
+    placed = [(_slot(run, address), run) for run in found]
+    _refuse_to_pool(placed, address, url)
+
+    # A tag such as pr-12 gathers a sweep for each push, and the newest is the one meant.
+    sweeps = [(env_id, sweep) for (env_id, _), run in placed if (sweep := _sweep(run))]
+    newest = dict(sweeps)
+    superseded = {sweep for env_id, sweep in sweeps if sweep != newest[env_id]}
+    superseded -= {sweep for _, sweep in sweeps[-1:]}  # sweeps that ran at once outdate each other
+    outdated = [run for run in found if _sweep(run) in superseded]
+    slots: dict[Slot, list[Any]] = defaultdict(list)
+    for slot, run in placed:
+        if _sweep(run) not in superseded:
+            slots[slot].append(run)
+    chosen = {slot: _best(runs) for slot, runs in slots.items()}
+
+    notes = []
+    if outdated:
+        groups = listing(dict.fromkeys(run.group for run in outdated))
+        notes.append(f"left out {counted(len(outdated), 'run')} of earlier sweeps ({groups})")
+    if repeats := [
+        f"{env_id} seed {seed} ({run.id}, {run.state})"
+        for (env_id, seed), runs in slots.items()
+        for run in runs
+        if run is not chosen[env_id, seed]
+    ]:
+        notes.append(
+            f"left out {counted(len(repeats), 'run')} of a repeated seed: {listing(repeats)}"
+        )
+    if len(commits := {commit[:7] for run in chosen.values() if (commit := _commit(run))}) > 1:
+        notes.append(f"its runs come from several commits ({listing(sorted(commits))})")
+    return chosen, [f"{url}: {note}." for note in notes]
+
+
+def _lookup(config: dict[str, Any], key: str) -> Any:
+    value: Any = config
+    for part in [key] if key in config else key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _slot(run: Any, address: Address) -> Slot:
+    env_id, seed = (_lookup(run.config, key) for key in (address.env_key, address.seed_key))
+    if env_id is None or not str(seed).removeprefix("-").isdigit():
+        option = "env_key" if env_id is None else "seed_key"
+        raise UserError(
+            f"The W&B run {run.name} has no usable {getattr(address, option)!r} in its config. "
+            f"Name the key with &{option}=KEY; it has {listing(sorted(run.config), 40) or 'none'}."
+        )
+    return str(env_id), int(seed)
+
+
+def _refuse_to_pool(placed: list[tuple[Slot, Any]], address: Address, url: str) -> None:
+    experiments = {str(_lookup(run.config, address.exp_key)) for _, run in placed}
+    if len(experiments) > 1:
+        raise UserError(
+            f"{url} spans several experiments ({listing(sorted(experiments))}), which must not be "
+            f"pooled. Pick one with &config.{address.exp_key}=NAME."
+        )
+    commands: dict[str, set[str]] = defaultdict(set)
+    for (env_id, _), run in placed:
+        commands[env_id].update(filter(None, [run.config.get("curvediff_command")]))
+    for env_id, texts in commands.items():
+        if len(texts) > 1:
+            raise UserError(
+                f"{url} holds different commands on {env_id} ({listing(sorted(texts))}), "
+                "which must not be pooled. Add the sweep's own name with &tag=NAME."
+            )
+
+
+def _sweep(run: Any) -> str | None:
+    """The hash of a launched run's code and command: its group is one of its tags, then that."""
+    group = getattr(run, "group", None) or ""
+    work = re.search(r"-([0-9a-f]{6})$", group)
+    return work[1] if work and any(group.startswith(tag[:30]) for tag in run.tags) else None
+
+
+def _commit(run: Any) -> str | None:
+    """None for a launched run: W&B notes the checked-out commit, not the one that ran."""
+    return None if _sweep(run) else getattr(run, "commit", None)
+
+
+def _best(runs: list[Any]) -> Any:
+    """The newest that finished, unless it would hide the failure of a later commit."""
+    current = [run for run in reversed(runs) if _commit(run) == _commit(runs[-1])]
+    return max(current, key=lambda run: run.state == "finished")
