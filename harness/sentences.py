@@ -1,6 +1,6 @@
 """The plain sentence that goes with each verdict."""
 
-from harness.errors import counted, listing
+from harness.errors import listing
 from harness.evidence import Examination
 from harness.results import MEASURE_NAMES, Change, EnvResult, number
 from harness.stats.inference import MOST_SEEDS
@@ -66,7 +66,7 @@ def overall_sentence(judged: Judgement, envs: list[EnvResult], margin: float) ->
         needed = [env.seeds_needed for env in named if env.seeds_needed]
         advice = f"; {_seeds(max(needed))} seeds a side would tell" if needed else ""
         return f"A drop of {100 * margin:g}% is neither shown nor ruled out on {where}{advice}."
-    everywhere = f"on all {counted(len(envs), 'environment')}"
+    everywhere = "on both environments" if len(envs) == 2 else f"on all {len(envs)} environments"
     if judged.verdict == "identical":
         return f"The same seeds gave exactly the same curves {everywhere}."
     ruled_out = f"A drop of {100 * margin:g}% or more is ruled out {everywhere}"
