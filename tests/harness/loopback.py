@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import json
 import threading
@@ -30,8 +31,9 @@ class LoopbackServer(ThreadingHTTPServer):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(data)))
-                self.end_headers()
-                self.wfile.write(data)
+                with contextlib.suppress(ConnectionError):  # a client may give up on a hang
+                    self.end_headers()
+                    self.wfile.write(data)
 
             do_GET = do_POST = do_PUT = do_PATCH = respond
 
