@@ -16,7 +16,7 @@ from harness.sources import ReadOptions, choose_curves, logged_keys, side_from_a
 from harness.store import Store
 
 SIDES = {"gamma-0.99": "--gamma 0.99", "gamma-0.8": "--gamma 0.8"}
-ENV_ID, SEEDS, STEPS = "CartPole-v1", 8, 80_000
+ENV_ID, SEEDS, STEPS = "CartPole-v1", 8, 50_000
 
 
 def run_demo(store: Store, progress: Progress) -> Comparison:
@@ -33,6 +33,7 @@ def run_demo(store: Store, progress: Progress) -> Comparison:
     )
     command = shlex.join([sys.executable, str(script)])
     command += f" --env-id {ENV_ID} --seeds {{seeds}} --total-timesteps {STEPS} --no-cuda"
+    command += " --learning-rate 0.001"  # four times the default, to learn within these steps
     with ExitStack() as stack:
         stack.callback(os.chdir, Path.cwd())
         os.chdir(store.root.parent)
