@@ -1,6 +1,11 @@
+import gc
 import os
 
 import pytest
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, in every forked child too, walks all of torch
 
 
 @pytest.fixture(autouse=True)

@@ -123,7 +123,7 @@ def test_python_examples_run(project):  # noqa: F811
 @each([example for example in examples("python") if example.saved_as])
 def test_example_scripts_train_with_their_pages_command(example, project, monkeypatch):  # noqa: F811
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # threads spin when other tests have the cores
-    Path(example.saved_as).write_text(example.text)
+    Path(example.saved_as).write_text(example.text.replace("10_000", "1"))  # one rollout
     scripts = (script.text for script in examples("sh") if script.page == example.page)
     lines = (line for script in scripts for line in curvediff_lines(script))
     line = next(line for line in lines if example.saved_as in shlex.join(line))

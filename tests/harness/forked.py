@@ -1,5 +1,6 @@
 """Runs the command line in a process of its own, without paying for its imports each time."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -23,6 +24,7 @@ context.set_forkserver_preload(
 
 
 def _child(argv, env, output, draws):
+    gc.freeze()  # a collection would copy every page that was inherited
     if not draws:  # a second or more for each report; the report's own tests draw them
         report_folder.summary_figure = report_folder.env_figure = lambda *_: b""
     os.environ.clear()

@@ -52,12 +52,15 @@ def test_whole_histories_are_read_past_one_page_and_then_cached(
     assert not [name for name in server.operations if "Page" in name or "Files" in name]
 
 
-def test_a_long_or_slow_history_is_not_read_for_its_other_series(server, monkeypatch):
+def test_a_slow_history_is_not_read_for_its_other_series(server):
     seed_runs(server, "t", [1])
     server.fault = lambda operation: operation == "HistoryPage" and "hang"
     assert runs_of("t&deadline=10")[0].series(None) == {}
+
+
+def test_a_long_history_is_not_read_for_its_other_series(server, monkeypatch):
+    seed_runs(server, "t", [1])
     monkeypatch.setattr("harness.sources.remote_run.MAX_CELLS", 20)
-    server.operations.clear()
     (run,) = runs_of("t")
     assert run.series(None) == {}
     assert "HistoryPage" not in server.operations
