@@ -2,7 +2,7 @@
 
 It also sends imports from the working tree to the run's own copy. That Python may be any from 3.8
 on and need not have curvediff, and a module imported here would hide a project's of the same name:
-so this uses only what every interpreter has loaded already. `trace.py` reads the log.
+so this uses only what every interpreter has loaded already. `observer.py` reads the log.
 """
 
 from __future__ import annotations
@@ -132,6 +132,7 @@ class LineTracer:
             for name, spans in plan["lines"].items()
         }
         self.loaded: dict[str, str] = {}  # a file's name in the project, by Python's name for it
+        self.lines_of: dict[int, tuple[CodeType, set[int | None]]] = {}
 
     def on_load(self, code: CodeType) -> None:
         if not self.waiting or is_installed(code.co_filename):
@@ -149,11 +150,16 @@ class LineTracer:
         sys.settrace(function)
 
     def on_call(self, frame: FrameType, event: str, value: object) -> Any:
+        """Lines are traced only in a function that has a changed one still to run."""
         code = frame.f_code
         if code.co_filename not in self.loaded:
             return None
-        lines = self.waiting[self.loaded[code.co_filename]]
-        return self.on_line if lines and code.co_firstlineno <= max(lines) else None
+        if not hasattr(code, "co_lines"):  # before Python 3.10
+            return self.on_line
+        if id(code) not in self.lines_of:  # by id, since hashing code is slow
+            self.lines_of[id(code)] = code, {line for _, _, line in code.co_lines()}
+        waiting = self.waiting[self.loaded[code.co_filename]]
+        return None if waiting.keys().isdisjoint(self.lines_of[id(code)][1]) else self.on_line
 
     def on_line(self, frame: FrameType, event: str, value: object) -> Any:
         name = self.loaded.get(frame.f_code.co_filename)

@@ -135,6 +135,37 @@ def test_a_changed_line_that_never_runs_is_named(project):
     assert check(strict=True).verdict == "identical"
 
 
+SCOPES = """
+import threading
+def outer():
+    def inner():
+        return {0}
+    return inner
+def generate():
+    yield
+    yield {0}
+class Agent:
+    def act(self):
+        return max(
+            0,
+            {0},
+        )
+    def unused(self):
+        return {0}
+outer()(), list(generate())
+thread = threading.Thread(target=Agent().act)
+thread.start(), thread.join()
+"""
+
+
+def test_changed_lines_are_seen_in_closures_generators_and_threads(project):
+    Path("train.py").write_text(TRAINER + SCOPES.format(1))
+    project.commit("several scopes")
+    Path("train.py").write_text(source := TRAINER + SCOPES.format(2))
+    unused = source.splitlines().index("    def unused(self):") + 2
+    assert f"untested: train.py:{unused} never ran" in check().sentence
+
+
 def test_files_that_no_run_loads_are_listed(project):
     for name in ("dqn.py", "dqn.yaml", "used.yaml", "requirements.txt", "NOTES.md"):
         Path(name).write_text("x = 1")
