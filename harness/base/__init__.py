@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         missing_metric,
         with_score_range,
     )
-    from harness.base.reading import LogPattern, Restarts, is_log_name
+    from harness.base.reading import LOST_MIDDLE, LogPattern, Restarts, is_log_name
     from harness.base.returns import (
         RESULT_KEYS,
         RETURN_KEYS,
@@ -51,6 +51,6 @@ if TYPE_CHECKING:
     from harness.base.slurm_options import SlurmOptions
     from harness.base.suite import DEFAULT_GUARD, Gate, Suite
     from harness.base.suite_file import SUITE_NAME, find_suite, load_suite
-    from harness.base.tags import check_tag, command_tag, short_tag
+    from harness.base.tags import DIRTY, check_tag, command_tag, short_tag
 else:
     __getattr__ = import_on_use(__name__)

@@ -54,6 +54,10 @@ class Metric(BaseModel):
         )
 
     @property
+    def range_width(self) -> float | None:
+        return self.score_range[1] - self.score_range[0] if self.score_range else None
+
+    @property
     def sign(self) -> int:
         """Times this, higher is better."""
         return 1 if self.goal == "max" else -1

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from harness.base.keys import Expect, where
 
+LOST_MIDDLE = "\n[curvediff cut the middle of this log]\n"  # in an output.log that grew too long
 # Only what a logger writes. Other names that can be read, such as metrics_list.csv, may be inputs.
 LOG_NAME = re.compile(
     r"(^|/)((metrics|progress)\.csv|(metrics|scores)\.jsonl|progress\.(txt|json)|evaluations\.npz)$"

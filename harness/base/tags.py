@@ -4,6 +4,7 @@ from harness.base.errors import UserError
 from harness.base.files import digest
 
 MAX_TAG_LENGTH = 200
+DIRTY = "-dirty-"  # in the name of uncommitted code, between git's name and a hash
 
 
 def check_tag(tag: str) -> None:

@@ -2,10 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from harness.base import UserError, counted
+from harness.base import counted
 from harness.cli.flags import add_running, suite_from, tracking_from
-from harness.cli.launch import RUN_FAILED
-from harness.cli.progress import SweepProgress
+from harness.cli.progress import SweepProgress, report_failures
 from harness.cli.suite_argument import add_suite, enter_suite
 from harness.cli.verdicts import add_report, out_folder
 from harness.commands.baseline import DEFAULT_SEEDS, fill_baseline
@@ -33,18 +32,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     enter_suite(args)
     suite, store = suite_from(args), Store.here()
-    if suite.workers == 0:
-        raise UserError("--workers 0 prints the commands of `launch` only. Give 1 or more here.")
     out = out_folder(args, store, "baseline")
     with SweepProgress(store) as progress:
         found = fill_baseline(suite, store, args.ref, progress, tracking_from(args), args.fresh)
     for finding in found.findings:
         print(word(finding))
     print(f"{counted(found.new, 'new run')}, and {found.reused:,} reused.")
-    if found.failed:
-        print(f"{found.failed:,} failed or stopped. The same command runs only those again.")
+    status = report_failures(found.failed)
     if found.audit:
         print(f"Figure: {write_audit(found.audit, out)}")
         print("Next, make your change and run: curvediff check")
         print_audit(found.audit, make_console())
-    return RUN_FAILED if found.failed else 0
+    return status

@@ -111,7 +111,9 @@ def add_running(parser: ArgumentParser) -> None:
     )
 
 
-def suite_from(args: Namespace, at: str | None = None) -> Suite:
+def suite_from(args: Namespace, at: str | None = None, may_only_print: bool = False) -> Suite:
+    if args.workers == 0 and not may_only_print:
+        raise UserError("--workers 0 prints the commands of `launch` only. Give 1 or more here.")
     suite = load_suite(args.suite, vars(args) | _from_cleanrl(args), at, choice_from(args))
     for_slurm = [k for k, v in vars(args).items() if k.startswith("slurm_") and v is not None]
     if for_slurm and suite.executor == "local" and not args.executor:

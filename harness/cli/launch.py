@@ -6,12 +6,10 @@ from pathlib import Path
 
 from harness.base import Suite, counted, listing, with_seeds
 from harness.cli.flags import add_keys, add_running, suite_from, tracking_from
-from harness.cli.progress import SweepProgress
+from harness.cli.progress import SweepProgress, report_failures
 from harness.running import Sweep, checked_out, launch
 from harness.sources import logged_keys
 from harness.store import Store
-
-RUN_FAILED = 4
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    suite = suite_from(args)
+    suite = suite_from(args, may_only_print=True)
     if suite.workers == 0:
         for seed in suite.seeds:
             for case in suite.cases().values():
@@ -47,6 +45,4 @@ def run(args: Namespace) -> int:
         f"{len(runs) - failed:,} of {counted(len(runs), 'run')} finished, tagged "
         f"{listing(sweep.all_tags)}."
     )
-    if failed:
-        print(f"{failed:,} failed or stopped. The same command runs only those again.")
-    return RUN_FAILED if failed else 0
+    return report_failures(failed)

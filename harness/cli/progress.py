@@ -15,6 +15,7 @@ from harness.running import Progress
 from harness.store import Manifest, Store
 
 SHOWN_RUNNING = 8
+RUN_FAILED = 4
 
 
 class SweepProgress(Progress):
@@ -82,3 +83,10 @@ class SweepProgress(Progress):
         last_line = "".join(log_tail(self.store.folder(run.id), 1))
         line = redaction.hide(f"  {run.case} seed {run.seed}: {last_line}")
         return Text(line, "dim", no_wrap=True, overflow="ellipsis")
+
+
+def report_failures(failed: int) -> int:
+    """Returns the exit status of a command that only runs."""
+    if failed:
+        print(f"{failed:,} failed or stopped. The same command runs only those again.")
+    return RUN_FAILED if failed else 0

@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 
-from harness.base import UserError
 from harness.cli.flags import tracking_from
 from harness.cli.progress import SweepProgress
 from harness.commands.check import Checker
@@ -37,9 +36,7 @@ def checker_from(args: Namespace, progress: SweepProgress) -> Checker:
         progress.say(f"Round {round_.number}: {round_.judgement.verdict}", "bold")
         progress.say("\n".join(f"  {state}" for state in states))
 
-    if args.workers == 0:
-        raise UserError("--workers 0 prints the commands of `launch` only. Give 1 or more here.")
-    most = max(DEFAULT_MAX_SEEDS, args.min_seeds) if args.max_seeds is None else args.max_seeds
+    tracking = tracking_from(args)
     return Checker(
-        progress, on_round, most, args.min_seeds, args.time_budget, tracking_from(args), args.fresh
+        progress, tracking, args.min_seeds, args.max_seeds, args.fresh, args.time_budget, on_round
     )

@@ -4,16 +4,18 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from harness.base import find_suite
+from harness.base import SUITE_NAME, find_suite
 
 
 def add_suite(parser: ArgumentParser) -> None:
-    parser.add_argument("suite", help="default: suite.toml", type=Path, nargs="?", metavar="SUITE")
+    parser.add_argument(
+        "suite", help=f"default: {SUITE_NAME}", type=Path, nargs="?", metavar="SUITE"
+    )
 
 
 def enter_suite(args: Namespace) -> None:
     """A suite that is found in a folder above runs from there."""
-    if args.suite or (args.command and args.env_ids and not Path("suite.toml").exists()):
+    if args.suite or (args.command and args.env_ids and not Path(SUITE_NAME).exists()):
         return
     found = find_suite()
     if found.parent != Path.cwd():

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,28 +21,31 @@ from harness.running import (
     Lines,
     Progress,
     Tracking,
-    changed_files,
     changed_statements,
     checked_out,
 )
 from harness.store import Manifest, Store
 
 
-@dataclass
 class Checker:
     """Compares checkouts in rounds. One time budget covers all of its comparisons."""
 
-    progress: Progress = field(default_factory=Progress)
-    on_round: Callable[[Round], None] = lambda round_: None
-    max_seeds: int = DEFAULT_MAX_SEEDS
-    min_seeds: int = 1
-    minutes: float | None = None
-    tracking: Tracking = field(default_factory=Tracking)
-    fresh: bool = False
-
-    def __post_init__(self) -> None:
-        looks(self.max_seeds, self.min_seeds)
-        self.deadline = time.monotonic() + (math.inf if self.minutes is None else 60 * self.minutes)
+    def __init__(
+        self,
+        progress: Progress,
+        tracking: Tracking,
+        min_seeds: int,
+        max_seeds: int | None,
+        fresh: bool,
+        minutes: float | None = None,
+        on_round: Callable[[Round], None] = lambda round_: None,
+    ) -> None:
+        self.progress, self.on_round = progress, on_round
+        self.tracking, self.fresh = tracking, fresh
+        self.min_seeds = min_seeds
+        self.max_seeds = max(DEFAULT_MAX_SEEDS, min_seeds) if max_seeds is None else max_seeds
+        looks(self.max_seeds, min_seeds)  # refuses bad counts before any work
+        self.deadline = time.monotonic() + (math.inf if minutes is None else 60 * minutes)
 
     def pair(
         self, base: Checkout, head: Checkout, cases: list[str], reuse: Reuse, lines: Lines
@@ -60,21 +63,19 @@ class Checker:
                 if seconds != 0 and time.monotonic() + (seconds or 0) > self.deadline:
                     break
 
-        base, head = pair.base.sweep.checkout, pair.head.sweep.checkout
         judgement = round_.judgement.noting(*pair.findings(), self._how_it_ended(round_))
-        judgement = replace(judgement, changed_files=changed_files(base.snapshot, head.snapshot))
+        judgement = replace(judgement, changed_files=pair.changed_files)
         unverified = pair.unverified()
         return block_pass(judgement, unverified) if unverified else judgement
 
     def _how_it_ended(self, last: Round) -> Finding:
         at_limit = any(seeds.after == self.max_seeds for seeds in last.seeds.values())
+        ran_out = at_limit and last.judgement.verdict == "inconclusive"
         return Finding(
             "rounds_ended",
             rounds=last.number,
             out_of_time=bool(last.upcoming),
-            max_seeds=self.max_seeds
-            if at_limit and last.judgement.verdict == "inconclusive"
-            else None,
+            max_seeds=self.max_seeds if ran_out else None,
         )
 
 
@@ -125,8 +126,7 @@ def check(
         lambda commit: load_suite(path, at=commit),
         *(base, head, base_args, head_args, base_suite, strict),
     )
-    most = max(DEFAULT_MAX_SEEDS, min_seeds) if max_seeds is None else max_seeds
-    checker = Checker(max_seeds=most, min_seeds=min_seeds, fresh=fresh)
+    checker = Checker(Progress(), Tracking(), min_seeds, max_seeds, fresh)
     return describe(check_versions(request, Store.here(), checker))
 
 
@@ -164,17 +164,18 @@ def prepared(
         checked_out(old, store, base) as before,
         checked_out(suite.with_arguments(request.head_args), store, request.head) as after,
     ):
+        reuse = Reuse(suite.start_seed, outside_the_change(repository, base, tip, after))
+        lines = changed_statements(before.snapshot, after.snapshot)
+        pair = checker.pair(before, after, list(after.cases), reuse, lines)
         findings = []
         if ahead := repository.commits_between(tip, base):
             findings.append(Finding("base_is_ahead", base=request.base, commits=len(ahead)))
         if runs_the_same(before, after):
-            files = changed_files(before.snapshot, after.snapshot)
+            files = pair.changed_files
             findings.append(
                 Finding("only_ignored_files", files=files) if files else Finding("same_code")
             )
-        reuse = Reuse(suite.start_seed, outside_the_change(repository, base, tip, after))
-        lines = changed_statements(before.snapshot, after.snapshot)
-        yield checker.pair(before, after, list(after.cases), reuse, lines), untested, findings
+        yield pair, untested, findings
 
 
 def outside_the_change(

@@ -10,7 +10,16 @@ from harness.base import Case, CaseSeed, Finding, MetricChoice, Side, counted
 from harness.commands.reuse import Version
 from harness.commands.untested import runs_the_same, unreached, untested_code, unverified_code
 from harness.judging import SeedCounts, Seeds
-from harness.running import Checkout, Lines, Progress, Sweep, Trace, Tracking, run_sweeps
+from harness.running import (
+    Checkout,
+    Lines,
+    Progress,
+    Sweep,
+    Trace,
+    Tracking,
+    changed_files,
+    run_sweeps,
+)
 from harness.sources import choose_curves, logged_keys
 from harness.store import ACTIVE, Manifest, now
 
@@ -37,15 +46,17 @@ class Pair:
         tracking: Tracking,
     ) -> None:
         self.cases, self.reuse, self.lines = cases, reuse, lines
+        self._checkouts = checkouts
+        self.changed_files = changed_files(*(checkout.snapshot for checkout in checkouts))
         self.used: tuple[list[Manifest], list[Manifest]] = [], []
         self._retraced: set[CaseSeed] = set()
         self._unreached, self._has_begun = lines, False
-        timed = {name for name, case in checkouts[1].cases.items() if case.is_timed}
+        self.timed = {name for name, case in checkouts[1].cases.items() if case.is_timed}
         began, made = now(), set[str]()
 
         def version(checkout: Checkout, is_head: bool) -> Version:
             def must_be_new(slot: CaseSeed) -> bool:
-                return reuse.fresh or slot[0] in timed or (is_head and slot in self._retraced)
+                return reuse.fresh or slot[0] in self.timed or (is_head and slot in self._retraced)
 
             own = tracking if is_head else dataclasses.replace(tracking, pull_request=None)
             sweep = Sweep(checkout, logged_keys, [], own, True, began, must_be_new, made)
@@ -58,7 +69,6 @@ class Pair:
                 fresh=reuse.fresh,
             )
 
-        self.timed = timed
         self.base, self.head = version(checkouts[0], False), version(checkouts[1], True)
         self.first_seeds = {case: self.base.first_seed(case, reuse.first_seed) for case in cases}
         self._orders = {case: [seed] for case, seed in self.first_seeds.items()}
@@ -101,17 +111,14 @@ class Pair:
         return turns * statistics.fmean(typical[case] for case in runs)
 
     def untested(self) -> list[Finding]:
-        return untested_code(*self._checkouts, self.lines, *self._traces())
+        return untested_code(*self._checkouts, self.changed_files, self.lines, *self._traces())
 
     def unverified(self) -> Finding | None:
-        return unverified_code(*self._checkouts, [*itertools.chain(*self._traces())])
+        before, after = self._traces()
+        return unverified_code(*self._checkouts, self.changed_files, before + after)
 
     def findings(self) -> list[Finding]:
         return [*self.base.findings(self.used[0]), *self.head.findings(self.used[1])]
-
-    @property
-    def _checkouts(self) -> tuple[Checkout, Checkout]:
-        return self.base.sweep.checkout, self.head.sweep.checkout
 
     def _traces(self) -> tuple[list[Trace], list[Trace]]:
         # A run that filled a shared folder may since have been replaced.

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from harness.base import CaseSeed, Finding, MetricChoice, Run, Side
+from harness.base import DIRTY, CaseSeed, Finding, MetricChoice, Run, Side
 from harness.judging import equal, likeness
 from harness.running import Doubt, Sweep, Trace
 from harness.sources import ReadOptions, choose_curves, side_from_attempts
@@ -41,9 +41,10 @@ class Version:
     groups: list[Group] = field(init=False)  # of each case, the most promising first
 
     def __post_init__(self) -> None:
-        self._claim(self.sweep.attempts())
+        counting = self.sweep.attempts()
+        self._claim(counting)
         self.stored = self.sweep.of_any_code()
-        self.groups = [] if self.fresh else self._find_groups()
+        self.groups = [] if self.fresh else self._find_groups({run.id for run in counting})
         self._trace = functools.cache(lambda name: Trace.named(name, self.sweep.store))
         self.refresh()
         self._at_first = self.runs
@@ -138,9 +139,8 @@ class Version:
         groups = (group for group in self.groups if group.case == case)
         return next((group for group in groups if len(group.runs) > len(ours)), None)
 
-    def _find_groups(self) -> list[Group]:
+    def _find_groups(self, counting: set[str]) -> list[Group]:
         sweep = self.sweep
-        counting = {run.id for run in sweep.attempts()}
         code, program = sweep.checkout.snapshot.code, sweep.checkout.program
         by_doubts: dict[tuple[str, tuple[Doubt, ...]], list[Manifest]] = defaultdict(list)
         failures = defaultdict(list)
@@ -173,4 +173,4 @@ def _promise(group: Group) -> tuple[int, bool, str]:
 
 
 def is_of_a_commit(run: Manifest) -> bool:
-    return bool(run.commit) and "-dirty-" not in str(run.describe)
+    return bool(run.commit) and DIRTY not in str(run.describe)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness.base import Finding, Repository, Suite, path_matcher
-from harness.running import Checkout, Lines, Trace, changed_files
+from harness.running import Checkout, Lines, Trace
 
 DEPENDENCY_FILES = (
     *("pyproject.toml", "setup.py", "setup.cfg", "*requirements*.txt", "**/requirements/*.txt"),
@@ -27,13 +27,18 @@ def unreached(lines: Lines, traces: Iterable[Trace]) -> Lines:
 
 
 def untested_code(
-    base: Checkout, head: Checkout, lines: Lines, before: list[Trace], after: list[Trace]
+    base: Checkout,
+    head: Checkout,
+    changed: list[str],
+    lines: Lines,
+    before: list[Trace],
+    after: list[Trace],
 ) -> list[Finding]:
     ran = {name for trace in after for name in trace.code}
     loaded = _loaded(after) | (_loaded(before) - head.snapshot.files.keys())
     is_dependency, left = path_matcher(DEPENDENCY_FILES), unreached(lines, after)
     findings, never_loaded, dependencies = [], [], []
-    for name in changed_files(base.snapshot, head.snapshot):
+    for name in changed:
         if name in ran and name in left:
             findings.append(Finding("unreached_lines", file=name, spans=left[name]))
         elif name in ran or lines.get(name) == [] or head.is_ignored(name):
@@ -68,9 +73,10 @@ def untested_suite(earlier: Suite, suite: Suite, base_uses_its_own: bool) -> lis
     return findings + ([Finding("cases_dropped", cases=dropped)] if dropped else [])
 
 
-def unverified_code(base: Checkout, head: Checkout, traces: list[Trace]) -> Finding | None:
+def unverified_code(
+    base: Checkout, head: Checkout, changed: list[str], traces: list[Trace]
+) -> Finding | None:
     """Why it cannot be said that each side ran its own code, if there is such a reason."""
-    changed = changed_files(base.snapshot, head.snapshot)
     is_python_changed = any(name.endswith(".py") and not head.is_ignored(name) for name in changed)
     if is_python_changed and any(trace.python_unseen for trace in traces):
         return Finding("python_unseen")

@@ -19,6 +19,7 @@ from typing import Any
 import wandb
 
 from harness.base import Curve
+from harness.running import OFFLINE_MODES
 from harness.sources import read_config, stored_series, wandb_address
 from harness.store import Manifest, Store
 
@@ -34,7 +35,7 @@ def upload(folder: Path) -> None:
         run = store.read(folder.name)
         if not run or run.uploaded:
             return
-        if wandb.setup().settings.mode in ("offline", "dryrun"):
+        if wandb.setup().settings.mode in OFFLINE_MODES:
             _copy(run, folder)
             return
         addresses = filter(None, map(wandb_address, folder.rglob("run-*.wandb")))

@@ -36,6 +36,6 @@ if TYPE_CHECKING:
         final_window,
         shared_steps,
     )
-    from harness.judging.verdict import Verdict, verdict_of_search
+    from harness.judging.verdict import PASSES, Verdict, verdict_of_search
 else:
     __getattr__ = import_on_use(__name__)

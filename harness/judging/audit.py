@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import Finding, Gate, Metric, Run, Side, with_score_range
+from harness.base import Finding, Gate, Metric, Run, ScoreRange, Side, with_score_range
 from harness.judging.cost import DEFAULT_MAX_SEEDS, cases_to_watch, seeds_to_catch, seeds_to_pass
 from harness.judging.evidence import CaseEvidence, SideRuns, gather_evidence
 from harness.judging.rounds import SEEDS_AT_EACH_LOOK, rule_for_rounds
@@ -20,8 +20,6 @@ from harness.judging.verdict import FEWEST_HEAD_RUNS
 
 AUDITED_DROP = 0.2
 ENOUGH_BASELINE = 20
-
-ScoreRange = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -136,13 +134,13 @@ def _audit_row(
     scores = Evidence(
         oriented,
         oriented,
-        score_range=_width(audit.score_range or metric.score_range),
+        score_range=metric.with_(score_range=audit.score_range).range_width,
         margin=metric.margin,
         group=MAIN if metric is metrics[0] else metric.key,
         near_zero=found.near_zero and not audit.score_range,
         case=case,
     )
-    return _Row(audit, scores, _width(metric.score_range))
+    return _Row(audit, scores, metric.range_width)
 
 
 def _learned(found: CaseEvidence) -> bool | None:
@@ -167,10 +165,6 @@ def _range_seen(curves: np.ndarray) -> ScoreRange | None:
     digits = 1 - math.floor(math.log10(np.ptp(seen)))
     low, high = math.floor(seen.min() * 10**digits), math.ceil(seen.max() * 10**digits)
     return round(low / 10**digits, digits), round(high / 10**digits, digits)
-
-
-def _width(score_range: ScoreRange | None) -> float | None:
-    return score_range[1] - score_range[0] if score_range else None
 
 
 def _mean_seconds(runs: list[Run]) -> float | None:

@@ -10,6 +10,7 @@ from harness.judging.sameness import equal, is_copy, likeness
 from harness.judging.stats.scores import (
     BINS,
     FINAL,
+    LARGEST_VALUE,
     bin_centres,
     binned,
     final_score,
@@ -25,7 +26,6 @@ from harness.judging.window import (
     what_is_left_out,
 )
 
-LARGEST_VALUE = 1e100  # beyond it, a variance overflows
 ENOUGH_SEEDS = 3  # with these finished, a side does not wait for seeds that were cancelled
 LEAST_RISE, CLEAR_FALL = 0.02, 0.2  # from a curve's start to its end, as shares of the larger
 

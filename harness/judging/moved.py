@@ -12,10 +12,9 @@ from harness.base import Curve
 from harness.judging.results import Estimate
 from harness.judging.sameness import is_clock
 from harness.judging.stats.inference import Difference, false_discovery_cutoff
-from harness.judging.stats.scores import BINS, binned, shared_steps
+from harness.judging.stats.scores import BINS, LARGEST_VALUE, bin_centres, binned, shared_steps
 
 FALSE_DISCOVERY_RATE = 0.05
-LARGEST_VALUE = 1e100  # beyond it, a variance overflows
 SMALLEST_CHANGE = 0.01  # of the metric's size, or of its range if that is less
 ROUNDING = 1e-6  # of the metric's size
 CLEAREST_BIN = 4  # standard errors; one very clear stretch must not hide an earlier, fainter one
@@ -163,7 +162,7 @@ def _locate(test: MetricTest, tail: float) -> Move:
         after=float(new.mean()),
         change=Estimate(difference.estimate, *difference.interval(tail), scale, margin=0),
         p_value=test.p_value,
-        steps=(edges[:-1] + edges[1:]) / 2,
+        steps=bin_centres(*test.span),
         curves=(test.before, test.after),
     )
 

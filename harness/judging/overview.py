@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.base import Curve, Finding, Metric, Side, UserError, listing
 from harness.judging.evidence import sort_runs
-from harness.judging.sides import MAX_CASES
+from harness.judging.sides import MAX_CASES, row_name
 from harness.judging.stats.aggregates import (
     Bootstrapped,
     interquartile_mean,
@@ -17,7 +17,7 @@ from harness.judging.stats.aggregates import (
     probability_of_improvement,
     resampled_weights,
 )
-from harness.judging.stats.scores import BINS, binned, final_score, reach, shared_steps
+from harness.judging.stats.scores import bin_centres, binned, final_score, reach, shared_steps
 from harness.judging.window import FULL_LENGTH, median_end
 
 FEWEST_FOR_BOOTSTRAP = 10  # n seeds give only (n - 1) / n of the true variance
@@ -84,7 +84,7 @@ def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
     cases, findings = [], [finding for side in sides for finding in side.findings]
     for case, found in sorted(metrics.items()):
         for position, metric in enumerate(found):
-            name = f"{case} ({metric.key})" if len(found) > 1 else case
+            name = row_name(case, metric, len(found))
             runs: dict[str, dict[int, Curve]] = {}
             for side in sides:
                 good, left_out = _usable_curves(side, case, position, is_wall_time)
@@ -128,7 +128,7 @@ def _case_overview(
         start, end = shared_steps(curves) or (min(c.steps[0] for c in curves), median_end(curves))
         sides[label] = SideCurves(
             seeds=list(good),
-            steps=np.linspace(start, end, 2 * BINS + 1)[1::2],
+            steps=bin_centres(start, end),
             curves=np.array([binned(curve, start, end) for curve in curves]),
             finals=np.array([final_score(curve, *span) for curve in curves] if span else []),
         )

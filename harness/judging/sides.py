@@ -116,7 +116,7 @@ def _as_scores(row: Row) -> Evidence:
     return Evidence(
         metric.sign * found.before.scores,
         metric.sign * found.after.scores,
-        score_range=metric.score_range[1] - metric.score_range[0] if metric.score_range else None,
+        score_range=metric.range_width,
         broken=bool(found.failure),
         identical=found.equal_curves,
         pass_blocked=bool(found.pass_blocker),

@@ -90,8 +90,8 @@ def what_is_left_out(
         change = _change_beyond(after, span) - (
             _change_beyond(before, span) if has_same_budget else 0
         )
-        low, high = metric.score_range or (0, abs(np.mean([final_score(c, *span) for c in before])))
-        if metric.sign * change < -metric.margin / 2 * (high - low):
+        scale = metric.range_width or abs(np.mean([final_score(c, *span) for c in before]))
+        if metric.sign * change < -metric.margin / 2 * scale:
             return Finding("worse_beyond", end=end)
     return None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.base import Side
-from harness.judging import CaseJudgement, FirstDifference, Judgement, Move, find_clues
+from harness.judging import PASSES, CaseJudgement, FirstDifference, Judgement, Move, find_clues
 from harness.report.caveats import caveat
 from harness.report.findings import word
 from harness.report.numbers import Change
@@ -65,7 +65,7 @@ class Comparison(Judgement):
     @property
     def passed(self) -> bool:
         """Whether the command would exit 0."""
-        return self.verdict in ("identical", "pass", "improvement")
+        return self.verdict in PASSES
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write report.md, report.html, report.json and the figures."""

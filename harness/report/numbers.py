@@ -21,6 +21,11 @@ def percent(share: float, sign: str = "") -> str:
     return f"{share:{sign},.1%}" if abs(share) < 0.0995 else f"{share:{sign},.0%}"
 
 
+def exact_percent(share: float) -> str:
+    """For a setting, which is shown as it was given."""
+    return f"{100 * share:g}%"
+
+
 def _with_exponent(value: float, sign: str, digits: int) -> str:
     """2.5e-4 and 1e300, as people write them."""
     return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", f"{value:{sign}.{digits - 1}e}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from harness.base import counted, listing
 from harness.judging import AREA, MAIN, MOST_SEEDS, CaseJudgement, Judgement
 from harness.report.findings import word
-from harness.report.numbers import Change, number
+from harness.report.numbers import Change, exact_percent, number
 
 MEASURE_NAMES = ("final score", "area under the curve")
 
@@ -54,8 +54,8 @@ def case_sentence(case: CaseJudgement) -> str:
         )
     if not case.holds_up_pass and not case.watched:
         return (
-            f"A {harm} as large as the guard is ruled out, but not one of {_percent(case.margin)}; "
-            f"{needed} would tell."
+            f"A {harm} as large as the guard is ruled out, but not one of "
+            f"{exact_percent(case.margin)}; {needed} would tell."
         )
     if _is_beyond_any_drop(case, case.detectable_drop):
         return f"These seeds could not have shown any drop in the {name}; {needed} would tell."
@@ -122,7 +122,7 @@ def _passed(judgement: Judgement, named: Sequence[CaseJudgement]) -> str:
     if judgement.rule.gate == "suite" and _count(gated) > 1:
         claim = (
             f"{_margin(gated)} or more is ruled out in the mean over {where.removeprefix('on ')}, "
-            f"and one of {_percent(judgement.rule.guard)} on each"
+            f"and one of {exact_percent(judgement.rule.guard)} on each"
         )
     if judgement.verdict == "improvement":
         gain = f"on {_names(named, 5)}" if named else "across them"
@@ -193,13 +193,9 @@ def _everywhere(envs: Sequence[CaseJudgement]) -> str:
     return {1: "in every metric", 2: f"on both {noun}"}.get(total, f"on all {total} {noun}")
 
 
-def _percent(share: float) -> str:
-    return f"{100 * share:g}%"
-
-
 def _margin(envs: Sequence[CaseJudgement], guard: float | None = None) -> str:
-    sizes = {f"A {_harm(env.goal)} of {_percent(guard or env.margin)}" for env in envs}
+    sizes = {f"A {_harm(env.goal)} of {exact_percent(guard or env.margin)}" for env in envs}
     if len(sizes) == 1:
         return sizes.pop()
-    size = _percent(guard) if guard else "each metric's margin"
+    size = exact_percent(guard) if guard else "each metric's margin"
     return f"A change for the worse of {size}"

@@ -24,7 +24,7 @@ from harness.report.drawing import (
     house_style,
     label_ticks,
 )
-from harness.report.numbers import Change, number, percent
+from harness.report.numbers import Change, exact_percent, number, percent
 from harness.report.reasons import change_text, moves_by_metric, steps_text
 from harness.report.shortening import shorten, shorten_apart, wrap
 from harness.report.tables import COLOURS, SYMBOLS
@@ -85,9 +85,8 @@ def _footer(comparison: Comparison) -> Band:
     )
     lines = [f"Before (dashed grey): {before}", f"After (solid colour): {after}"]
     if tables.has_guard(comparison):
-        legend += (
-            f" The mean is held to the margin, and each row to {percent(comparison.rule.guard)}."
-        )
+        guard = exact_percent(comparison.rule.guard)
+        legend += f" The mean is held to the margin, and each row to {guard}."
     lines += wrap(legend, 128, 3)
 
     def draw(canvas: Canvas, top: float) -> None:

@@ -7,7 +7,7 @@ from harness.judging import AREA, FINAL, FINAL_SHARE, MAIN, SideRuns
 from harness.report.caveats import ABOUT_THE_SIDES
 from harness.report.comparison import Comparison, EnvResult
 from harness.report.findings import word
-from harness.report.numbers import Change, number, percent
+from harness.report.numbers import Change, exact_percent, number, percent
 
 ROUTINE_FINDINGS = ("rounds_ended", "carried_over", *ABOUT_THE_SIDES)
 SYMBOLS = {
@@ -127,7 +127,7 @@ def _routine_notes(comparison: Comparison) -> list[str]:
 
 
 def confidence(comparison: Comparison) -> str:
-    return f"{100 * (1 - 2 * comparison.rule.tail):g}%"
+    return exact_percent(1 - 2 * comparison.rule.tail)
 
 
 def metrics(comparison: Comparison) -> str:
@@ -136,7 +136,7 @@ def metrics(comparison: Comparison) -> str:
 
 
 def margins(comparison: Comparison) -> str:
-    by_metric = {env.metric: f"{100 * env.margin:g}%" for env in comparison.envs}
+    by_metric = {env.metric: exact_percent(env.margin) for env in comparison.envs}
     if len(set(by_metric.values())) == 1:
         return by_metric[comparison.metric]
     return ", ".join(f"{margin} for {metric}" for metric, margin in sorted(by_metric.items()))
@@ -148,7 +148,9 @@ def has_guard(comparison: Comparison) -> bool:
 
 
 def method_line(comparison: Comparison) -> str:
-    guard = f" in the mean, and {percent(comparison.rule.guard)} on each {case_noun(comparison)}"
+    guard = (
+        f" in the mean, and {exact_percent(comparison.rule.guard)} on each {case_noun(comparison)}"
+    )
     gate = guard if has_guard(comparison) else ""
     return (
         f"The final score is the mean of {metrics(comparison)} over the last "

@@ -17,5 +17,6 @@ if TYPE_CHECKING:
     from harness.running.sweep import Sweep
     from harness.running.trace import Lines, Trace
     from harness.running.tracking import Tracking, pull_request_in_ci
+    from harness.running.tracking_settings import OFFLINE_MODES
 else:
     __getattr__ = import_on_use(__name__)

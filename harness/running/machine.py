@@ -100,11 +100,15 @@ def _is_isolated(project: list[Path]) -> bool:
     return sys.prefix != sys.base_prefix and not is_projects and not trains
 
 
+def is_python(program: str) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*", Path(program).name))
+
+
 def probe_python(words: list[str], path: str, directory: Path) -> Python:
     """Ask the command's Python what it has. A command with no Python to ask has no packages."""
     interpreter = ["python3"]
     for position, word in enumerate(words):
-        if re.fullmatch(r"python[\d.]*", Path(word).name):
+        if is_python(word):
             through_tool = "run" in words[:position]  # uv run, poetry run, conda run
             interpreter = words[: position + 1] if through_tool else [word]
             break

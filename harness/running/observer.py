@@ -14,10 +14,10 @@ from pathlib import Path
 from harness.running import probe
 from harness.running.inputs import INCIDENTAL_VARIABLES, MISSING, counts_unseen, file_state
 from harness.running.layout import Layout
+from harness.running.machine import is_python
 from harness.running.probe import below, is_installed, real_path
 from harness.running.trace import Lines, Trace
 
-PYTHON = re.compile(r"python[\d.]*")
 QUOTED = re.compile(r"""["']([^"'\s]{1,300})["']""")
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 SHELL_WORD = re.compile(r"[^\s\"'`=:,;()<>|&$]{1,300}")
@@ -38,15 +38,16 @@ class Observer:
 
     def install(self, env: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables that switch the probe on."""
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.folder / "bin", ignore_errors=True)
         (self.folder / "bin").mkdir(parents=True)
-        shutil.copy(probe.__file__, self.folder / "sitecustomize.py")
+        # With its time, so that the last run's bytecode still holds.
+        shutil.copy2(probe.__file__, self.folder / "sitecustomize.py")
         plan = {"work": self.work, "store": self.store, "lines": self.lines}
         plan |= {"worktrees": self.layout.worktrees, "name": self.layout.name}
         (self.folder / "plan").write_bytes(marshal.dumps(plan, 2))
-        (self.folder / "log").touch()
+        (self.folder / "log").write_bytes(b"")
         variables = {"PYTHONPATH": str(self.folder)}
-        for name in () if _is_python(self.argv[0]) else ("python", "python3"):
+        for name in () if is_python(self.argv[0]) else ("python", "python3"):
             if python := shutil.which(name, path=env.get("PATH")):
                 shim = self.folder / "bin" / name
                 quoted = {"folder": shlex.quote(str(self.folder)), "python": shlex.quote(python)}
@@ -97,7 +98,7 @@ class Observer:
             files[name] = "unsteady" if is_unsteady else file_state(self.layout.locate(name))
         programs = [self.argv[0], *(words[0] for words in self.entries["program"] if words)]
         is_seen = bool(self.entries["python"])
-        every_variable = not is_seen or not all(map(_is_python, programs))
+        every_variable = not is_seen or not all(map(is_python, programs))
         every_variable |= ("project",) in self.entries["variables"]
         every_variable |= ("library",) in self.entries["variables"]
         reached = defaultdict(list)
@@ -201,7 +202,3 @@ class Observer:
         with contextlib.suppress(OSError), open(self.layout.locate(name), errors="replace") as file:
             return file.read(MAX_SCRIPT_BYTES)
         return ""
-
-
-def _is_python(program: str) -> bool:
-    return bool(PYTHON.fullmatch(os.path.basename(program)))

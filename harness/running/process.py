@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from harness.base import LOST_MIDDLE
+
 MAX_LOG_BYTES = 16 * 2**20
 KEPT_AT_EACH_END = 2**20
 GRACE_SECONDS = 3
@@ -33,7 +35,7 @@ class CappedLog:
                 end = self.file.read()
                 self.file.seek(KEPT_AT_EACH_END)
                 self.file.truncate()
-                self.file.write(b"\n[curvediff cut the middle of this log]\n" + end)
+                self.file.write(LOST_MIDDLE.encode() + end)
 
 
 def run_process(

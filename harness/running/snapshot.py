@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.base import Repository, UserError, digest, listing
+from harness.base import DIRTY, Repository, UserError, digest, listing
 
 MAX_UNTRACKED_FILES = 20_000
 MAX_COPIED_BYTES = 32 * 2**20  # larger untracked files are data: linked, and known by size and time
@@ -89,7 +89,7 @@ def take_snapshot(repository: Repository, ref: str | None, folder: Path) -> Snap
     snapshot.code = digest(tree, outside_tree, length=40) if outside_tree else tree
     snapshot.describe = repository.describe(commit) if commit else "unborn"
     if snapshot.code != clean_tree:
-        snapshot.describe += f"-dirty-{snapshot.code[:10]}"
+        snapshot.describe += DIRTY + snapshot.code[:10]
     if len(snapshot.diff) > MAX_DIFF_CHARACTERS:
         snapshot.diff = snapshot.diff[:MAX_DIFF_CHARACTERS] + "\n[the rest was cut]\n"
     return snapshot
@@ -178,4 +178,4 @@ def _add_submodule(snapshot: Snapshot, path: str, pinned: str | None) -> list[ob
     snapshot.clones += [f"{path}/{clone}" for clone in inner.clones]
     snapshot.links |= {f"{path}/{link}": target for link, target in inner.links.items()}
     snapshot.diff += inner.diff
-    return [(path, inner.code)] if "-dirty-" in str(inner.describe) else []
+    return [(path, inner.code)] if DIRTY in str(inner.describe) else []

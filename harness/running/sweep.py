@@ -216,13 +216,12 @@ class Sweep:
         """Stop before any work if the sweep's name already stands for something else."""
         for tag in self.tags or self.all_tags:
             for run in self.store.tagged(tag):
-                under_way = run.status == "running" or (run.status == "queued" and run.is_submitted)
                 # Git's names are looked up by their code, so a git tag that was moved is free.
                 was_moved = run.describe == tag and run.code != self.checkout.snapshot.code
                 is_rival = run.case in self.cases and not (
                     self._has_our_command(run) and self._has_our_code(run)
                 )
-                if not is_rival or was_moved or not (under_way or run.succeeded):
+                if not is_rival or was_moved or not (run.is_under_way or run.succeeded):
                     continue
                 other = f"other code, {run.describe or 'as the script has been edited since'}"
                 if run.command != self.cases[run.case].command:
@@ -232,7 +231,7 @@ class Sweep:
                 advice = (
                     "Give this sweep its own --tag NAME; `curvediff tag` can move a name later."
                 )
-                if under_way:
+                if run.is_under_way:
                     advice += f" Or end those runs with: curvediff cancel {tag}"
                 require_one_experiment(f"The tag {tag!r}", run.case, ["this one", other], advice)
 

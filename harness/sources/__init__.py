@@ -7,7 +7,7 @@ from harness._lazy import import_on_use
 if TYPE_CHECKING:
     from harness.sources.choice import OnProgress, choose_curves, read_curves
     from harness.sources.formats.wandb_file import wandb_address
-    from harness.sources.logs import log_files, read_logs
+    from harness.sources.logs import read_logs
     from harness.sources.options import ReadOptions
     from harness.sources.run_folder import (
         Survey,

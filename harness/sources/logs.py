@@ -128,10 +128,6 @@ def _spelling(key: str, logged: list[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def log_files(folder: Path) -> list[Path]:
-    return [file.path for file in find_logs(folder)]
-
-
 def read_logs(
     paths: list[Path], keys: Collection[str] | None, step_key: str | None = None
 ) -> Curves:

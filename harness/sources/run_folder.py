@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from harness.base import UserError, usual_return
 from harness.sources.formats.known import PRINTED, LogFile
-from harness.sources.formats.log import ROWS, Question, StepQuestion
+from harness.sources.formats.log import Question, StepQuestion
 from harness.sources.formats.names import LIKE_A_RETURN
 from harness.sources.logs import RunLogs, find_logs
 from harness.sources.options import ReadOptions
@@ -65,7 +65,6 @@ class Survey(NamedTuple):
     keys: list[str]
     return_key: str | None  # what is scored if the suite names no metric
     return_candidates: list[str]
-    step_key: str | None  # what is read if the suite names none; None if unclear, or rows
     step_candidates: list[str]  # if the suite must name one
     problems: list[str]
     points: int = 0  # of the metric, or the return
@@ -90,7 +89,6 @@ def survey_run(
         keys,
         usual,
         candidates,
-        origin.step_key if origin and origin.step_key != ROWS else None,
         steps,
         curves.unread + ([str(problem)] if problem and not steps else []),
         len(curves[key].steps) if origin else 0,

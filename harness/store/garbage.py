@@ -28,7 +28,7 @@ class Activity(NamedTuple):
 
 
 def activity(store: Store, runs: list[Manifest]) -> Activity:
-    trees: set[str | None] = {run.code or "" for run in runs if _is_under_way(run)}
+    trees: set[str | None] = {run.code or "" for run in runs if run.is_under_way}
     since = math.inf
     for lock in filter(is_locked, store.root.glob("code/*/lock")):
         record = lock.with_name("code")
@@ -105,10 +105,6 @@ def remove_empty_index_folders(store: Store) -> None:
     for folder in store.root.glob("index/*"):
         with contextlib.suppress(OSError):
             folder.rmdir()
-
-
-def _is_under_way(run: Manifest) -> bool:
-    return run.status == "running" or (run.status == "queued" and run.is_submitted)
 
 
 def _is_folder(path: Path) -> bool:

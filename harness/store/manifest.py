@@ -138,6 +138,11 @@ class Manifest(BaseModel):
         return self.slurm_batch is not None
 
     @property
+    def is_under_way(self) -> bool:
+        """Whether it will come to an end even if no launcher is left."""
+        return self.status == "running" or (self.status == "queued" and self.is_submitted)
+
+    @property
     def user_tags(self) -> list[str]:
         return [tag for tag in self.tags if tag not in (self.describe, *self.also_describe)]
 

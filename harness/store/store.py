@@ -108,9 +108,6 @@ class Store:
         path = self.root / "blobs" / safe_name(name)
         return path.read_bytes() if path.exists() else None
 
-    def diff(self, run: Manifest) -> str:
-        return os.fsdecode(self.blob(run.diff_blob) or b"") if run.diff_blob else run.diff
-
     def _as_its_batch(self, run: Manifest) -> Manifest | None:
         """Until it has an outcome of its own, a seed of a batch fares as the batch's first does."""
         first = self._decode(str(run.batch))

@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
-from harness.sources import log_files, read_logs
+from harness.sources import read_logs
 from tests.single_file_algos import envs  # noqa: F401 - registers them
 
 _numbers = itertools.count()
@@ -19,7 +19,7 @@ def train(script, env_id, **settings):
 
 
 def curves_in(folder):
-    return read_logs(log_files(folder), None)
+    return read_logs(sorted(folder.glob("*tfevents*")), None)
 
 
 def returns(curves):

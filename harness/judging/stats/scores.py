@@ -5,6 +5,7 @@ import numpy as np
 from harness.base import Curve
 
 BINS = 100
+LARGEST_VALUE = 1e100  # beyond it, a variance overflows
 FINAL_SHARE = 0.1  # the final score is the mean over this last part of the steps
 FINAL, AREA = 0, 1  # the columns of a score array
 

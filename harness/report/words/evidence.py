@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from harness.base import counted, listing
+from harness.report.numbers import exact_percent
 
 
 def failed_seeds(before: Mapping[int, str], after: Mapping[int, str]) -> str:
@@ -37,7 +38,7 @@ def suite_gate_would_help(passes: bool, guard: float) -> str:
     outcome = "these runs would pass" if passes else "fewer seeds would do"
     return (
         f'With gate = "suite" (--gate suite), {outcome}. That rules out the margin in the mean '
-        f"over cases, and only {100 * guard:g}% on each."
+        f"over cases, and only {exact_percent(guard)} on each."
     )
 
 

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.base import DEFAULT_METRIC, UserError
+from harness.base import DEFAULT_METRIC, LOST_MIDDLE, UserError
 from harness.sources.formats.log import Log, Points, read_text
 from harness.sources.options import ReadOptions
 
 COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-LOST_MIDDLE = "\n[curvediff cut the middle of this log]\n"
 
 
 def read(paths: list[Path], options: ReadOptions) -> list[Log]:

@@ -81,7 +81,7 @@ def test_each_uncommitted_state_has_its_own_tag_and_git_is_untouched(project):
     Path("train.log").write_text("not code")
     project.launch(*ONE)
     assert len({run.describe for run in project.runs}) == len(project.runs) == 5
-    assert "+LEVEL = 2" in project.store.diff(project.runs[1])
+    assert b"+LEVEL = 2" in project.store.blob(project.runs[1].diff_blob)
     assert (Path(".git/index").read_bytes(), git("count-objects")) == (index, objects)
     Path("train.log").unlink()
     project.commit("the same code")

@@ -50,5 +50,5 @@ def test_a_survey_names_what_a_suite_must_settle():
     survey = survey_run(Path("run"))
     assert survey.files == [Path("work/out/log.csv")]
     assert (survey.return_key, survey.return_candidates) == (None, ["my_reward"])
-    assert (survey.step_key, survey.step_candidates) == (None, ["seen", "epoch"])
+    assert survey.step_candidates == ["seen", "epoch"]
     assert survey_run(Path("run"), ReadOptions("seen")).last_step == 150
