@@ -149,6 +149,11 @@ def _read_dataset(folder: Path, observations: gym.Space) -> Demonstrations:
                         str(folder), math.prod(shape) * dtype.itemsize, "Use fewer episodes."
                     )
                     obs[key] = np.empty(shape, dtype)
+                if obs[key].dtype == np.uint8 and not 0 <= values.min() <= values.max() <= 255:
+                    raise ScriptError(
+                        f"{folder} has observations from {values.min()} to {values.max()}, and "
+                        "the env's are from 0 to 255. Check --env-id."
+                    )
                 obs[key][row : row + count + 1] = values.reshape(count + 1, *obs[key].shape[1:])
             actions.append(_unnest(acts).copy())
             row += count + 1

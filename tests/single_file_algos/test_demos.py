@@ -72,6 +72,13 @@ def test_a_datasets_images_come_out_as_bytes():
     assert np.array_equal(obs, frames[:2])
 
 
+@pytest.mark.parametrize("pixel", [-1, 256])
+def test_a_pixel_that_is_no_byte_does_not_wrap_around(pixel):
+    folder = dataset({"obs": [[[0], [0]], [[0], [pixel]]], "acts": [[0], [1]]})
+    with pytest.raises(ScriptError, match=f"{pixel}.*from 0 to 255"):
+        load_demos(folder, gym.spaces.Box(0, 255, (1,), np.uint8), CHOICES)
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
