@@ -110,8 +110,11 @@ class Pair:
         turns = math.ceil(len(runs) / self.head.sweep.executor.at_once(len(runs)))
         return turns * statistics.fmean(typical[case] for case in runs)
 
-    def untested(self) -> list[Finding]:
-        return untested_code(*self._checkouts, self.changed_files, self.lines, *self._traces())
+    def untested(self, cut_short: bool) -> list[Finding]:
+        """A run that failed leaves no record of how far it got."""
+        found = untested_code(*self._checkouts, self.changed_files, self.lines, *self._traces())
+        unknown = ("never_loaded", "unreached_lines") if cut_short else ()
+        return [finding for finding in found if finding.kind not in unknown]
 
     def unverified(self) -> Finding | None:
         before, after = self._traces()

@@ -27,6 +27,10 @@ class Group:
     def is_of_other_code(self) -> bool:
         return any(doubt.kind == "code" for doubt in self.doubts)
 
+    @property
+    def changes(self) -> tuple[tuple[str, str], ...]:
+        return tuple(dict.fromkeys((doubt.kind, doubt.name) for doubt in self.doubts))
+
 
 @dataclass
 class Version:
@@ -121,16 +125,26 @@ class Version:
         for case in self.sweep.cases:
             groups = [group for group in self.groups if group.case == case and group.doubts]
             for group in groups:
-                changes = tuple(dict.fromkeys((doubt.kind, doubt.name) for doubt in group.doubts))
                 if group.repeats:
-                    counts["carried_over", changes] += sum(r.id in ids for r in group.runs.values())
+                    carried = sum(run.id in ids for run in group.runs.values())
+                    counts["carried_over", group.changes] += carried
                 elif group.repeats is False and group is groups[0] and self._was_tested_now(group):
-                    counts["not_carried_over", changes] += len(group.runs)
+                    counts["not_carried_over", group.changes] += len(group.runs)
         return [
             Finding(kind, side=self.sweep.label, runs=runs, changes=changes)
             for (kind, changes), runs in counts.items()
             if runs
         ]
+
+    def stale_baseline(self) -> Finding | None:
+        """What has changed, if a case's largest set of stored runs no longer repeats."""
+        for case in self.sweep.cases:
+            ours = {seed for name, seed in self.runs if name == case}
+            group = next((group for group in self.groups if group.case == case), None)
+            if group and group.repeats is False and len(group.runs) > len(ours):
+                commit = next(iter(group.runs.values())).commit if group.is_of_other_code else None
+                return Finding("stale_baseline", changes=group.changes, commit=commit)
+        return None
 
     def _was_tested_now(self, group: Group) -> bool:
         return not any((group.case, seed) in self._at_first for seed in group.runs)

@@ -35,7 +35,20 @@ def what_changed(changes: Sequence[tuple[str, str]]) -> str:
     return " and ".join(phrases[kind].format(listing(found, 4)) for kind, found in names.items())
 
 
+def stale_baseline(changes: Sequence[tuple[str, str]], commit: str | None) -> str:
+    how = (
+        f"add `--base {commit[:10]}`"
+        if commit
+        else "`launch` with and without it, each under a --tag, and `compare` those"
+    )
+    return (
+        f"The stored baseline no longer repeats after {what_changed(changes)}, which is on both "
+        f"sides. To test that change, {how}; to accept it, run `curvediff baseline`."
+    )
+
+
 WORDS = {
+    "stale_baseline": stale_baseline,
     "rounds_ended": rounds_ended,
     "same_code": "The base and the head are the same code, so they share their runs.",
     "only_ignored_files": "Only files that are not code differ ({files}).",

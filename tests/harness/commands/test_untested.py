@@ -250,3 +250,40 @@ def test_set_up_can_ask_git_for_a_version_and_scripts_keep_their_line_ends(proje
     git("tag", "v1.2")
     subprocess.run(["git", "config", "core.autocrlf", "true"], check=True)
     project.launch("--num-seeds", "1")
+
+
+def test_a_default_base_that_has_the_change_too_cannot_pass(project):
+    old = git("rev-parse", "HEAD")
+    curvediff("baseline", "--num-seeds", 3)
+    Path("train.py").write_text(TRAINER + "# a comment")
+    project.commit("harmless")
+    assert check(None).verdict == "identical"
+
+    project.commit("harmful", LEVEL=50)
+    for _ in range(2):
+        result = check(None)
+        assert result.verdict == "inconclusive"
+        assert f"--base {old[:10]}" in result.sentence
+    assert check("HEAD").verdict == "identical"
+    curvediff("baseline", "--num-seeds", 3)
+    assert check(None).verdict == "identical"
+
+
+def test_an_ignored_file_that_changed_both_sides_cannot_pass(project):
+    Path(".gitignore").write_text("level.cfg")
+    Path("level.cfg").write_text("100")
+    project.commit("a local setting", LEVEL="float(open('level.cfg').read())")
+    curvediff("baseline", "--num-seeds", 3)
+    Path("level.cfg").write_text("50")
+    result = check(None)
+    assert result.verdict == "inconclusive"
+    assert "a change to level.cfg" in result.sentence
+
+
+def test_a_file_that_crashed_is_not_called_unloaded(project):
+    project.edit(LEVEL="1 / 0")
+    Path("requirements.txt").write_text("numpy")
+    result = check()
+    assert result.verdict == "broken"
+    (dependencies,) = result.untested
+    assert "requirements.txt" in dependencies
