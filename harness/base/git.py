@@ -48,6 +48,12 @@ class Repository:
     def paths(self, *args: str, env: Mapping[str, str] | None = None) -> list[str]:
         return self.ask("ls-files", "-z", *args, env=env).split("\0")[:-1]
 
+    def ignores(self, path: Path) -> bool:
+        try:
+            return bool(self.ask("check-ignore", "--", str(path)))
+        except UserError:
+            return False
+
     def resolve(self, ref: str, kind: str = "commit") -> str | None:
         try:
             return self.ask("rev-parse", "-q", "--verify", "--end-of-options", f"{ref}^{{{kind}}}")

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from harness.base import counted, log_tail, redaction
 from harness.cli.text import duration, time_taken
-from harness.running import Progress
+from harness.running import Progress, logs_elsewhere
 from harness.store import Manifest, Store
 
 SHOWN_RUNNING = 8
@@ -58,7 +58,12 @@ class SweepProgress(Progress):
         folder = self.store.folder(run.id)
         for line in log_tail(folder):
             self.say(f"    | {line}", "dim")
-        if run.status == "finished":
+        if run.status == "finished" and (elsewhere := logs_elsewhere(run, self.store)):
+            self.say(
+                f"    It wrote {elsewhere[0]}, in a folder that you and all runs share. Name that "
+                "folder as the suite's `log_dir`, or log to {run_dir}."
+            )
+        elif run.status == "finished":
             self.say(
                 "    Name its metric with --metric, or where it logs with the suite's `log_dir`."
             )

@@ -15,14 +15,13 @@ from harness.base import (
     Repository,
     Suite,
     UserError,
-    is_log_name,
     listing,
     load_suite,
     log_tail,
     redaction,
     with_seeds,
 )
-from harness.running import Progress, Sweep, Trace, checked_out, run_sweeps
+from harness.running import LOG_FOLDERS, Progress, Sweep, checked_out, logs_elsewhere, run_sweeps
 from harness.sources import (
     ReadOptions,
     Survey,
@@ -62,12 +61,14 @@ def init(
 
     folder = store.folder(run.id)
     options = ReadOptions(suite.step_key, restarts=suite.restarts, log_pattern=suite.log_pattern)
-    keys = choice.keys or {_the_return(survey_run(folder, options), run, store): None}
+    survey = survey_run(folder, options)
+    keys = choice.keys or {_the_return(survey, run, store): None}
     metric = next(iter(keys))
     options = replace(options, printed_as=metric)
     step_key = suite.step_key or _the_step(survey_run(folder, options, metric))
 
-    flags = {**flags, "step_key": step_key}
+    log_dir = suite.log_dir or _log_folder_to_be_shared(run, survey)
+    flags = {**flags, "step_key": step_key, "log_dir": log_dir}
     suite = load_suite(None, flags, choice=replace(choice, keys=keys))
     run = _run_one_seed(suite, store, progress)  # the same run, now scored as the suite will
     if run.failure:
@@ -109,18 +110,22 @@ def _run_one_seed(suite: Suite, store: Store, progress: Progress) -> Manifest:
         return latest_attempts(sweep.attempts())[slot]
 
 
-def _logs_elsewhere(run: Manifest, store: Store) -> list[Path]:
-    """What a run that has no logs of its own wrote: from the top of the code, or absolute."""
-    trace = Trace.named(run.trace, store)
-    if not trace or run.logged:
-        return []
-    return [Path(name) for name in trace.wrote if is_log_name(name)]
-
-
 def _shared_log_folder(run: Manifest, store: Store) -> str | None:
-    """The outermost folder around those logs that holds no code."""
+    return _folder_of(logs_elsewhere(run, store), run)
+
+
+def _log_folder_to_be_shared(run: Manifest, survey: Survey) -> str | None:
+    """One that git ignores: as soon as a run by hand creates it, all runs would share it."""
     repository = Repository.around(Path.cwd())
-    for log in _logs_elsewhere(run, store):
+    logs = [log.relative_to("work") for log in survey.files if log.is_relative_to("work")]
+    folder = _folder_of([log for log in logs if not repository or repository.ignores(log)], run)
+    return None if folder in LOG_FOLDERS else folder
+
+
+def _folder_of(logs: list[Path], run: Manifest) -> str | None:
+    """The outermost folder around these logs that holds no code."""
+    repository = Repository.around(Path.cwd())
+    for log in logs:
         if log.is_absolute() or not log.is_relative_to(run.directory):
             continue
         for folder in reversed(log.relative_to(run.directory).parents[:-1]):
@@ -169,7 +174,7 @@ def _the_return(survey: Survey, run: Manifest, store: Store) -> str:
         )
     if survey.problems:
         raise UserError(f"The run's logs cannot be read. {survey.problems[0]}")
-    if elsewhere := _logs_elsewhere(run, store):
+    if elsewhere := logs_elsewhere(run, store):
         raise UserError(
             f"The run logged to {elsewhere[0]}, outside its own folder. Hand it that folder with "
             '{run_dir}, as in: --command "python train.py {env_id} {seed} --logs {run_dir}"'

@@ -6,7 +6,7 @@ from harness._lazy import import_on_use
 
 if TYPE_CHECKING:
     from harness.running.changes import changed_files, changed_statements
-    from harness.running.checkout import Checkout, checked_out
+    from harness.running.checkout import LOG_FOLDERS, Checkout, checked_out
     from harness.running.doubts import Doubt
     from harness.running.executors import cancel_runs
     from harness.running.executors.slurm_job import run_slurm_job
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from harness.running.observer import Observer
     from harness.running.setup_command import SetupError
     from harness.running.sweep import Sweep
-    from harness.running.trace import Lines, Trace
+    from harness.running.trace import Lines, Trace, logs_elsewhere
     from harness.running.tracking import Tracking, pull_request_in_ci
     from harness.running.tracking_settings import OFFLINE_MODES
 else:

@@ -2,9 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
-from harness.base import redaction
-from harness.store import Store
+from harness.base import is_log_name, redaction
+from harness.store import Manifest, Store
 
 Lines = dict[str, list[tuple[int, int]]]  # by file, the first and last line of some statements
 
@@ -33,3 +34,12 @@ class Trace:
             return cls(**json.loads(store.blob(name or "none") or b""))
         except (ValueError, TypeError):
             return None
+
+
+def logs_elsewhere(run: Manifest, store: Store) -> list[Path]:
+    """What a run that has no logs of its own wrote: from the top of the code, or absolute."""
+    trace = Trace.named(run.trace, store)
+    if not trace or run.logged:
+        return []
+    tables = (".csv", ".tsv", ".jsonl")
+    return [Path(name) for name in trace.wrote if is_log_name(name) or name.endswith(tables)]

@@ -112,6 +112,28 @@ def test_a_log_folder_that_exists_becomes_log_dir_and_one_outside_is_named(new, 
     assert load_suite(SUITE).log_dir == "lab/logs"
 
 
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_run_by_hand_neither_breaks_the_suite_nor_is_overwritten(new, exists):
+    Path(".gitignore").write_text("results/\n")
+    Path("train.py").write_text(TRAINER.replace("metrics.csv", "log.csv"))
+    new.commit("a log by another name")
+    new.hook("os.makedirs('results', exist_ok=True); os.environ['CURVEDIFF_RUN_DIR'] = 'results'")
+    if exists:
+        Path("results").mkdir()
+        Path("results/model.npy").touch()
+    init()
+    assert load_suite(SUITE).log_dir == "results"
+    assert len(new.started) == 1 + exists
+
+    Path("results").mkdir(exist_ok=True)
+    Path("results/log.csv").write_text("mine")
+    curvediff("check")
+    assert Path("results/log.csv").read_text() == "mine"
+
+    SUITE.write_text(SUITE.read_text().replace("log_dir", "# log_dir"))
+    assert "It wrote results/log.csv" in curvediff("check", "--fresh", expect=4)
+
+
 def test_a_script_that_only_prints(new):
     new.hook("for t in range(1, 21): print(f'step {t}: return {t / 2}')\nraise SystemExit")
     message = init(expect=2)
