@@ -48,6 +48,7 @@ class Run:
     facts: Facts = field(default_factory=dict)
     seconds: float | None = None
     steps_per_second: float | None = None
+    batch_size: int = 1  # how many seeds its process trained
     folder: Path | None = None  # in the store
     is_new: bool = False  # trained for this comparison
     fair_timing: bool = True  # false if it did not run beside the other side's runs

@@ -132,11 +132,14 @@ def _split(command: str) -> dict[str, str]:
 
 
 def find_throughput(before: list[Run], after: list[Run]) -> Throughput | None:
-    sides: list[dict[str, list[float]]] = [defaultdict(list), defaultdict(list)]
+    """A seed is slower in a larger batch, so only batches of one size are compared."""
+    if all(run.folder for run in after) and {r.folder for r in after} <= {r.folder for r in before}:
+        return None  # the sides share their runs
+    sides: list[dict[tuple[str, int], list[float]]] = [defaultdict(list), defaultdict(list)]
     for speeds, runs in zip(sides, (before, after), strict=True):
         for run in runs:
             if run.steps_per_second and 0 < run.steps_per_second < float("inf"):
-                speeds[run.case].append(run.steps_per_second)
+                speeds[run.case, run.batch_size].append(run.steps_per_second)
     shared = sorted(sides[0].keys() & sides[1].keys())
     if not shared:
         return None

@@ -112,6 +112,7 @@ def _as_run(store: Store, manifest: Manifest, newest: Manifest, options: ReadOpt
             "hardware": manifest.hardware,
         },
         seconds=manifest.seconds,
+        batch_size=manifest.batch_size,
         folder=folder,
     )
 

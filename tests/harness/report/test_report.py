@@ -91,6 +91,16 @@ def test_what_differs():
     assert find_throughput(*sides).change == pytest.approx(-0.2)
 
 
+def test_throughput_compares_batches_of_one_size_and_no_run_with_itself():
+    def run(size, speed):
+        return Run("A", 1, steps_per_second=speed, batch_size=size, folder=Path(str(speed)))
+
+    baseline = [run(20, 10), run(20, 11), run(1, 100)]
+    assert find_throughput(baseline, [run(1, 90), run(2, 60)]).change == pytest.approx(-0.1)
+    assert find_throughput(baseline, [run(2, 60)]) is None
+    assert find_throughput(baseline, baseline[2:]) is None
+
+
 def test_names_in_another_script_are_drawn_with_a_system_font(monkeypatch, tmp_path):
     need(any(Path("/usr/share/fonts").rglob("wqy-microhei*")), "the font WenQuanYi Micro Hei")
     monkeypatch.setenv("MPLCONFIGDIR", str(tmp_path))  # its list of fonts may be out of date
