@@ -29,7 +29,11 @@ def _names_step_and_value(pattern: str) -> bool:
 LogPattern = Annotated[
     str,
     where(_names_step_and_value),
-    Expect(r"a regular expression such as 'step (?P<step>\d+): (?P<value>\S+)'", "REGEX"),
+    Expect(
+        "a regular expression with groups named `step` and `value`, such as "
+        r"'step (?P<step>\d+): (?P<value>\S+)'",
+        "REGEX",
+    ),
 ]
 Restarts = Annotated[
     Literal["continue", "replace"], Expect('"continue" or "replace"', "continue|replace")

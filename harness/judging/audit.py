@@ -178,10 +178,11 @@ def _with_costs(row: _Row, rows: int, rule: Rule, seconds: Mapping[str, float | 
         return audit
     to_pass = seeds_to_pass({audit.name: scores}, replace(rule, gate="each"))[audit.name]
     to_catch = seeds_to_catch(scores, AUDITED_DROP, rows, rule)
+    fewest = FEWEST_HEAD_RUNS if rows == 1 else SEEDS_AT_EACH_LOOK[0]
     return replace(
         audit,
         spreads=tuple(scores.spreads),
-        to_pass=_cost({audit.case: max(to_pass, SEEDS_AT_EACH_LOOK[0])}, seconds),
+        to_pass=_cost({audit.case: max(to_pass, fewest)}, seconds),
         to_catch=_cost({audit.case: max(to_catch, SEEDS_AT_EACH_LOOK[0])}, seconds),
     )
 

@@ -120,7 +120,8 @@ def draw_curves(axes: Axes, env: EnvResult) -> None:
 
 def label_ticks(axis: Axis, count: int = 4) -> None:
     """At most about five characters each, whatever the size."""
-    axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 2.5, 5, 10]))
+    fewest = 3 if count > 3 else 2  # two often leave the plateau with no number near it
+    axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 2.5, 5, 10], min_n_ticks=fewest))
     largest = max(map(abs, axis.get_view_interval()))
     if 10_000 <= largest < 1e15:
         axis.set_major_formatter(EngFormatter(sep=""))

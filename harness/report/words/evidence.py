@@ -69,8 +69,9 @@ WORDS = {
     "too_few_steps": "Only steps {start:,.0f} to {end:,.0f} of {of:,.0f} are covered by every run, "
     "too few to pass on; give all runs the same budget, or log more often.",
     "ends_sooner": "A run ends at step {after:,.0f} after the change, and runs went to "
-    "{before:,.0f} before it. No setting has those values, so it may have stopped or diverged; if "
-    "the budget was meant to change, give both sides the same one in the suite's command.",
+    "{before:,.0f} before it. No change of budget explains that, so it may have stopped or "
+    "diverged; if the budget was meant to change, give both sides the same one in the suite's "
+    "command.",
     "gap": "A run after the change logged nothing for {steps:,.0f} of {of:,.0f} steps, so most of "
     "how it learns is unseen; log as often on both sides.",
     "worse_beyond": "The after side gets worse beyond step {end:,.0f}, where the shortest run ends "
