@@ -134,11 +134,13 @@ def check_versions(request: Request, store: Store, checker: Checker) -> Judgemen
     with prepared(request, store, checker) as (pair, untested, findings):
         judgement = checker.compare(pair).noting(*findings)
         untested += pair.untested(cut_short=judgement.verdict == "broken")
-        judgement = replace(judgement, not_exercised=untested)
         # With nothing to compare, the default base was a wrong guess: it has the change too.
         is_guess = request.base is None and any(f.kind == "same_code" for f in findings)
         if is_guess and (stale := pair.base.stale_baseline()):
             judgement = block_pass(judgement, stale)
+        else:
+            untested += pair.base.changed_inputs()
+        judgement = replace(judgement, not_exercised=untested)
     if request.strict and judgement.not_exercised:
         judgement = block_pass(judgement, Finding("strict"))
     before, after = judgement.sides

@@ -138,13 +138,32 @@ class Version:
 
     def stale_baseline(self) -> Finding | None:
         """What has changed, if a case's largest set of stored runs no longer repeats."""
-        for case in self.sweep.cases:
-            ours = {seed for name, seed in self.runs if name == case}
-            group = next((group for group in self.groups if group.case == case), None)
-            if group and group.repeats is False and len(group.runs) > len(ours):
-                commit = next(iter(group.runs.values())).commit if group.is_of_other_code else None
-                return Finding("stale_baseline", changes=group.changes, commit=commit)
+        for group in filter(self._outnumbers_ours, self._stale_groups()):
+            commit = next(iter(group.runs.values())).commit if group.is_of_other_code else None
+            seeds = len(group.runs)
+            return Finding("stale_baseline", changes=group.changes, commit=commit, seeds=seeds)
         return None
+
+    def changed_inputs(self) -> list[Finding]:
+        """Edited files outside the code, which may be why the stored runs no longer repeat."""
+        edited: set[str] = set()
+        seeds = 0
+        for group in self._stale_groups():
+            trace = self._trace(next(run.trace for run in group.runs.values() if run.succeeded))
+            if trace and (self._outnumbers_ours(group) or self._was_tested_now(group)):
+                names = {name for kind, name in group.changes if kind == "file"}
+                edited |= (names & trace.files.keys()) - trace.wrote.keys()
+                seeds = max(seeds, len(group.runs))
+        files = sorted(filter(self.sweep.checkout.is_local_input, edited))
+        return [Finding("changed_inputs", files=files, seeds=seeds)] if files else []
+
+    def _stale_groups(self) -> list[Group]:
+        """Each case's largest, if it no longer repeats."""
+        largest = {group.case: group for group in reversed(self.groups)}
+        return [group for _, group in sorted(largest.items()) if group.repeats is False]
+
+    def _outnumbers_ours(self, group: Group) -> bool:
+        return len(group.runs) > sum(case == group.case for case, _ in self.runs)
 
     def _was_tested_now(self, group: Group) -> bool:
         return not any((group.case, seed) in self._at_first for seed in group.runs)

@@ -21,7 +21,7 @@ from harness.base import (
 )
 from harness.running import machine
 from harness.running.layout import Layout
-from harness.running.probe import below
+from harness.running.probe import below, is_installed
 from harness.running.setup_command import set_up
 from harness.running.snapshot import Snapshot, snapshot_outside_git, take_snapshot
 from harness.store import ACTIVE, Store
@@ -57,6 +57,16 @@ class Checkout:
         """Whether a file is no code. Nor is the suite's file: its runs record what it told them."""
         matches = path_matcher(self.suite.ignore)
         return lambda name: name == self.suite_file or matches(name)
+
+    def is_local_input(self, name: str) -> bool:
+        """Whether a file of a trace is the user's own, but outside what git tracks here."""
+        if name in self.snapshot.files or is_installed(name):
+            return False
+        if Path(name).is_absolute():
+            return "/." not in name  # libraries keep their caches in hidden folders
+        if link := self.layout.link_over(name):
+            return self.layout.links[link] == self.snapshot.links.get(link)  # or `setup` made it
+        return Repository(self.snapshot.origin).ignores(self.snapshot.origin / name)  # it has gone
 
     @functools.cached_property
     def suite_file(self) -> str | None:

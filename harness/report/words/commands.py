@@ -35,15 +35,21 @@ def what_changed(changes: Sequence[tuple[str, str]]) -> str:
     return " and ".join(phrases[kind].format(listing(found, 4)) for kind, found in names.items())
 
 
-def stale_baseline(changes: Sequence[tuple[str, str]], commit: str | None) -> str:
+def how_to_test_or_accept(seeds: int, commit: str | None = None) -> str:
     how = (
         f"add `--base {commit[:10]}`"
         if commit
         else "`launch` with and without it, each under a --tag, and `compare` those"
     )
     return (
+        f"To test that change, {how}; to accept it, run `curvediff baseline --num-seeds {seeds}`."
+    )
+
+
+def stale_baseline(changes: Sequence[tuple[str, str]], commit: str | None, seeds: int) -> str:
+    return (
         f"The stored baseline no longer repeats after {what_changed(changes)}, which is on both "
-        f"sides. To test that change, {how}; to accept it, run `curvediff baseline`."
+        f"sides. {how_to_test_or_accept(seeds, commit)}"
     )
 
 

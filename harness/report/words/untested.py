@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from harness.base import listing, ranges
+from harness.report.words.commands import how_to_test_or_accept
 
 Spans = Sequence[tuple[int, int]]
 
@@ -40,6 +41,10 @@ WORDS = {
     "shared_files": "One side wrote into {folders} and the other read from it ({example}), so it "
     "may have used the other's results. Write under $CURVEDIFF_RUN_DIR, or name the folder as "
     "`log_dir`.",
+    "changed_inputs": lambda files, seeds: (
+        f"Stored runs no longer repeat after a change to {listing(files, 50)}. Git does not track "
+        f"that here, so both sides read it as it is now. {how_to_test_or_accept(seeds)}"
+    ),
     "strict": "No drop was found, and --strict asks for a change that was tested whole.",
     "python_unseen": "Python files changed, and curvediff could not see which code the command's "
     "Python ran. Do not start it with -I, -E or -S, and add to PYTHONPATH rather than replace it.",
@@ -54,4 +59,5 @@ BRIEFLY: dict[str, Callable[..., str]] = {
     "suite_changed": lambda keys: f"both sides ran the suite's new {listing(keys)}",
     "cases_dropped": lambda cases: f"the suite no longer has {listing(cases, 3)}",
     "shared_files": lambda folders, example: f"the sides shared files in {listing(folders, 3)}",
+    "changed_inputs": lambda files, seeds: f"both sides read the changed {listing(files, 3)}",
 }

@@ -287,3 +287,47 @@ def test_a_file_that_crashed_is_not_called_unloaded(project):
     assert result.verdict == "broken"
     (dependencies,) = result.untested
     assert "requirements.txt" in dependencies
+
+
+@pytest.mark.parametrize("base", [None, "main"])
+@pytest.mark.parametrize("path", ["level.cfg", "../level.cfg"])
+def test_a_file_outside_the_code_is_untested_beside_a_refactor(project, base, path):
+    Path(".gitignore").write_text("level.cfg")
+    Path(path).write_text("100")
+    place = path if path == "level.cfg" else str(Path(path).resolve())
+    project.commit("a local setting", LEVEL=f"float(open({place!r}).read())")
+    curvediff("baseline", "--num-seeds", 3)
+    Path(path).write_text("50")
+    project.edit(NOISE="2 - 1")
+    assert f"untested: both sides read the changed {place}." in check(base).sentence
+    result = check(base, strict=True)
+    assert result.verdict == "inconclusive"
+    assert "`curvediff baseline --num-seeds 3`" in result.untested[0]
+    curvediff("baseline", "--num-seeds", 3)
+    assert check(base, strict=True).verdict == "identical"
+
+
+def test_what_was_committed_since_the_baseline_is_not_untested(project):
+    Path(".gitignore").write_text("local.cfg")
+    for name in ("tracked.cfg", "local.cfg"):
+        Path(name).write_text("x" * 50)
+    project.commit("settings", LEVEL="sum(len(p.read_text()) for p in Path().glob('*.cfg'))")
+    curvediff("baseline", "--num-seeds", 3)
+    Path("tracked.cfg").unlink()
+    project.commit("fewer", STREAM="1")
+    project.edit(NOISE="2 - 1")
+    assert check().untested == []
+    Path("local.cfg").unlink()
+    (untested,) = check().untested
+    assert "local.cfg" in untested
+    assert "tracked.cfg" not in untested
+
+
+def test_a_changed_file_that_leaves_the_curves_alone_is_not_untested(project):
+    Path(".gitignore").write_text("level.cfg")
+    Path("level.cfg").write_text("100")
+    project.commit("a local setting", LEVEL="float(open('level.cfg').read())")
+    curvediff("baseline", "--num-seeds", 3)
+    Path("level.cfg").write_text("100.0")
+    project.edit(NOISE="2 - 1")
+    assert check(strict=True).verdict == "identical"
