@@ -20,6 +20,7 @@ from harness.base import (
     write_atomically,
 )
 from harness.running import machine
+from harness.running.inputs import is_library_cache
 from harness.running.layout import Layout
 from harness.running.probe import below, is_installed
 from harness.running.setup_command import set_up
@@ -63,7 +64,7 @@ class Checkout:
         if name in self.snapshot.files or is_installed(name):
             return False
         if Path(name).is_absolute():
-            return "/." not in name  # libraries keep their caches in hidden folders
+            return not is_library_cache(name)
         if link := self.layout.link_over(name):
             return self.layout.links[link] == self.snapshot.links.get(link)  # or `setup` made it
         return Repository(self.snapshot.origin).ignores(self.snapshot.origin / name)  # it has gone

@@ -37,6 +37,11 @@ def counts_unseen(name: str, every_variable: bool) -> bool:
     return bool(may_be_read) and not INCIDENTAL_VARIABLES.match(name)
 
 
+def is_library_cache(name: str) -> bool:
+    """Libraries keep theirs in hidden folders, outside the code."""
+    return os.path.isabs(name) and "/." in name
+
+
 def file_state(path: str) -> str:
     """A path that ends in a slash stands for the names in that folder."""
     try:

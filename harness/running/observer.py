@@ -12,7 +12,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from harness.running import probe
-from harness.running.inputs import INCIDENTAL_VARIABLES, MISSING, counts_unseen, file_state
+from harness.running.inputs import (
+    INCIDENTAL_VARIABLES,
+    MISSING,
+    counts_unseen,
+    file_state,
+    is_library_cache,
+)
 from harness.running.layout import Layout
 from harness.running.machine import is_python
 from harness.running.probe import below, is_installed, real_path
@@ -164,13 +170,13 @@ class Observer:
         return filter(self._is_shared, self._names("listed"))
 
     def _written_to_shared_folders(self) -> set[str]:
-        """But for libraries' own caches, which live in hidden folders."""
+        """But for libraries' own caches."""
         return {
             name
             for path, caller in self.entries["wrote"]
             for name in self._names_of(path)
             if self._is_shared(name) and os.path.exists(self.layout.locate(name))
-            if caller == "project" or not (os.path.isabs(name) and "/." in name)
+            if caller == "project" or not is_library_cache(name)
         }
 
     def _was_changed_meanwhile(self, name: str) -> bool:

@@ -269,11 +269,15 @@ def test_a_default_base_that_has_the_change_too_cannot_pass(project):
     assert check(None).verdict == "identical"
 
 
-def test_an_ignored_file_that_changed_both_sides_cannot_pass(project):
+def baseline_that_reads(project, path):
     Path(".gitignore").write_text("level.cfg")
-    Path("level.cfg").write_text("100")
-    project.commit("a local setting", LEVEL="float(open('level.cfg').read())")
+    Path(path).write_text("100")
+    project.commit("a local setting", LEVEL=f"float(open({path!r}).read())")
     curvediff("baseline", "--num-seeds", 3)
+
+
+def test_an_ignored_file_that_changed_both_sides_cannot_pass(project):
+    baseline_that_reads(project, "level.cfg")
     Path("level.cfg").write_text("50")
     result = check(None)
     assert result.verdict == "inconclusive"
@@ -292,11 +296,8 @@ def test_a_file_that_crashed_is_not_called_unloaded(project):
 @pytest.mark.parametrize("base", [None, "main"])
 @pytest.mark.parametrize("path", ["level.cfg", "../level.cfg"])
 def test_a_file_outside_the_code_is_untested_beside_a_refactor(project, base, path):
-    Path(".gitignore").write_text("level.cfg")
-    Path(path).write_text("100")
     place = path if path == "level.cfg" else str(Path(path).resolve())
-    project.commit("a local setting", LEVEL=f"float(open({place!r}).read())")
-    curvediff("baseline", "--num-seeds", 3)
+    baseline_that_reads(project, place)
     Path(path).write_text("50")
     project.edit(NOISE="2 - 1")
     assert f"untested: both sides read the changed {place}." in check(base).sentence
@@ -324,10 +325,7 @@ def test_what_was_committed_since_the_baseline_is_not_untested(project):
 
 
 def test_a_changed_file_that_leaves_the_curves_alone_is_not_untested(project):
-    Path(".gitignore").write_text("level.cfg")
-    Path("level.cfg").write_text("100")
-    project.commit("a local setting", LEVEL="float(open('level.cfg').read())")
-    curvediff("baseline", "--num-seeds", 3)
+    baseline_that_reads(project, "level.cfg")
     Path("level.cfg").write_text("100.0")
     project.edit(NOISE="2 - 1")
     assert check(strict=True).verdict == "identical"
