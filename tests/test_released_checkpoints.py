@@ -1,5 +1,6 @@
-"""Checkpoints and demonstrations that the first release wrote."""
+"""Checkpoints and demonstrations that released versions wrote."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from single_file_algos import bc, record
 
 RELEASED = Path(__file__).with_name("released")
+RETURNS = json.loads((RELEASED / "59333b4/returns.json").read_text())
 
 
 def play(expert, episodes, **settings):
@@ -31,3 +33,10 @@ def test_a_cloned_policy_plays_and_the_demonstrations_train():
     assert len(play("checkpoints/bc.zip", 2, env_id="CartPole-v1")["terminal"]) == 2
     args = bc.Args(demos=RELEASED / "demos.npz", total_timesteps=256, cuda=False)
     assert load_from_zip_file(bc.train(args) / "policy.zip")[1]["policy"]
+
+
+@pytest.mark.parametrize("name", RETURNS)
+def test_each_script_s_checkpoint_earns_the_return_that_it_did(name):
+    env = {"env_id": "CartPole-v1"} if name.endswith(".zip") else {}
+    played = play(f"59333b4/checkpoints/{name}", 2, **env)
+    assert played["rews"].sum() == pytest.approx(RETURNS[name], abs=0.2)

@@ -1,4 +1,4 @@
-"""What the first release offered, against what it wrote."""
+"""What each release offered, against what it wrote."""
 
 import json
 import os
@@ -13,18 +13,23 @@ import harness
 from tests.harness.project import curvediff, git, report
 
 RELEASED = Path(__file__).parents[1] / "released"
-FLAGS = json.loads((RELEASED / "flags.json").read_text())
+SECOND = RELEASED / "59333b4"
+FLAGS = [json.loads((release / "flags.json").read_text()) for release in (RELEASED, SECOND)]
 
 
-@pytest.fixture
-def stored():
-    shutil.copytree(RELEASED / "project", ".", dirs_exist_ok=True)
+def restore(release):
+    shutil.copytree(release / "project", ".", dirs_exist_ok=True)
     git("init", "-qb", "main")
     git("add", "-A")
     git("commit", "-qm", "first")
     git("tag", "v1")
-    shutil.copytree(RELEASED / "store", ".curvediff")
+    shutil.copytree(release / "store", ".curvediff")
     Path(".curvediff/.gitignore").write_text("*\n")
+
+
+@pytest.fixture
+def stored():
+    restore(RELEASED)
 
 
 def assert_still_holds(old, new, place="report"):
@@ -41,10 +46,12 @@ def assert_still_holds(old, new, place="report"):
         assert new == (pytest.approx(old) if isinstance(old, float) else old), place
 
 
-@pytest.mark.parametrize("command", FLAGS)
+@pytest.mark.parametrize("command", FLAGS[-1])
 def test_every_flag_is_still_there(command):
     words = curvediff(command, "--help").replace(",", " ").split()
-    assert set(FLAGS[command]) - set(words) <= {"--auto-tag"}
+    assert {flag for flags in FLAGS for flag in flags.get(command, ())} - set(words) <= {
+        "--auto-tag"
+    }
 
 
 def test_the_store_gives_the_same_listing_and_reports(stored):
@@ -126,3 +133,21 @@ def test_a_job_that_was_queued_on_slurm_before_an_upgrade_still_runs(stored, tmp
     subprocess.run(command, env=os.environ | {"SLURM_JOB_NAME": "curvediff-0"}, check=True)
     assert json.loads((folder / "manifest.json").read_text())["status"] == "finished"
     assert (folder / "metrics.csv").exists()
+
+
+def test_a_store_with_batches_and_several_metrics_gives_the_same_reports():
+    restore(SECOND)
+    assert curvediff("runs") == (SECOND / "runs.txt").read_text()
+    curvediff("compare", "v1", "worse", "--out", "out", expect=1)
+    assert_still_holds(json.loads((SECOND / "compare.json").read_text()), report())
+    assert "0 runs to do, 9 already done" in curvediff("launch", "suite.toml")
+
+
+def test_its_baseline_serves_a_new_check():
+    restore(SECOND)
+    Path("train.py").write_text(Path("train.py").read_text().replace("LEVEL = 100", "LEVEL = 70"))
+    curvediff("check", "--base", "v1", "--out", "out", expect=1)
+    then = json.loads((SECOND / "check.json").read_text())
+    assert then.keys() <= report().keys()
+    assert_still_holds(then["envs"][0]["before"], report()["envs"][0]["before"])
+    assert report()["runs"]["reused"] >= 6
