@@ -26,8 +26,10 @@ from benchmark.pools import (
     shuffled,
 )
 from benchmark.replay import MAX_SEEDS, Outcome, Replay, plain
-from harness.base import Curve
-from harness.judging import FINAL, Difference, compare_sides, final_score, rule_for
+from harness.base.runs import Curve
+from harness.judging.inference import Difference
+from harness.judging.scores import FINAL, final_score
+from harness.judging.sides import compare_sides, rule_for
 
 BASELINE = 40
 NOISY = 0.1  # the standard deviation of final scores, as a share of their mean

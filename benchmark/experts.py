@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.store import Store
+from harness.store.store import Store
 
 ONE_LEVEL = "--num-levels 1"
 TRAINING = {

@@ -17,7 +17,7 @@ import psutil
 import tyro
 
 from benchmark.scratch import CURVEDIFF, scratch_repository
-from harness.store import Store
+from harness.store.store import Store
 
 SEEDS = 30
 # Each seed notes its start in the ledger, and logs its own number.

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.base import Curve, MetricChoice
-from harness.sources import ReadOptions, read_side
+from harness.base.metrics import MetricChoice
+from harness.base.runs import Curve
+from harness.sources.options import ReadOptions
+from harness.sources.sides import read_side
 
 Pool = dict[str, list[Curve]]  # by environment
 Rng = np.random.Generator

@@ -14,9 +14,12 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from harness.judging import is_clock
-from harness.running import Layout, Lines, Observer
-from harness.sources import ReadOptions, load_side
+from harness.judging.sameness import is_clock
+from harness.running.layout import Layout
+from harness.running.observer import Observer
+from harness.running.trace import Lines
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = "single_file_algos/ppo.py"

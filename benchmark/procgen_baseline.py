@@ -10,9 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.base import Curve, MetricChoice
-from harness.report import BEFORE, COLOURS, DASHES, MUTED, Canvas, house_style
-from harness.sources import ReadOptions, read_side
+from harness.base.metrics import MetricChoice
+from harness.base.runs import Curve
+from harness.report.drawing import BEFORE, DASHES, MUTED, Canvas, house_style
+from harness.report.tables import COLOURS
+from harness.sources.options import ReadOptions
+from harness.sources.sides import read_side
 
 ROLLOUT = 64 * 256
 

@@ -23,8 +23,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from benchmark.scratch import CURVEDIFF
-from harness.base import DEFAULT_METRIC, MetricChoice
-from harness.sources import ReadOptions, read_logs, read_side
+from harness.base.metrics import DEFAULT_METRIC, MetricChoice
+from harness.sources.logs import read_logs
+from harness.sources.options import ReadOptions
+from harness.sources.sides import read_side
 
 ENVS, SEEDS = 16, 10
 EVENTS = "events.out.tfevents.0"

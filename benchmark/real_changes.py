@@ -19,8 +19,8 @@ import numpy as np
 
 from benchmark.patches import PATCHES, Patch
 from curvediff import compare
-from harness.base import DEFAULT_MARGIN
-from harness.judging import FINAL
+from harness.base.metrics import DEFAULT_MARGIN
+from harness.judging.scores import FINAL
 
 ROOT = Path(__file__).parents[1]
 # Chosen on the unpatched script and on other seeds, to solve CartPole in few steps.

@@ -7,8 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmark.pools import Pool
-from harness.base import Gate, Metric, Run, Side
-from harness.judging import SeedCounts, audit_baseline, play_rounds, rule_for
+from harness.base.metrics import Metric
+from harness.base.runs import Run, Side
+from harness.base.suite import Gate
+from harness.judging.audit import audit_baseline
+from harness.judging.rounds import SeedCounts, play_rounds
+from harness.judging.sides import rule_for
 
 MAX_SEEDS = 20
 Logs = Mapping[str, Pool]  # by metric, the main one first

@@ -12,7 +12,8 @@ from pathlib import Path
 import tyro
 
 from benchmark.scratch import CURVEDIFF, commit_all, launch_command, scratch_repository, seconds_for
-from harness.store import Outcome, Store
+from harness.store.manifest import Outcome
+from harness.store.store import Store
 
 
 def median_seconds(*argv: str) -> float:

@@ -11,9 +11,9 @@ import numpy as np
 
 import harness
 from benchmark.experts import experts_folder
-from harness.judging import FINAL
-from harness.report import number
-from harness.store import Store
+from harness.base.text import number
+from harness.judging.scores import FINAL
+from harness.store.store import Store
 
 
 def mean_return(name: str) -> float:

@@ -18,10 +18,12 @@ from tensorboard.compat.proto.event_pb2 import Event
 from benchmark.patches import PATCHES
 from benchmark.real_changes import curvediff, true_runs
 from curvediff import compare
-from harness.base import DEFAULT_METRIC, Curve
-from harness.judging import find_clues
-from harness.judging.moved import examine_metrics, find_moves
-from harness.sources import ReadOptions, load_side
+from harness.base.metrics import DEFAULT_METRIC
+from harness.base.runs import Curve
+from harness.diagnosis.clues import find_clues
+from harness.diagnosis.moved import examine_metrics, find_moves
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side
 
 SIZES = ((3, 3), (5, 5), (10, 10), (40, 3), (40, 8))  # seeds before and after
 CASES, SEEDS, METRICS, POINTS = 12, 10, 50, 200

@@ -7,11 +7,9 @@
 
 from typing import TYPE_CHECKING
 
-from harness._lazy import import_on_use
+from harness import __dir__, __getattr__  # noqa: F401
 
 if TYPE_CHECKING:
     from harness import Comparison, UserError, check, compare, load
-else:
-    __getattr__ = import_on_use(__name__)
 
 __all__ = ["Comparison", "UserError", "check", "compare", "load"]

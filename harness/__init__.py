@@ -1,16 +1,20 @@
 """curvediff: did this change make the agent learn worse?"""
 
-from typing import TYPE_CHECKING
-
-from harness._lazy import import_on_use
+import importlib
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.base import UserError
-    from harness.commands.check import check
-    from harness.commands.compare import compare
-    from harness.commands.load import load
-    from harness.report import Comparison
-else:
-    __getattr__ = import_on_use(__name__)
+    from harness.api import Comparison, UserError, check, compare, load
 
 __all__ = ["Comparison", "UserError", "check", "compare", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use: every command imports this package, and `--help` should not wait for SciPy.
+    if name not in __all__:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(importlib.import_module("harness.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

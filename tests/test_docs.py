@@ -11,11 +11,13 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 import pytest
+import tomllib
 from markdown_it import MarkdownIt
 
-from harness.base import Suite, load_suite, validated
-from harness.base.suite_file import tomllib
-from harness.cli.arguments import COMMANDS, parse
+from harness.base.keys import validated
+from harness.base.suite import Suite
+from harness.base.suite_file import load_suite
+from harness.cli import COMMANDS, parse
 from tests.harness.conftest import project, this_checkout  # noqa: F401
 from tests.harness.project import TRAINER, curvediff, git
 
@@ -94,7 +96,8 @@ def test_commands_in_the_text_have_the_flags_that_it_gives_them(page):
             assert words[0] in COMMANDS, span.content
         if words and words[0] in COMMANDS:
             parser = argparse.ArgumentParser()
-            importlib.import_module(f"harness.cli.{words[0]}").add_arguments(parser)
+            module = importlib.import_module(f"harness.cli.{COMMANDS[words[0]][0]}")
+            getattr(module, f"add_{words[0]}_arguments")(parser)
             flags = {word.partition("=")[0] for word in words if word.startswith("--")}
             assert flags <= parser._option_string_actions.keys(), span.content
 

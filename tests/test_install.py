@@ -10,10 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import tomllib
 
 import curvediff
 import harness
-from harness.base.suite_file import tomllib
 from tests.harness.project import Project, git, report
 
 ROOT = Path(__file__).parents[1]

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.base.errors import UserError, listing
+from harness.base.errors import UserError
+from harness.base.text import listing
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from pydantic import (
     ValidationError,
 )
 
-from harness.base.errors import UserError, nearest
+from harness.base.errors import UserError
+from harness.base.text import nearest
 
 Model = TypeVar("Model", bound=BaseModel)
 

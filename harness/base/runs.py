@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.base.cases import case_name
-from harness.base.errors import UserError, listing
-from harness.base.metrics import Metrics
-from harness.base.returns import RETURN_KEYS
+from harness.base.errors import UserError
+from harness.base.metrics import RETURN_KEYS, Metrics
 from harness.base.suite import Gate
+from harness.base.text import listing
 
 if TYPE_CHECKING:
     import numpy as np

@@ -1,5 +1,8 @@
 """A suite: what to run, how to score it, and where to run it."""
 
+import os
+import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -30,14 +33,62 @@ from harness.base.metrics import (
     Metrics,
     with_score_range,
 )
-from harness.base.reading import LogPattern, Restarts
-from harness.base.slurm_options import SlurmOptions
 
+LOST_MIDDLE = "\n[curvediff cut the middle of this log]\n"  # in an output.log that grew too long
+# Only what a logger writes. Other names that can be read, such as metrics_list.csv, may be inputs.
+LOG_NAME = re.compile(
+    r"(^|/)((metrics|progress)\.csv|(metrics|scores)\.jsonl|progress\.(txt|json)|evaluations\.npz)$"
+    r"|monitor\.csv$|tfevents[^/]*$|(^|/)run-[^/]+\.wandb$"
+)
 DEFAULT_GUARD = 0.5
 DEFAULT_IGNORE = (
     *("docs/**", "doc/**", "*.md", "*.rst", "LICENSE*", "LICENCE*", "COPYING*", "CITATION.cff"),
     *(".github/**", ".gitlab-ci.yml", ".circleci/**", ".pre-commit-config.yaml", ".gitignore"),
 )
+
+
+class SlurmOptions(Keys):
+    partition: Text | None = Field(default=None, description="the partition")
+    time: Annotated[Text | int | None, Expect('minutes, or text such as "2:00:00"', "TIME")] = (
+        Field(default=None, description="the time limit, as sbatch takes it")
+    )
+    cpus: Count = Field(default=1, description="CPUs")
+    gpus: Whole = Field(default=0, description="GPUs")
+    memory: Annotated[Text | None, Expect('text such as "8G"', "SIZE")] = Field(
+        default=None, description="memory, such as 8G"
+    )
+    max_parallel: Count | None = Field(default=None, description="jobs at once")
+    options: Annotated[
+        list[Annotated[str, where(shlex.split)]],
+        Expect('a list such as ["--account=lab"], quoted as for a shell'),
+    ] = Field(default=[], description="more for sbatch: --slurm-options=--qos=low")
+
+
+def is_log_name(path: str | os.PathLike[str]) -> bool:
+    """Whether this is unmistakably a log, to which a script might append."""
+    return bool(LOG_NAME.search(os.fspath(path)))
+
+
+def _names_step_and_value(pattern: str) -> bool:
+    try:
+        return re.compile(pattern).groupindex.keys() >= {"step", "value"}
+    except re.error:
+        return False
+
+
+LogPattern = Annotated[
+    str,
+    where(_names_step_and_value),
+    Expect(
+        "a regular expression with groups named `step` and `value`, such as "
+        r"'step (?P<step>\d+): (?P<value>\S+)'",
+        "REGEX",
+    ),
+]
+Restarts = Annotated[
+    Literal["continue", "replace"], Expect('"continue" or "replace"', "continue|replace")
+]
+
 
 Gate = Annotated[Literal["each", "suite"], Expect('"each" or "suite"', "each|suite")]
 MetricTable = Annotated[

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.base.cases import case_name
-from harness.base.errors import UserError, listing, nearest
+from harness.base.errors import UserError
 from harness.base.git import Repository
 from harness.base.keys import Model, validated
 from harness.base.metrics import MetricChoice
-from harness.base.slurm_options import SlurmOptions
-from harness.base.suite import Suite
+from harness.base.suite import SlurmOptions, Suite
+from harness.base.text import listing, nearest
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -1,14 +1,16 @@
 """The command line: arguments, progress and exit codes."""
 
+import argparse
 import errno
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 
-from harness.base import UserError, redaction
-from harness.cli.arguments import parse
+from harness.base import redaction
+from harness.base.errors import UserError
 
 USAGE_ERROR = 2
 INTERRUPTED = 130
@@ -17,6 +19,32 @@ ADVICE = {
     errno.EDQUOT: "Free some space and run the same command again; finished runs are kept.",
     errno.EROFS: "Make it writable, or choose another place with CURVEDIFF_STORE or --out.",
     errno.EACCES: "Check its permissions, or choose another place with CURVEDIFF_STORE or --out.",
+}
+EXIT_CODES = """exit status:
+  0  identical, pass or improvement    3  inconclusive
+  1  regression                        4  broken, or a run of `launch` failed
+  2  a usage or input error"""
+
+# Each has a module here with `add_NAME_arguments(parser)` and `run_NAME(args)`.
+COMMANDS = {
+    "demo": ("checking", "train PPO before and after a harmful change, and compare"),
+    "init": ("launching", "try a command once, and write a suite.toml for it"),
+    "baseline": ("checking", "run many seeds of the base once, and audit the suite"),
+    "check": ("checking", "run a suite on two versions until there is a verdict"),
+    "launch": ("launching", "run a command across seeds and environments"),
+    "compare": ("comparing", "judge two sets of runs"),
+    "plot": ("comparing", "draw any number of sides, without a verdict"),
+    "bisect": ("checking", "find the commit that brought a regression"),
+    "history": ("comparing", "draw the scores over the commits that have runs"),
+    "runs": ("housekeeping", "list the tags, or the runs of one"),
+    "tag": ("housekeeping", "name a baseline, or move the name; deletes no run"),
+    "gc": ("housekeeping", "show, or delete, the stored runs that nothing needs"),
+    "cancel": ("housekeeping", "stop unfinished runs, here or on Slurm"),
+    "comment": ("comment", "keep one pull request comment up to date, through gh"),
+}
+AUTO_TAG_VALUES = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "--auto-tag"),
+    **dict.fromkeys(("false", "f", "no", "n", "off", "0"), "--no-auto-tag"),
 }
 
 
@@ -52,3 +80,33 @@ def main(argv: list[str] | None = None) -> int:
         )
     print(f"error: {redaction.hide(message)}", file=sys.stderr)
     return USAGE_ERROR
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    plain = argparse.RawDescriptionHelpFormatter
+    about = "A diff for learning curves: did this change make the agent learn worse?"
+    parser = argparse.ArgumentParser("curvediff", None, about, EXIT_CODES, formatter_class=plain)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=summary, formatter_class=plain
+        )
+        if argv[:1] == [name]:  # only this one is imported, to keep start-up quick
+            module = importlib.import_module(f"harness.cli.{module_name}")
+            getattr(module, f"add_{name}_arguments")(command)
+            command.set_defaults(run=getattr(module, f"run_{name}"))
+    return parser.parse_args(_respelled(argv))
+
+
+def _respelled(argv: list[str]) -> list[str]:
+    """CleanRL's launcher also takes underscores in flags, and `--auto-tag False`."""
+    words: list[str] = []
+    for word in argv:
+        word = re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
+        if words[-1:] == ["--auto-tag"] and word.lower() in AUTO_TAG_VALUES:
+            words[-1] = AUTO_TAG_VALUES[word.lower()]
+        elif word.startswith("--auto-tag="):
+            words.append(AUTO_TAG_VALUES.get(word.partition("=")[2].lower(), word))
+        else:
+            words.append(word)
+    return words

@@ -3,10 +3,10 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from harness.commands.comment import post_comment
+from harness.services.comment import post_comment
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def add_comment_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "report", type=Path, metavar="DIR", help="a report's folder, or a folder of those"
     )
@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--image-branch", help="host the picture on this branch", metavar="NAME")
 
 
-def run(args: Namespace) -> int:
+def run_comment(args: Namespace) -> int:
     lines = post_comment(args.report, args.repo, args.sha, args.run_url, args.image_branch)
     print(*lines, sep="\n")
     return 0

@@ -1,21 +1,18 @@
 """The flags that several commands share, and what they stand for."""
 
 import argparse
+import os
 import re
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import Any
 
-from harness.base import (
-    Goal,
-    MetricChoice,
-    SlurmOptions,
-    Suite,
-    UserError,
-    declared,
-    expectation,
-    load_suite,
-)
-from harness.running import Tracking, pull_request_in_ci
+from harness.base.errors import UserError
+from harness.base.keys import declared, expectation
+from harness.base.metrics import Goal, MetricChoice
+from harness.base.suite import SlurmOptions, Suite
+from harness.base.suite_file import SUITE_NAME, find_suite, load_suite
+from harness.services.tracking import Tracking, pull_request_in_ci
 
 HIGHER_IS_BETTER = re.compile(r"return|rew|score|success|accuracy|sps|fps|throughput", re.I)
 LOWER_IS_BETTER = re.compile(r"loss|error", re.I)
@@ -150,3 +147,21 @@ def tracking_from(args: Namespace) -> Tracking:
     return Tracking(
         args.track, args.wandb_project_name, args.wandb_entity, number, not args.no_auto_tag
     )
+
+
+def add_suite(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "suite", help=f"default: {SUITE_NAME}", type=Path, nargs="?", metavar="SUITE"
+    )
+
+
+def enter_suite(args: Namespace) -> None:
+    """A suite that is found in a folder above runs from there."""
+    if args.suite or (args.command and args.env_ids and not Path(SUITE_NAME).exists()):
+        return
+    found = find_suite()
+    if found.parent != Path.cwd():
+        for name, value in vars(args).items():
+            setattr(args, name, value.absolute() if isinstance(value, Path) else value)
+        os.chdir(found.parent)
+    args.suite = Path(found.name)

@@ -1,4 +1,4 @@
-"""A sweep's progress: a live bar on a terminal, plain lines anywhere else."""
+"""What the terminal shows while runs go on: a live bar, or plain lines anywhere else."""
 
 import time
 from pathlib import Path
@@ -9,10 +9,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from harness.base import counted, log_tail, redaction
-from harness.cli.text import duration, time_taken
-from harness.running import Progress, logs_elsewhere
-from harness.store import Manifest, Store
+from harness.base import redaction
+from harness.base.files import log_tail
+from harness.base.text import counted, duration
+from harness.running.launcher import Progress
+from harness.running.trace import logs_elsewhere
+from harness.store.manifest import Manifest
+from harness.store.store import Store
 
 SHOWN_RUNNING = 8
 RUN_FAILED = 4
@@ -95,3 +98,16 @@ def report_failures(failed: int) -> int:
     if failed:
         print(f"{failed:,} failed or stopped. The same command runs only those again.")
     return RUN_FAILED if failed else 0
+
+
+def time_taken(run: Manifest) -> str:
+    return "" if run.seconds is None else duration(run.seconds)
+
+
+def print_table(rows: list[list[str]]) -> None:
+    """Never wrapped or cut, so that a tag can be copied and a line can be searched."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(
+            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )

@@ -5,10 +5,12 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from harness.base import UserError
-from harness.judging import Verdict
-from harness.report import Comparison, make_console, print_comparison, write_report
-from harness.store import Store
+from harness.base.errors import UserError
+from harness.judging.verdict import Verdict
+from harness.report.comparison import Comparison
+from harness.report.folder import write_report
+from harness.report.terminal import make_console, print_comparison
+from harness.store.store import Store
 
 EXIT_STATUS = {"regression": 1, "inconclusive": 3, "broken": 4}
 

@@ -3,12 +3,22 @@
 import dataclasses
 from typing import NamedTuple
 
-from harness.base import CaseSeed, Finding, MetricChoice, Repository, Suite
+from harness.base.git import Repository
+from harness.base.metrics import MetricChoice
+from harness.base.runs import CaseSeed, Finding
+from harness.base.suite import Suite
 from harness.commands.reuse import Version, is_of_a_commit
-from harness.judging import Audit, audit_baseline, rule_for, runs_repeat
-from harness.running import Progress, Sweep, Tracking, checked_out, run_sweeps
-from harness.sources import choose_curves, logged_keys
-from harness.store import Manifest, Store, now
+from harness.judging.audit import Audit, audit_baseline
+from harness.judging.sameness import runs_repeat
+from harness.judging.sides import rule_for
+from harness.running.checkout import checked_out
+from harness.running.launcher import Progress, run_sweeps
+from harness.running.sweep import Sweep
+from harness.services.tracking import Tracking
+from harness.sources.choice import choose_curves
+from harness.sources.stored import logged_keys
+from harness.store.manifest import Manifest, now
+from harness.store.store import Store
 
 DEFAULT_SEEDS = 20
 

@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 
-from harness.base import Commit, Finding, Repository, Suite, UserError, counted
+from harness.base.errors import UserError
+from harness.base.git import Commit, Repository
+from harness.base.runs import Finding
+from harness.base.suite import Suite
+from harness.base.text import counted
 from harness.commands.check import Checker, outside_the_change
 from harness.commands.pair import Reuse
-from harness.judging import Judgement, Verdict, verdict_of_search
-from harness.running import Checkout, SetupError, checked_out
-from harness.store import Store
+from harness.judging.result import Judgement
+from harness.judging.verdict import Verdict, verdict_of_search
+from harness.running.checkout import Checkout, checked_out
+from harness.running.setup_command import SetupError
+from harness.store.store import Store
 
 
 @dataclass(frozen=True)

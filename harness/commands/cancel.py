@@ -1,7 +1,8 @@
 """Ends runs from outside the launcher that started them."""
 
-from harness.running import cancel_runs
-from harness.store import ACTIVE, Manifest, Store
+from harness.running.executors import cancel_runs
+from harness.store.manifest import ACTIVE, Manifest
+from harness.store.store import Store
 
 
 def cancel(store: Store, name: str | None) -> list[Manifest]:

@@ -3,28 +3,28 @@
 import contextlib
 import functools
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-from harness.base import Finding, Repository, Suite, UserError, find_suite, load_suite
+from harness.base.errors import UserError
+from harness.base.git import Repository
+from harness.base.runs import Finding
+from harness.base.suite import Suite
 from harness.commands.pair import Pair, Reuse
 from harness.commands.reuse import is_of_a_commit
-from harness.commands.untested import runs_the_same, untested_suite
-from harness.judging import DEFAULT_MAX_SEEDS, Judgement, Round, block_pass, looks, play_rounds
-from harness.report import Comparison, describe
-from harness.running import (
-    Checkout,
-    Lines,
-    Progress,
-    Tracking,
-    changed_statements,
-    checked_out,
-)
-from harness.store import Manifest, Store
+from harness.diagnosis.changes import changed_statements
+from harness.diagnosis.untested import runs_the_same, untested_suite
+from harness.judging.cost import DEFAULT_MAX_SEEDS
+from harness.judging.result import Judgement, block_pass
+from harness.judging.rounds import Round, looks, play_rounds
+from harness.running.checkout import Checkout, checked_out
+from harness.running.launcher import Progress
+from harness.running.trace import Lines
+from harness.services.tracking import Tracking
+from harness.store.manifest import Manifest
+from harness.store.store import Store
 
 
 class Checker:
@@ -90,44 +90,6 @@ class Request(NamedTuple):
     head_args: str = ""
     base_suite: bool = False
     strict: bool = False
-
-
-def check(
-    suite: str | os.PathLike[str] | None = None,
-    base: str | None = None,
-    head: str | None = None,
-    *,
-    max_seeds: int | None = None,
-    min_seeds: int = 1,
-    base_args: str = "",
-    head_args: str = "",
-    base_suite: bool = False,
-    strict: bool = False,
-    fresh: bool = False,
-) -> Comparison:
-    """Run a suite on two versions of this repository's code, until there is a verdict.
-
-    Prints nothing, and writes no report: see `Comparison.save`. Raises `UserError` on bad input.
-
-    Args:
-        suite: Its file; by default, suite.toml. Its commands run in the current folder.
-        base: A git ref; by default, where the head left the default branch.
-        head: A git ref; by default, the working tree.
-        max_seeds: The most seeds that a case gets on each side; by default, 20.
-        min_seeds: The fewest, even if the first is identical.
-        base_args, head_args: What to add to that side's commands.
-        base_suite: Run the base with its own suite's commands and names for metrics.
-        strict: A pass with anything `untested` becomes "inconclusive".
-        fresh: Reuse no stored run.
-    """
-    path = Path(suite) if suite else find_suite()
-    request = Request(
-        load_suite(path, at=head),
-        lambda commit: load_suite(path, at=commit),
-        *(base, head, base_args, head_args, base_suite, strict),
-    )
-    checker = Checker(Progress(), Tracking(), min_seeds, max_seeds, fresh)
-    return describe(check_versions(request, Store.here(), checker))
 
 
 def check_versions(request: Request, store: Store, checker: Checker) -> Judgement:

@@ -4,77 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from harness.base import (
-    Finding,
-    Gate,
-    Goal,
-    MetricChoice,
-    Restarts,
-    Side,
-    Suite,
-    UserError,
-    listing,
-    validated,
-    with_score_range,
-)
-from harness.judging import compare_sides, rule_for
-from harness.report import Comparison, describe
-from harness.sources import OnProgress, ReadOptions, SideLike, choose_curves, load_side
-from harness.store import Store
-
-
-def compare(
-    before: SideLike,
-    after: SideLike,
-    margin: float | None = None,
-    *,
-    metric: str | Sequence[str] | None = None,
-    goal: Goal | Mapping[str, Goal] | None = None,
-    step_key: str | None = None,
-    restarts: Restarts | None = None,
-    score_ranges: Mapping[str, tuple[float, float]] | None = None,
-    gate: Gate | None = None,
-    guard: float | None = None,
-    watch: Sequence[str] | None = None,
-    before_metric: str | None = None,
-    after_metric: str | None = None,
-    before_step_key: str | None = None,
-    after_step_key: str | None = None,
-) -> Comparison:
-    """Did `after` learn worse than `before`? Writes nothing; raises `UserError` on bad input.
-
-    A side is a tag, a git ref, a folder of logs, a path pattern, a `wandb://` address, or a CSV or
-    DataFrame with the columns env_id, seed, step and value. An argument that is left out is as
-    the suite that launched the runs had it, or else as in a suite that does not set it.
-
-    Args:
-        margin: The drop that matters, such as 0.1.
-        metric: The key to score, or several.
-        goal: "max" or "min", for all of them, or by key.
-        step_key: The key or column that holds the step.
-        restarts: If a step counter starts again, whether to "continue" the run or "replace" it.
-        score_ranges: By env id or case, the lowest and highest score, between which is 100%.
-        gate: "each" rules the margin out on every case, and "suite" in their mean.
-        guard: With gate="suite", the drop that no single case may have.
-        watch: Cases that can raise an alarm, but cannot hold up a pass.
-        before_metric, after_metric: One side's own name for the metric.
-        before_step_key, after_step_key: And for the step.
-    """
-    options = ReadOptions(restarts=validated(Suite, {"restarts": restarts}, "`{}`".format).restarts)
-    return compare_sources(
-        Source(
-            before,
-            replace(options, step_key=before_step_key or step_key),
-            [before_metric] if before_metric else [],
-        ),
-        Source(
-            after,
-            replace(options, step_key=after_step_key or step_key),
-            [after_metric] if after_metric else [],
-        ),
-        MetricChoice.of(metric, goal, margin),
-        dict(score_ranges=score_ranges, gate=gate, guard=guard, watch=watch),
-    )
+from harness.base.errors import UserError
+from harness.base.keys import validated
+from harness.base.metrics import MetricChoice, with_score_range
+from harness.base.runs import Finding, Side
+from harness.base.suite import Suite
+from harness.base.text import listing
+from harness.judging.sides import compare_sides, rule_for
+from harness.report.comparison import Comparison, describe
+from harness.sources.choice import OnProgress, choose_curves
+from harness.sources.options import ReadOptions
+from harness.sources.sides import SideLike, load_side
+from harness.store.store import Store
 
 
 class Source(NamedTuple):

@@ -8,18 +8,25 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from harness.base import MetricChoice, Side, Suite, UserError
-from harness.judging import compare_sides, rule_for
-from harness.report import Comparison, describe
-from harness.running import Progress, Sweep, checked_out, run_sweeps
-from harness.sources import ReadOptions, choose_curves, logged_keys, side_from_attempts
-from harness.store import Store
+from harness.base.errors import UserError
+from harness.base.metrics import MetricChoice
+from harness.base.runs import Side
+from harness.base.suite import Suite
+from harness.judging.sides import compare_sides, rule_for
+from harness.report.comparison import Comparison, describe
+from harness.running.checkout import checked_out
+from harness.running.launcher import Progress, run_sweeps
+from harness.running.sweep import Sweep
+from harness.sources.choice import choose_curves
+from harness.sources.options import ReadOptions
+from harness.sources.stored import logged_keys, side_from_attempts
+from harness.store.store import Store
 
 SIDES = {"gamma-0.99": "--gamma 0.99", "gamma-0.8": "--gamma 0.8"}
 ENV_ID, SEEDS, STEPS = "CartPole-v1", 8, 50_000
 
 
-def run_demo(store: Store, progress: Progress) -> Comparison:
+def demo(store: Store, progress: Progress) -> Comparison:
     """Works in the store's folder, so that it neither needs nor touches the user's repository."""
     script = Path(__file__).parents[2] / "single_file_algos" / "ppo.py"
     if not script.exists() or not importlib.util.find_spec("torch"):

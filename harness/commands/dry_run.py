@@ -5,8 +5,8 @@ from typing import NamedTuple
 from harness.commands.check import Checker, Request, prepared
 from harness.commands.pair import Pair
 from harness.commands.reuse import Version
-from harness.judging import Seeds
-from harness.store import Store
+from harness.judging.rounds import Seeds
+from harness.store.store import Store
 
 
 class PlannedCase(NamedTuple):

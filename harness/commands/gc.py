@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from harness.base import Repository, UserError
-from harness.store import (
+from harness.base.errors import UserError
+from harness.base.git import Repository
+from harness.store.garbage import (
     Activity,
-    Manifest,
-    Store,
     activity,
     artifacts_of,
     disk_usage,
@@ -21,6 +20,8 @@ from harness.store import (
     remove_empty_index_folders,
     withdraw,
 )
+from harness.store.manifest import Manifest
+from harness.store.store import Store
 
 Reason = Literal["in_use", "named", "baseline", "recent", "foreign", "history"]
 

@@ -7,19 +7,22 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal
 
-from harness.base import Case, Commit, Finding, MetricChoice, Repository, Side, Suite, UserError
-from harness.judging import (
-    History,
-    Point,
-    Rule,
-    compare_sides,
-    final_score,
-    rule_for,
-    shared_steps,
-    sort_runs,
-)
-from harness.sources import ReadOptions, read_curves, side_from_attempts
-from harness.store import Manifest, Store
+from harness.base.cases import Case
+from harness.base.errors import UserError
+from harness.base.git import Commit, Repository
+from harness.base.metrics import MetricChoice
+from harness.base.runs import Finding, Side
+from harness.base.suite import Suite
+from harness.judging.evidence import sort_runs
+from harness.judging.policy import Rule
+from harness.judging.result import History, Point
+from harness.judging.scores import final_score, shared_steps
+from harness.judging.sides import compare_sides, rule_for
+from harness.sources.choice import read_curves
+from harness.sources.options import ReadOptions
+from harness.sources.stored import side_from_attempts
+from harness.store.manifest import Manifest
+from harness.store.store import Store
 
 DEFAULT_BASELINE = "baseline"
 

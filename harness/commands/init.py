@@ -9,26 +9,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.base import (
-    Metric,
-    MetricChoice,
-    Repository,
-    Suite,
-    UserError,
-    listing,
-    load_suite,
-    log_tail,
-    redaction,
-    with_seeds,
-)
-from harness.running import LOG_FOLDERS, Progress, Sweep, checked_out, logs_elsewhere, run_sweeps
-from harness.sources import (
-    ReadOptions,
-    Survey,
-    logged_keys,
-    survey_run,
-)
-from harness.store import Manifest, Store, latest_attempts
+from harness.base import redaction
+from harness.base.cases import with_seeds
+from harness.base.errors import UserError
+from harness.base.files import log_tail
+from harness.base.git import Repository
+from harness.base.metrics import Metric, MetricChoice
+from harness.base.suite import Suite
+from harness.base.suite_file import load_suite
+from harness.base.text import listing
+from harness.running.checkout import LOG_FOLDERS, checked_out
+from harness.running.launcher import Progress, run_sweeps
+from harness.running.sweep import Sweep
+from harness.running.trace import logs_elsewhere
+from harness.sources.options import ReadOptions
+from harness.sources.stored import Survey, logged_keys, survey_run
+from harness.store.manifest import Manifest, latest_attempts
+from harness.store.store import Store
 
 # The keys that are written only if a flag gave them, or the trial showed a need.
 OPTIONAL_KEYS = ("step_key", "restarts", "log_pattern", "log_dir", "setup", "timeout", "margin")

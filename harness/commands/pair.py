@@ -6,22 +6,22 @@ import math
 import statistics
 from collections.abc import Callable
 
-from harness.base import Case, CaseSeed, Finding, MetricChoice, Side, counted
+from harness.base.cases import Case
+from harness.base.metrics import MetricChoice
+from harness.base.runs import CaseSeed, Finding, Side
+from harness.base.text import counted
 from harness.commands.reuse import Version
-from harness.commands.untested import runs_the_same, unreached, untested_code, unverified_code
-from harness.judging import SeedCounts, Seeds
-from harness.running import (
-    Checkout,
-    Lines,
-    Progress,
-    Sweep,
-    Trace,
-    Tracking,
-    changed_files,
-    run_sweeps,
-)
-from harness.sources import choose_curves, logged_keys
-from harness.store import ACTIVE, Manifest, now
+from harness.diagnosis.changes import changed_files
+from harness.diagnosis.untested import runs_the_same, unreached, untested_code, unverified_code
+from harness.judging.rounds import SeedCounts, Seeds
+from harness.running.checkout import Checkout
+from harness.running.launcher import Progress, run_sweeps
+from harness.running.sweep import Sweep
+from harness.running.trace import Lines, Trace
+from harness.services.tracking import Tracking
+from harness.sources.choice import choose_curves
+from harness.sources.stored import logged_keys
+from harness.store.manifest import ACTIVE, Manifest, now
 
 BySide = tuple[list[CaseSeed], list[CaseSeed]]
 

@@ -3,9 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from harness.base import MetricChoice, Side, UserError, counted, listing, with_score_range
-from harness.judging import Overview, survey
-from harness.sources import ReadOptions, read_side
+from harness.base.errors import UserError
+from harness.base.metrics import MetricChoice, with_score_range
+from harness.base.runs import Side
+from harness.base.text import counted, listing
+from harness.judging.overview import Overview, survey
+from harness.sources.options import ReadOptions
+from harness.sources.sides import read_side
 
 
 def plot(

@@ -5,11 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from harness.base import DIRTY, CaseSeed, Finding, MetricChoice, Run, Side
-from harness.judging import equal, likeness
-from harness.running import Doubt, Sweep, Trace
-from harness.sources import ReadOptions, choose_curves, side_from_attempts
-from harness.store import Manifest, latest_attempts
+from harness.base.metrics import MetricChoice
+from harness.base.runs import CaseSeed, Finding, Run, Side
+from harness.base.tags import DIRTY
+from harness.judging.sameness import equal, likeness
+from harness.running.doubts import Doubt
+from harness.running.sweep import Sweep
+from harness.running.trace import Trace
+from harness.sources.choice import choose_curves
+from harness.sources.options import ReadOptions
+from harness.sources.stored import side_from_attempts
+from harness.store.manifest import Manifest, latest_attempts
 
 MOST_GROUPS = 10  # of each case; each costs the reading of one log
 

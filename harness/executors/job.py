@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from harness.running import run_slurm_job
+from harness.running.executors.slurm import run_slurm_job
 
 if __name__ == "__main__":
     run_slurm_job(Path(sys.argv[1]))

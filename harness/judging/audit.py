@@ -7,19 +7,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import Finding, Gate, Metric, Run, ScoreRange, Side, with_score_range
+from harness.base.keys import ScoreRange
+from harness.base.metrics import Metric, with_score_range
+from harness.base.runs import Finding, Run, Side
+from harness.base.suite import Gate
 from harness.judging.cost import DEFAULT_MAX_SEEDS, cases_to_watch, seeds_to_catch, seeds_to_pass
 from harness.judging.evidence import CaseEvidence, SideRuns, gather_evidence
+from harness.judging.inference import Difference
+from harness.judging.policy import MAIN, Evidence, Rule
 from harness.judging.rounds import SEEDS_AT_EACH_LOOK, rule_for_rounds
-from harness.judging.rule import MAIN, Evidence, Rule
+from harness.judging.scores import FINAL, start_and_end
 from harness.judging.sides import row_name
-from harness.judging.stats.inference import Difference
-from harness.judging.stats.peaks import Peaks, two_peaks
-from harness.judging.stats.scores import FINAL, start_and_end
 from harness.judging.verdict import FEWEST_HEAD_RUNS
 
 AUDITED_DROP = 0.2
 ENOUGH_BASELINE = 20
+SEPARATION = 6  # standard deviations; evenly spread scores reach 3.5, and normal ones 2.7
+SMALLEST_GAP = 0.2  # of the larger mean
+FEWEST_SEEDS = 6
+
+
+class Peaks(NamedTuple):
+    low: float
+    high: float
+    low_seeds: int
 
 
 @dataclass(frozen=True)
@@ -222,3 +233,16 @@ def _findings(cases: Sequence[CaseAudit], to_pass: Cost) -> list[Finding]:
     if to_pass.most_seeds > DEFAULT_MAX_SEEDS:
         findings.append(Finding("pass_out_of_reach", max_seeds=DEFAULT_MAX_SEEDS))
     return findings
+
+
+def two_peaks(scores: np.ndarray) -> Peaks | None:
+    """Splits [n] scores where that leaves the least variance, and keeps it if the gap is wide."""
+    if len(scores) < FEWEST_SEEDS:
+        return None
+    splits = [np.split(np.sort(scores), [count]) for count in range(1, len(scores))]
+    squares = [len(low) * low.var() + len(high) * high.var() for low, high in splits]
+    low, high = splits[int(np.argmin(squares))]
+    gap, deviation = high.mean() - low.mean(), np.sqrt(min(squares) / (len(scores) - 2))
+    if gap <= max(SEPARATION * deviation, SMALLEST_GAP * max(abs(low.mean()), abs(high.mean()))):
+        return None
+    return Peaks(float(low.mean()), float(high.mean()), len(low))

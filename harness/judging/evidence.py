@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.base import Curve, Finding, Metric, Run, missing_metric
+from harness.base.metrics import Metric, missing_metric
+from harness.base.runs import Curve, Finding, Run
 from harness.judging.sameness import equal, is_copy, likeness
-from harness.judging.stats.scores import (
+from harness.judging.scores import (
     BINS,
     FINAL,
     LARGEST_VALUE,

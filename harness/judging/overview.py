@@ -7,17 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import Curve, Finding, Metric, Side, UserError, listing
-from harness.judging.evidence import sort_runs
-from harness.judging.sides import MAX_CASES, row_name
-from harness.judging.stats.aggregates import (
+from harness.base.errors import UserError
+from harness.base.metrics import Metric
+from harness.base.runs import Curve, Finding, Side
+from harness.base.text import listing
+from harness.judging.aggregates import (
     Bootstrapped,
     interquartile_mean,
     performance_profile,
     probability_of_improvement,
     resampled_weights,
 )
-from harness.judging.stats.scores import bin_centres, binned, final_score, reach, shared_steps
+from harness.judging.evidence import sort_runs
+from harness.judging.scores import bin_centres, binned, final_score, reach, shared_steps
+from harness.judging.sides import MAX_CASES, row_name
 from harness.judging.window import FULL_LENGTH, median_end
 
 FEWEST_FOR_BOOTSTRAP = 10  # n seeds give only (n - 1) / n of the true variance

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import Side, UserError
+from harness.base.errors import UserError
+from harness.base.runs import Side
 from harness.judging.cost import shares_of_seeds
-from harness.judging.results import CaseJudgement, Estimate, Judgement
-from harness.judging.rule import Rule
+from harness.judging.policy import Rule
+from harness.judging.result import CaseJudgement, Estimate, Judgement
 from harness.judging.sides import compare_sides, rule_for
 
 SEEDS_AT_EACH_LOOK = (3, 5, 8, 12, 20, 35, 60, 100)

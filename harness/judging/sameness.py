@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import TIMING, Curve, Run
+from harness.base.metrics import TIMING
+from harness.base.runs import Curve, Run
 
 CLOCKS = re.compile(
     r"sps|fps|time(?!_?(out|limit))|timing|elapsed|duration|memory|^_"

@@ -4,13 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from harness.base import DEFAULT_GUARD, Finding, Goal, Metric, Run, Side, UserError, listing
-from harness.judging.advice import advise
-from harness.judging.differences import find_discrepancies, find_throughput
+from harness.base.errors import UserError
+from harness.base.metrics import Goal, Metric
+from harness.base.runs import Finding, Run, Side
+from harness.base.suite import DEFAULT_GUARD
+from harness.base.text import listing
+from harness.diagnosis.differences import find_discrepancies, find_throughput
+from harness.judging.cost import advise
 from harness.judging.evidence import CaseEvidence, gather_evidence
-from harness.judging.results import CaseJudgement, Estimate, Judgement, MeanJudgement
-from harness.judging.rule import MAIN, Evidence, Rule
-from harness.judging.stats.scores import FINAL, reach
+from harness.judging.policy import MAIN, Evidence, Rule
+from harness.judging.result import CaseJudgement, Estimate, Judgement, MeanJudgement
+from harness.judging.scores import FINAL, reach
 from harness.judging.verdict import WORST_FIRST, CaseDecision, MeanDecision, judge
 from harness.judging.window import FULL_LENGTH
 

@@ -8,14 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.judging.rule import MEASURES, Evidence, Rule
-from harness.judging.stats.inference import (
-    Difference,
-    false_discovery_cutoff,
-    pooled_p_values,
-    ranks,
-)
-from harness.judging.stats.scores import AREA, FINAL
+from harness.judging.inference import Difference, false_discovery_cutoff, pooled_p_values, ranks
+from harness.judging.policy import MEASURES, Evidence, Rule
+from harness.judging.scores import AREA, FINAL
 
 MEASURE_SHARES = np.array([0.75, 0.25])  # of the false alarms that one case's tests may raise
 # Of all false alarms. What they leave is slack for scores that are far from normal.

@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from harness.judging.rule import MEASURES, Evidence, Rule
+from harness.judging.inference import Difference, seeds_to_resolve
+from harness.judging.policy import MEASURES, Evidence, Rule
+from harness.judging.scores import FINAL
 from harness.judging.significance import MEASURE_SHARES, PooledDrop, Significance, find_changes
-from harness.judging.stats.inference import Difference, seeds_to_resolve
-from harness.judging.stats.scores import FINAL
 
 Verdict = Literal["broken", "regression", "inconclusive", "improvement", "pass", "identical"]
 WORST_FIRST: tuple[Verdict, ...] = (

@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from harness.base import Curve, Finding, Metric, Run
-from harness.judging.stats.scores import final_score, reach
+from harness.base.metrics import Metric
+from harness.base.runs import Curve, Finding, Run
+from harness.judging.scores import final_score, reach
 
 FULL_LENGTH = 0.9  # a run that got less far than this share of the median run stopped early
 ENOUGH_OVERLAP = 0.8  # of the steps that typical runs cover

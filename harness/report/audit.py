@@ -1,14 +1,21 @@
-"""The audit of a baseline in a terminal: a table, what stands out, and the TOML to paste."""
+"""The audit of a baseline: a table, what stands out, the TOML to paste, and a figure."""
 
 import json
+import math
+from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 
-from harness.base import counted
-from harness.judging import FINAL, MOST_SEEDS, Audit, CaseAudit, Cost
+from harness.base.files import write_atomically
+from harness.base.text import counted, number, percent, shorten, shorten_apart, wrap
+from harness.judging.audit import Audit, CaseAudit, Cost
+from harness.judging.inference import MOST_SEEDS
+from harness.judging.scores import FINAL
 from harness.report import sections
+from harness.report.drawing import MUTED, Canvas, draw_seeds_and_mean, house_style, label_ticks
 from harness.report.findings import word
-from harness.report.numbers import number, percent
+from harness.report.tables import COLOURS
 from harness.report.terminal import print_block
 
 ANSWERS = {True: "yes", False: "no", None: "-"}
@@ -16,6 +23,8 @@ HEADINGS = {
     True: "The suite needs no change. These lines are already in effect",
     False: "Recommended for the suite, above any [table]",
 }
+MAX_PANELS, COLUMNS = 18, 3
+WIDTH, HEADER, PANEL_HEIGHT, FOOTER = 10.5, 1.1, 2.55, 0.45
 
 
 def print_audit(audit: Audit, console: Console) -> None:
@@ -102,3 +111,71 @@ def _row(case: CaseAudit) -> list[str]:
 def _quoted(text: str) -> str:
     """JSON's strings are TOML's too."""
     return json.dumps(text, ensure_ascii=False)
+
+
+def write_audit(audit: Audit, folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    with house_style():
+        write_atomically(folder / "baseline.png", _draw(audit).png())
+    return folder / "baseline.png"
+
+
+def _draw(audit: Audit) -> Canvas:
+    cases = sorted(audit.cases, key=lambda case: -max(case.spreads, default=math.inf))
+    shown = cases[:MAX_PANELS]
+    columns = min(COLUMNS, len(shown))
+    height = HEADER + PANEL_HEIGHT * math.ceil(len(shown) / columns) + FOOTER
+    canvas = Canvas(WIDTH, height, dpi=110)
+    canvas.text(0.25, 0.18, f"Baseline: {shorten(audit.label, 65)}", size=14, weight="bold")
+    canvas.text(0.25, 0.52, "\n".join(wrap(headline(audit), 120, 2)), size=10.5)
+
+    width = (WIDTH - 0.25) / columns
+    names = shorten_apart([case.name for case in shown], int(10 * width))
+    for position, (case, name) in enumerate(zip(shown, names, strict=True)):
+        row, column = divmod(position, columns)
+        left, top = 0.25 + column * width, HEADER + row * PANEL_HEIGHT
+        colour = COLOURS["inconclusive" if case.case in audit.watch else "pass"]
+        canvas.text(left, top, name, weight="bold")
+        canvas.text(left, top + 0.2, _caption(case, audit), color=MUTED, size=8.5)
+        _draw_seeds(canvas, case, (left + 0.5, top + 0.75), width - 0.8, colour)
+
+    footer = "Widest spread first. Thin lines are seeds, by step; dots are their final scores."
+    if len(cases) > len(shown):
+        footer += f" The table has {len(cases) - len(shown)} more."
+    canvas.text(0.25, height - FOOTER + 0.15, footer, color=MUTED, size=8.5)
+    return canvas
+
+
+def _caption(case: CaseAudit, audit: Audit) -> str:
+    remarks = {
+        "watch it": case.case in audit.watch,
+        f"{len(case.runs.failed)} failed": case.runs.failed,
+        "no learning": case.learned is False,
+        "two peaks": case.peaks,
+        "does not repeat": case.repeats is False,
+        "needs a range": case.score_range,
+    }
+    spread = [f"Spread {spread_text(case)}"] if case.spreads else []
+    facts = ", ".join([*spread, *filter(remarks.get, remarks)])
+    lines = [shorten(facts, 55)]
+    if case.to_pass:
+        lines.append(f"To pass alone: {cost_text(case.to_pass)}")
+        lines.append(f"To catch a {audit.drop:.0%} drop: {cost_text(case.to_catch)}")
+    return "\n".join(lines)
+
+
+def _draw_seeds(
+    canvas: Canvas, case: CaseAudit, corner: tuple[float, float], width: float, colour: str
+) -> None:
+    (left, top), height, strip = corner, PANEL_HEIGHT - 1.15, 0.35
+    if not len(case.runs.scores):
+        canvas.text(left, top + height / 2, "no curves to draw", color=MUTED)
+        return
+    curves = canvas.axes(left, top, width - strip, height)
+    draw_seeds_and_mean(curves, case.runs.steps, case.runs.curves, color=colour, linewidth=2)
+    dots = canvas.axes(left + width - strip, top, strip, height, sharey=curves, xlim=(-1.6, 1.6))
+    finals = case.runs.scores[:, FINAL]
+    dots.plot(np.linspace(-1, 1, len(finals)), finals, "o", color=colour, alpha=0.6, markersize=3)
+    dots.set_axis_off()
+    label_ticks(curves.xaxis)
+    label_ticks(curves.yaxis)

@@ -1,6 +1,6 @@
 """What a verdict must say in the same breath."""
 
-from harness.judging import Judgement
+from harness.judging.result import Judgement
 from harness.report.findings import word
 from harness.report.words.untested import BRIEFLY
 

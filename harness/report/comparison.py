@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.base import Side
-from harness.judging import PASSES, CaseJudgement, FirstDifference, Judgement, Move, find_clues
+from harness.base.runs import Side
+from harness.diagnosis.clues import find_clues
+from harness.diagnosis.first_difference import FirstDifference
+from harness.diagnosis.moved import Move
+from harness.judging.result import CaseJudgement, Judgement
+from harness.judging.verdict import PASSES
 from harness.report.caveats import caveat
 from harness.report.findings import word
 from harness.report.numbers import Change

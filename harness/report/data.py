@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from harness.judging import AREA, FINAL, Estimate, FirstDifference, MeanJudgement, Move, SideRuns
+from harness.diagnosis.first_difference import FirstDifference
+from harness.diagnosis.moved import Move
+from harness.judging.evidence import SideRuns
+from harness.judging.result import Estimate, MeanJudgement
+from harness.judging.scores import AREA, FINAL
 from harness.report.comparison import Comparison, EnvResult
 from harness.report.tables import mean_final
 

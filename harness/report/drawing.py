@@ -1,4 +1,4 @@
-"""What all figures share: the look, a canvas measured in inches, and the pair of curves."""
+"""What all figures share: the look, a canvas measured in inches, and the curves of one case."""
 
 import contextlib
 import io
@@ -15,12 +15,15 @@ from matplotlib.axis import Axis
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from harness.judging import final_window
-from harness.report.comparison import EnvResult
-from harness.report.numbers import number
-from harness.report.tables import COLOURS
+from harness.base.text import counted, number, shorten, shorten_apart
+from harness.judging.evidence import SideRuns
+from harness.judging.scores import final_window
+from harness.report.comparison import Comparison, EnvResult
+from harness.report.sentences import MEASURE_NAMES
+from harness.report.tables import COLOURS, SYMBOLS, goal_remark, step_noun
 
 INK, MUTED, BEFORE, SHADE = "#1f2328", "#57606a", "#6e7781", "#eceff2"
 DASHES = (0, (3.2, 1.6))
@@ -127,3 +130,35 @@ def label_ticks(axis: Axis, count: int = 4) -> None:
         axis.set_major_formatter(EngFormatter(sep=""))
     else:
         axis.set_major_formatter(lambda x, _: f"{x:g}" if 0.01 <= largest < 1e15 else number(x))
+
+
+def _seed_count(side: SideRuns) -> str:
+    return counted(len(side.good), "seed") + (f", {len(side.failed)} failed" if side.failed else "")
+
+
+def env_figure(comparison: Comparison, env: EnvResult) -> bytes:
+    """5:3, with type sized for 500x300 and pixels for twice that."""
+    colour, goal = COLOURS[env.verdict], goal_remark(env.goal)
+    title = shorten(env.name, 44 - len(goal)) + goal
+    with house_style():
+        canvas = Canvas(5, 3, dpi=200)
+        canvas.text(0.12, 0.08, title, size=12, weight="bold")
+        change = (
+            f": {MEASURE_NAMES[env.measure].split(' under')[0]} {env.change}" if env.change else ""
+        )
+        line = f"{SYMBOLS[env.verdict]} {env.verdict}{change if env.verdict != 'broken' else ''}"
+        canvas.text(0.12, 0.31, line, size=10.5, weight="bold", color=colour)
+        axes = canvas.axes(0.68, 0.6, 4.1, 1.68)
+        draw_curves(axes, env)
+        axes.set_ylabel(shorten(env.metric.rpartition("/")[2], 22), labelpad=2)
+        canvas.text(4.78, 2.5, f"{step_noun(comparison.findings)}s", color=MUTED, ha="right")
+        handles = [Line2D([], [], **BEFORE_MEAN), Line2D([], [], color=colour, **AFTER_MEAN)]
+        before, after = shorten_apart([comparison.before, comparison.after], 30)
+        labels = [
+            f"before: {before} ({_seed_count(env.before)})",
+            f"after: {after} ({_seed_count(env.after)})",
+        ]
+        canvas.figure.legend(
+            handles, labels, loc="lower left", frameon=False, borderaxespad=0.3, labelspacing=0.25
+        )
+        return canvas.png()

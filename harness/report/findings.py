@@ -6,7 +6,8 @@ template, in which a list stands for a short listing of its items.
 
 from typing import Any
 
-from harness.base import Finding, listing
+from harness.base.runs import Finding
+from harness.base.text import listing
 from harness.report.words import commands, evidence, overview, sources, untested
 
 WORDS: dict[str, Any] = {

@@ -4,10 +4,10 @@ import contextlib
 import json
 from pathlib import Path
 
-from harness.base import digest, safe_name, write_atomically
+from harness.base.files import digest, safe_name, write_atomically
 from harness.report.comparison import Comparison
 from harness.report.data import render_json
-from harness.report.figures import env_figure
+from harness.report.drawing import env_figure
 from harness.report.markdown import render_markdown
 from harness.report.page import render_fragment, render_page
 from harness.report.summary import summary_figure

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from harness.base.text import shorten, shorten_apart
 from harness.report import tables
 from harness.report.comparison import Comparison
-from harness.report.picture import PICTURE
 from harness.report.reasons import reasons
 from harness.report.sections import Block, Code, Items, Section, Table, all_sections, left_out
-from harness.report.shortening import shorten, shorten_apart
+from harness.services.comment import PICTURE
 
 LONGEST_REPORT = 50_000  # characters; a GitHub comment takes 65,536
 LONGEST_BLOCK, LONGEST_LINE = 8_000, 900

@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from harness.base import counted, listing
-from harness.judging import NOT_SET, Discrepancy, FirstDifference, Move
+from harness.base.text import counted, listing, number, shorten, shorten_apart
+from harness.diagnosis.differences import NOT_SET, Discrepancy
+from harness.diagnosis.first_difference import FirstDifference
+from harness.diagnosis.moved import Move
 from harness.report.comparison import Comparison
-from harness.report.numbers import Change, number
-from harness.report.shortening import shorten, shorten_apart
+from harness.report.numbers import Change
 from harness.report.suspects import RunDetails
 from harness.report.tables import step_noun
 

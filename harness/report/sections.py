@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harness.base import counted, listing
-from harness.judging import FALSE_DISCOVERY_RATE
+from harness.base.text import counted, listing, number, shorten, shorten_apart
+from harness.diagnosis.moved import FALSE_DISCOVERY_RATE
 from harness.report import tables
 from harness.report.comparison import Comparison
-from harness.report.numbers import number
 from harness.report.reasons import MAX_FILES, change_text, run_name, telling_first
-from harness.report.shortening import shorten, shorten_apart
 from harness.report.suspects import RunDetails
 
 MAX_ROWS, MAX_LOGS = 25, 3

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
-from harness.base import counted, listing
-from harness.judging import AREA, MAIN, MOST_SEEDS, CaseJudgement, Judgement
+from harness.base.text import counted, exact_percent, listing, number
+from harness.judging.inference import MOST_SEEDS
+from harness.judging.policy import MAIN
+from harness.judging.result import CaseJudgement, Judgement
+from harness.judging.scores import AREA
 from harness.report.findings import word
-from harness.report.numbers import Change, exact_percent, number
+from harness.report.numbers import Change
 
 MEASURE_NAMES = ("final score", "area under the curve")
 

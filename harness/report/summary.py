@@ -8,8 +8,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from harness.base import Goal, counted
-from harness.judging import FINAL, Move, Verdict
+from harness.base.metrics import Goal
+from harness.base.text import counted, exact_percent, number, percent, shorten, shorten_apart, wrap
+from harness.diagnosis.moved import Move
+from harness.judging.scores import FINAL
+from harness.judging.verdict import Verdict
 from harness.report import tables
 from harness.report.comparison import Comparison, EnvResult
 from harness.report.drawing import (
@@ -24,9 +27,8 @@ from harness.report.drawing import (
     house_style,
     label_ticks,
 )
-from harness.report.numbers import Change, exact_percent, number, percent
+from harness.report.numbers import Change
 from harness.report.reasons import change_text, moves_by_metric, steps_text
-from harness.report.shortening import shorten, shorten_apart, wrap
 from harness.report.tables import COLOURS, SYMBOLS
 
 WIDTH, EDGE = 9.0, 0.25

@@ -3,8 +3,11 @@
 import shlex
 from dataclasses import dataclass
 
-from harness.base import Case, Run, log_tail, redaction, with_seeds
-from harness.judging import Suspect
+from harness.base import redaction
+from harness.base.cases import Case, with_seeds
+from harness.base.files import log_tail
+from harness.base.runs import Run
+from harness.diagnosis.clues import Suspect
 
 RERUN_FOLDER = "rerun"
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 
-from harness.base import Finding, Goal, counted
-from harness.judging import AREA, FINAL, FINAL_SHARE, MAIN, SideRuns
+from harness.base.metrics import Goal
+from harness.base.runs import Finding
+from harness.base.text import counted, exact_percent, number, percent
+from harness.judging.evidence import SideRuns
+from harness.judging.policy import MAIN
+from harness.judging.scores import AREA, FINAL, FINAL_SHARE
 from harness.report.caveats import ABOUT_THE_SIDES
 from harness.report.comparison import Comparison, EnvResult
 from harness.report.findings import word
-from harness.report.numbers import Change, exact_percent, number, percent
+from harness.report.numbers import Change
 
 ROUTINE_FINDINGS = ("rounds_ended", "carried_over", *ABOUT_THE_SIDES)
 SYMBOLS = {

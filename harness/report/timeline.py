@@ -7,8 +7,9 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from harness.base import write_atomically
-from harness.judging import History, Point
+from harness.base.files import write_atomically
+from harness.base.text import number, shorten, shorten_apart, wrap
+from harness.judging.result import History, Point
 from harness.report import markdown
 from harness.report.comparison import Comparison
 from harness.report.data import to_json
@@ -21,8 +22,6 @@ from harness.report.drawing import (
     label_ticks,
 )
 from harness.report.findings import word
-from harness.report.numbers import number
-from harness.report.shortening import shorten, shorten_apart, wrap
 from harness.report.tables import COLOURS, SYMBOLS, goal_remark
 
 ARROWS = {"down": "▼", "up": "▲"}

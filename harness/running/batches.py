@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from harness.store import Outcome
+from harness.store.manifest import Outcome
 
 BATCH_FOLDER = ".batch"  # in the first run's folder; the process's $CURVEDIFF_RUN_DIR
 

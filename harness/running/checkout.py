@@ -9,23 +9,18 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harness.base import (
-    Repository,
-    Suite,
-    digest,
-    file_hash,
-    path_matcher,
-    redaction,
-    try_lock,
-    write_atomically,
-)
+from harness.base import redaction
+from harness.base.files import digest, file_hash, path_matcher, try_lock, write_atomically
+from harness.base.git import Repository
+from harness.base.suite import Suite
 from harness.running import machine
 from harness.running.inputs import is_library_cache
 from harness.running.layout import Layout
 from harness.running.probe import below, is_installed
 from harness.running.setup_command import set_up
 from harness.running.snapshot import Snapshot, snapshot_outside_git, take_snapshot
-from harness.store import ACTIVE, Store
+from harness.store.manifest import ACTIVE
+from harness.store.store import Store
 
 LOG_FOLDERS = ("runs", "wandb", "videos")  # each run starts with its own, empty
 

@@ -8,7 +8,7 @@ from harness.running.checkout import Checkout
 from harness.running.executors import Executor
 from harness.running.inputs import counts_unseen, file_state, variable_states
 from harness.running.trace import Trace
-from harness.store import Manifest
+from harness.store.manifest import Manifest
 
 
 class Doubt(NamedTuple):

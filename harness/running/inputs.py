@@ -6,7 +6,7 @@ import re
 import stat
 from pathlib import Path
 
-from harness.base import digest
+from harness.base.files import digest
 from harness.running.probe import is_installed
 
 MISSING = "missing"

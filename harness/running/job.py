@@ -10,14 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.base import file_hash, redaction, with_seeds
+from harness.base import redaction
+from harness.base.cases import with_seeds
+from harness.base.files import file_hash
 from harness.running.batches import BATCH_FOLDER, hand_out_logs, outcome_of_seed
 from harness.running.layout import Layout
 from harness.running.observer import Observer
 from harness.running.process import run_process
 from harness.running.trace import Lines
 from harness.running.workdir import working_directory
-from harness.store import CANCELLED, Outcome, Store
+from harness.store.manifest import CANCELLED, Outcome
+from harness.store.store import Store
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 
-from harness.base import CaseSeed, UserError
+from harness.base.errors import UserError
+from harness.base.runs import CaseSeed
 from harness.running.batches import split_into_batches
 from harness.running.executors import executor_for
 from harness.running.job import Job
 from harness.running.sweep import Sweep
-from harness.store import ACTIVE, MACHINE_FAULTS, Manifest, latest_attempts
+from harness.store.manifest import ACTIVE, MACHINE_FAULTS, Manifest, latest_attempts
 
 UNLIMITED = 1_000_000  # runs at once
 

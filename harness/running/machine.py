@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from harness.base import digest
+from harness.base.files import digest
 from harness.running.inputs import INCIDENTAL_VARIABLES
 
 # Runs in the command's Python, which need not have curvediff. `dist.metadata` would parse every

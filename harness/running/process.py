@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.base import LOST_MIDDLE
+from harness.base.suite import LOST_MIDDLE
 
 MAX_LOG_BYTES = 16 * 2**20
 KEPT_AT_EACH_END = 2**20

@@ -4,7 +4,8 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness.base import UserError, redaction
+from harness.base import redaction
+from harness.base.errors import UserError
 from harness.running.snapshot import Snapshot, add_git_history
 
 

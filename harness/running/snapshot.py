@@ -7,7 +7,11 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.base import DIRTY, Repository, UserError, digest, listing
+from harness.base.errors import UserError
+from harness.base.files import digest
+from harness.base.git import Repository
+from harness.base.tags import DIRTY
+from harness.base.text import listing
 
 MAX_UNTRACKED_FILES = 20_000
 MAX_COPIED_BYTES = 32 * 2**20  # larger untracked files are data: linked, and known by size and time

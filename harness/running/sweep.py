@@ -8,16 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.base import (
-    DEFAULT_METRIC,
-    Case,
-    CaseSeed,
-    UserError,
-    check_tag,
-    digest,
-    redaction,
-    require_one_experiment,
-)
+from harness.base import redaction
+from harness.base.cases import Case
+from harness.base.errors import UserError
+from harness.base.files import digest
+from harness.base.metrics import DEFAULT_METRIC
+from harness.base.runs import CaseSeed, require_one_experiment
+from harness.base.tags import check_tag
 from harness.running.batches import BATCH_FOLDER
 from harness.running.checkout import Checkout
 from harness.running.doubts import Conditions
@@ -25,8 +22,8 @@ from harness.running.executors import executor_for
 from harness.running.job import Job
 from harness.running.process import kill_strays
 from harness.running.trace import Lines
-from harness.running.tracking import Tracking
-from harness.store import ACTIVE, Manifest, Outcome, latest_attempts, now
+from harness.services.tracking import Tracking
+from harness.store.manifest import ACTIVE, Manifest, Outcome, latest_attempts, now
 
 OUR_FILES = re.compile(r"manifest\.json|upload\.log|lock|cancel|\..*")
 

@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.base import is_log_name, redaction
-from harness.store import Manifest, Store
+from harness.base import redaction
+from harness.base.suite import is_log_name
+from harness.store.manifest import Manifest
+from harness.store.store import Store
 
 Lines = dict[str, list[tuple[int, int]]]  # by file, the first and last line of some statements
 

@@ -12,7 +12,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.base import is_log_name, try_lock
+from harness.base.files import try_lock
+from harness.base.suite import is_log_name
 from harness.running.layout import Layout
 from harness.running.probe import below
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from harness.base import UserError, listing, require_one_experiment
-from harness.sources.filters import narrowed
+from harness.base.errors import UserError
+from harness.base.runs import require_one_experiment
+from harness.base.text import listing
 from harness.sources.identity import UNNAMED_ENV, Found
-from harness.sources.options import ReadOptions
+from harness.sources.options import ReadOptions, narrowed
 from harness.sources.settings import as_flags
 from harness.sources.vocabulary import defines_experiment
 

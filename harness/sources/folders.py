@@ -4,19 +4,12 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from harness.base import (
-    RESULT_KEYS,
-    RETURN_KEYS,
-    Finding,
-    Run,
-    Side,
-    UserError,
-    case_name,
-    fold,
-    listing,
-)
+from harness.base.cases import case_name
+from harness.base.errors import UserError
+from harness.base.metrics import RESULT_KEYS, RETURN_KEYS, fold
+from harness.base.runs import Finding, Run, Side
+from harness.base.text import listing
 from harness.sources.experiments import one_for_each_seed
-from harness.sources.filters import matches
 from harness.sources.formats.known import (
     MONITOR,
     OTHER_TABLE,
@@ -26,12 +19,11 @@ from harness.sources.formats.known import (
     LogFile,
     classify,
 )
-from harness.sources.formats.names import ENV_KEYS, REPEAT_KEYS, SEED_KEYS
+from harness.sources.formats.log import ENV_KEYS, REPEAT_KEYS, SEED_KEYS
 from harness.sources.identity import Entry, Found, Identifier
 from harness.sources.logs import MAX_FILES, RunLogs, find_logs
-from harness.sources.options import ReadOptions
-from harness.sources.paths import parse_path
-from harness.sources.patterns import Match, fixed_folder, match_pattern
+from harness.sources.options import ReadOptions, matches
+from harness.sources.paths import Match, fixed_folder, match_pattern, parse_path
 from harness.sources.settings import as_flags, settings_in_log
 from harness.sources.vocabulary import NAME_KEYS, STAMP
 

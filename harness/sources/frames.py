@@ -6,15 +6,15 @@ from functools import partial
 
 import pandas as pd
 
-from harness.base import RESULT_KEYS, Run, Side
+from harness.base.metrics import RESULT_KEYS
+from harness.base.runs import Run, Side
 from harness.sources.curves import Curves
 from harness.sources.formats.log import Log
 from harness.sources.formats.table import Table
 from harness.sources.formats.tidy import split_runs
 from harness.sources.identity import UNNAMED_ENV
-from harness.sources.logs import pick
+from harness.sources.logs import as_curves, pick
 from harness.sources.options import ReadOptions
-from harness.sources.streams import as_curves
 
 
 def side_from_frame(frame: pd.DataFrame, label: str, options: ReadOptions) -> Side:

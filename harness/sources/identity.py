@@ -9,10 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from harness.base import fold
+from harness.base.metrics import fold
 from harness.sources.formats.known import MONITOR, WANDB_FILE, LogFile
-from harness.sources.paths import ZOO, PathName, gym_id, parse_path, telling_part
-from harness.sources.patterns import Match
+from harness.sources.paths import ZOO, Match, PathName, gym_id, parse_path, telling_part
 from harness.sources.settings import (
     Settings,
     env_in,

@@ -1,19 +1,29 @@
-"""Runs in Weights & Biases, as a side: fetched in parallel, within a deadline."""
+"""Runs in Weights & Biases, as a side: their histories, fetched in parallel within a deadline."""
 
+import contextlib
+import functools
 import os
 import queue
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.base import Curve, Series, Side, UserError, require_wandb
+import numpy as np
+
+from harness.base.errors import UserError, require_wandb
+from harness.base.runs import Curve, Run, Series, Side
+from harness.sources.curves import cached
+from harness.sources.formats.log import STEP_KEYS, among
+from harness.sources.logs import SPEED_KEYS, read_logs
 from harness.sources.options import ReadOptions
-from harness.sources.remote_address import Address
-from harness.sources.remote_choice import choose_runs, has_command
-from harness.sources.remote_run import remote_run
+from harness.sources.remote_choice import Address, choose_runs, command_name, has_command
+from harness.sources.settings import as_flags, flattened
 
 MAX_RUNS = 5_000
 RUNS_A_PAGE = 50
@@ -21,6 +31,11 @@ THREADS = 8
 EXPLAINING_SHARE = 0.1  # of the deadline, for one run's other series
 
 T = TypeVar("T")
+PAGE_ROWS = 10_000
+UNFINISHED_STATES = ("running", "pending", "preempting")
+EVENT_STEP = "global_step"
+MAX_EVENT_BYTES = 256 * 2**20  # larger files hold media, and are not worth the download
+MAX_CELLS = 2_000_000  # rows times keys, of a history that is read for all its keys
 
 
 def side_from_wandb(url: str, options: ReadOptions) -> Side:
@@ -112,3 +127,109 @@ def _list_runs(address: Address) -> list[Any]:
             "Narrow it with tag=TAG or config.KEY=VALUE."
         )
     return list(runs)
+
+
+Found = Mapping[str, Curve]
+
+
+def remote_run(remote: Any, env_id: str, seed: int, options: ReadOptions) -> Run:
+    config = {k: v for k, v in remote.config.items() if not k.startswith(("_", "curvediff_"))}
+    flags = as_flags(dict(flattened(config)), Path(remote.name or ""), seed)
+    run = Run(env_id, seed, command_name=command_name(remote), facts={"flags": flags})
+    if remote.state in UNFINISHED_STATES:
+        return replace(run, unfinished=True)
+    if remote.state != "finished":
+        return replace(run, failure=f"is marked {remote.state} in W&B ({remote.id})")
+    series = RemoteSeries(remote, options)
+    return replace(run, series=series, logged=series.logged)
+
+
+class RemoteSeries:
+    def __init__(self, remote: Any, options: ReadOptions) -> None:
+        self.remote, self.cache = remote, options.cache
+        self.summary = dict(remote.summary_metrics)
+        self.logged = [key for key in self.summary if not key.startswith("_")]
+        usual = [*among(self.logged, [EVENT_STEP]), *among(self.logged, STEP_KEYS), EVENT_STEP]
+        self.step_key = "_runtime" if options.wall_time else options.step_key or usual[0]
+
+    def __call__(self, keys: Collection[str] | None) -> Found:
+        curves = self._all if keys is None else self._only(keys)
+        # TensorBoard sync keeps one of the episodes that end together, but uploads the files whole.
+        whole = self._events if curves or keys is None else {}
+        fuller = {
+            key: curve
+            for key, curve in whole.items()
+            if (_spans(curve, curves[key]) if key in curves else keys is None)
+        }
+        return {**curves, **fuller}
+
+    def _only(self, keys: Collection[str]) -> Found:
+        """A scan for each key, since one for several gives only the rows that have them all."""
+        curves: dict[str, Curve] = {}
+        for position, key in enumerate(keys):
+            if key not in self.summary and (position or key in SPEED_KEYS):
+                continue
+            curves |= self._cached(("history", key), functools.partial(self._scan, key))
+            if not position and not curves and key in self.summary:
+                raise UserError(
+                    f"The W&B run {self.remote.name} never logged {key!r} together with "
+                    f"{self.step_key!r}. Name the step with --step-key; `_step` is W&B's own row "
+                    "counter."
+                )
+        return curves
+
+    @functools.cached_property
+    def _all(self) -> Found:
+        """Whole or not at all: samples of two equal runs would differ."""
+        rows = getattr(self.remote, "historyLineCount", None) or 0
+        if rows * len(self.summary) > MAX_CELLS:
+            return {}
+        return self._cached("history", self._scan)
+
+    @functools.cached_property
+    def _events(self) -> Found:
+        """Empty, and not cached, if they cannot be had just now: the history still stands."""
+        if self.step_key == EVENT_STEP:
+            with contextlib.suppress(Exception):  # the client's errors have no class in common
+                return self._cached("events", self._download_events)
+        return {}
+
+    def _cached(self, what: object, read: Callable[[], Found]) -> Found:
+        summary = sorted(self.summary.items(), key=str)  # it changes if a finished run is resumed
+        identity = (self.remote.url, self.remote.id, summary, self.step_key, what)
+        return cached(self.cache, identity, read)
+
+    def _scan(self, key: str | None = None) -> Found:
+        keys = [key, self.step_key] if key else None
+        return _curves(self.remote.scan_history(keys=keys, page_size=PAGE_ROWS), self.step_key, key)
+
+    def _download_events(self) -> Found:
+        uploads = list(self.remote.files(pattern="%tfevents%"))
+        if not uploads or sum(upload.size for upload in uploads) > MAX_EVENT_BYTES:
+            return {}
+        with tempfile.TemporaryDirectory() as folder:
+            for upload in uploads:
+                upload.download(folder).close()
+            curves = read_logs([Path(folder, upload.name) for upload in uploads], None)
+        if curves.unread:
+            raise UserError(curves.unread[0])
+        return dict(curves)
+
+
+def _curves(rows: Iterable[Mapping[str, Any]], step_key: str, only: str | None) -> Found:
+    """Exported runs give every row, padded with None. NaN arrives as the text "NaN"."""
+    points = defaultdict(list)
+    for row in rows:
+        keys = [only] if only else [k for k in row if k != step_key and not k.startswith("_")]
+        for key in keys:
+            with contextlib.suppress(KeyError, TypeError, ValueError):  # absent, media or text
+                point = float(row[step_key]), float(row[key])
+                points[key].append(point)
+    return {
+        key: Curve(*np.array(sorted(found, key=lambda point: point[0])).T)
+        for key, found in points.items()
+    }
+
+
+def _spans(whole: Curve, part: Curve) -> bool:
+    return bool(whole.steps[0] <= part.steps[0] and whole.steps[-1] >= part.steps[-1])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import Restarts
+from harness.base.suite import Restarts
 from harness.sources.formats.log import Points, continued
 
 MUCH = 0.1  # of a run's steps

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from harness.base import UserError
+from harness.base.errors import UserError
 from harness.sources.formats.known import EVENTS, WANDB_FILE, LogFile
 from harness.sources.vocabulary import STAMP
 

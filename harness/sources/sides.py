@@ -4,16 +4,17 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from harness.base import Metric, MetricChoice, Side, UserError
+from harness.base.errors import UserError
+from harness.base.metrics import Metric, MetricChoice
+from harness.base.runs import Side
 from harness.sources.choice import read_curves
-from harness.sources.filters import split_filters
 from harness.sources.folders import side_from_logs
-from harness.sources.options import ReadOptions
-from harness.sources.patterns import is_pattern
+from harness.sources.options import ReadOptions, split_filters
+from harness.sources.paths import is_pattern
 from harness.sources.remote import side_from_wandb
-from harness.sources.remote_address import SCHEME
+from harness.sources.remote_choice import SCHEME
 from harness.sources.stored import side_from_store
-from harness.store import Store
+from harness.store.store import Store
 
 if TYPE_CHECKING:
     import pandas as pd

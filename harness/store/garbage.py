@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.base import is_locked
+from harness.base.files import is_locked
 from harness.store.manifest import Manifest
 from harness.store.store import Store
 

@@ -7,24 +7,19 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from harness.base import (
-    DEFAULT_GUARD,
+from harness.base.cases import Case, case_name
+from harness.base.errors import UserError
+from harness.base.keys import Fraction, ScoreRange
+from harness.base.metrics import (
     DEFAULT_MARGIN,
     DEFAULT_METRIC,
-    Case,
-    CaseSeed,
-    Fraction,
-    Gate,
-    LogPattern,
     Metric,
     Metrics,
-    Restarts,
-    ScoreRange,
-    UserError,
-    case_name,
     missing_metric,
     usual_return,
 )
+from harness.base.runs import CaseSeed
+from harness.base.suite import DEFAULT_GUARD, Gate, LogPattern, Restarts
 
 FORMAT_VERSION = 1
 

@@ -10,18 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.base import (
-    Repository,
-    UserError,
-    check_tag,
-    counted,
-    digest,
-    is_locked,
-    nearest,
-    redaction,
-    safe_name,
-    write_atomically,
-)
+from harness.base import redaction
+from harness.base.errors import UserError
+from harness.base.files import digest, is_locked, safe_name, write_atomically
+from harness.base.git import Repository
+from harness.base.tags import check_tag
+from harness.base.text import counted, nearest
 from harness.store.manifest import CANCELLED, Manifest, Outcome, now
 
 REMEMBERED_TREES = 50

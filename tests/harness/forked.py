@@ -16,9 +16,9 @@ context.set_forkserver_preload(
         __name__,
         "pandas",
         "matplotlib.backends.backend_agg",
-        "harness.sources.formats.progress",
+        "harness.sources.formats.tidy",
     ]
-    + [f"harness.cli.{name}" for name in ("check", "compare", "launch")]
+    + [f"harness.cli.{name}" for name in ("checking", "comparing", "launching")]
     + ["tensorboard.compat.proto.event_pb2", "tensorboard.util.tensor_util"]
 )
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from harness.base import Curve, Run, Side
+from harness.base.runs import Curve, Run, Side
 from tests.harness.made_up import METRIC
 
 STEPS = 1000.0 * np.arange(1, 41)

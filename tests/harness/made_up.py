@@ -5,7 +5,8 @@ import pandas as pd
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from harness.base import Curve, Metric, Run, Side
+from harness.base.metrics import Metric
+from harness.base.runs import Curve, Run, Side
 
 METRIC = "charts/episodic_return"
 RETURN = Metric(key="r")

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness.store import Store
+from harness.store.store import Store
 from tests.harness.forked import run_forked
 
 CURVEDIFF = (sys.executable, "-m", "harness")

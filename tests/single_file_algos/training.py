@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
-from harness.sources import read_logs
+from harness.sources.logs import read_logs
 from tests.single_file_algos import envs  # noqa: F401 - registers them
 
 _numbers = itertools.count()

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from harness.base import Commit, counted, listing
+from harness.base.git import Commit
+from harness.base.text import counted, listing
 
 
 def rounds_ended(rounds: int, out_of_time: bool, max_seeds: int | None) -> str:

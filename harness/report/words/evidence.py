@@ -4,8 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 
-from harness.base import counted, listing
-from harness.report.numbers import exact_percent
+from harness.base.text import counted, exact_percent, listing
 
 
 def failed_seeds(before: Mapping[int, str], after: Mapping[int, str]) -> str:

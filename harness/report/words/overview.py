@@ -1,6 +1,6 @@
 """Words for what `plot` noticed."""
 
-from harness.base import counted, listing
+from harness.base.text import counted, listing
 
 WORDS = {
     "few_seeds": lambda seeds, enough: (

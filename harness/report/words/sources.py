@@ -1,6 +1,6 @@
 """Words for what was noticed while reading a side."""
 
-from harness.base import counted, listing
+from harness.base.text import counted, listing
 
 WORDS = {
     "steps_are_rows": "The logs have no step column, so a step here is one row.",

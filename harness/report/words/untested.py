@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from harness.base import listing, ranges
+from harness.base.text import listing, ranges
 from harness.report.words.commands import how_to_test_or_accept
 
 Spans = Sequence[tuple[int, int]]

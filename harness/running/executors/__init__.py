@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from harness.base import Suite
+from harness.base.suite import Suite
 from harness.running.executors.local import LocalExecutor
 from harness.running.executors.slurm import SlurmExecutor
 from harness.running.executors.slurm_commands import cancel_jobs
 from harness.running.job import Job
-from harness.store import Manifest, Store
+from harness.store.manifest import Manifest
+from harness.store.store import Store
 
 
 class Executor(Protocol):

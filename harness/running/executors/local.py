@@ -10,10 +10,13 @@ import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from harness.base import Suite, UserError, safe_name, try_lock
+from harness.base.errors import UserError
+from harness.base.files import safe_name, try_lock
+from harness.base.suite import Suite
 from harness.running import machine
 from harness.running.job import STOP_SIGNALS, Job, supervise
-from harness.store import Manifest, Outcome, Store
+from harness.store.manifest import Manifest, Outcome
+from harness.store.store import Store
 
 
 class Worker(NamedTuple):

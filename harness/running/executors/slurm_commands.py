@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from harness.base import UserError
-from harness.store import Manifest
+from harness.base.errors import UserError
+from harness.store.manifest import Manifest
 
 # Settings in the user's shell that would hide healthy jobs, or keep sbatch from returning.
 IGNORED_VARIABLES = re.compile(r"SQUEUE_|SCANCEL_|SBATCH_WAIT$|S(BATCH|LURM)_CLUSTERS$")

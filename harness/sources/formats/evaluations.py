@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.base import UserError
+from harness.base.errors import UserError
 from harness.sources.formats.log import MAX_BYTES, Log, Points
 from harness.sources.options import ReadOptions
 

@@ -4,8 +4,8 @@ import csv
 import re
 from typing import NamedTuple
 
-from harness.base import RESULT_KEYS, fold
-from harness.sources.formats.names import COUNTER_KEYS, ENV_KEYS, MONITOR_KEYS, SEED_KEYS, STEP_KEYS
+from harness.base.metrics import RESULT_KEYS, fold
+from harness.sources.formats.log import COUNTER_KEYS, ENV_KEYS, MONITOR_KEYS, SEED_KEYS, STEP_KEYS
 
 SEPARATORS = ",;\t|"
 WITHIN_LINES = 50

@@ -7,10 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from harness.base import UserError
+from harness.base.errors import UserError
 from harness.sources.formats.columns import as_log
-from harness.sources.formats.log import Log, Part, read_text
-from harness.sources.formats.names import STEP_KEYS, among
+from harness.sources.formats.log import STEP_KEYS, Log, Part, among, read_text
 from harness.sources.formats.table import Table
 from harness.sources.formats.tidy import split_runs
 from harness.sources.options import ReadOptions

@@ -9,14 +9,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from harness.base import fold
+from harness.base.metrics import fold
 from harness.sources.formats.header import WITHIN_LINES, find_header
-from harness.sources.formats.log import Log
-from harness.sources.formats.names import (
+from harness.sources.formats.log import (
     COUNTER_KEYS,
     LIKE_A_RETURN,
     MONITOR_KEYS,
     STEP_KEYS,
+    Log,
     among,
 )
 
@@ -45,7 +45,7 @@ class Format(NamedTuple):
 FORMATS = (
     PRINTED := Format("printed", r"\.(log|out|txt)$", 0),  # only with a log_pattern
     EVENTS := Format("events", r"tfevents[^/]*$", 0, is_text=False),
-    Format("progress", r"/(metrics|progress)[^/]*\.csv$|/progress\.txt$", 0),
+    Format("tidy", r"/(metrics|progress)[^/]*\.csv$|/progress\.txt$", 0),
     MONITOR := Format("monitor", r"monitor\.csv$", 0),
     Format("evaluations", r"/evaluations[^/]*\.npz$", 1, is_text=False),
     Format("torchrl", r"/scalars/.+\.csv$", 1, is_text=False),
@@ -53,7 +53,7 @@ FORMATS = (
     TENSORBOARD_CSV := Format("tensorboard_csv", r"-tag-[^/]+\.csv$", 1),
     WANDB_CSV := Format("wandb_csv", r"/wandb_export[^/]*\.csv$", 3),
     WANDB_FILE := Format("wandb_file", r"\.wandb$", 2, is_text=False),
-    OTHER_TABLE := Format("progress", r"\.[ct]sv$", 3),
+    OTHER_TABLE := Format("tidy", r"\.[ct]sv$", 3),
 )
 
 

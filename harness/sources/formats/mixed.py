@@ -5,12 +5,10 @@ import re
 import numpy as np
 import pandas as pd
 
-from harness.base import listing
-from harness.sources.filters import narrowed
-from harness.sources.formats.log import Question
-from harness.sources.formats.names import LIKE_A_RETURN
+from harness.base.text import listing
+from harness.sources.formats.log import LIKE_A_RETURN, Question
 from harness.sources.formats.table import Table
-from harness.sources.options import ReadOptions
+from harness.sources.options import ReadOptions, narrowed
 from harness.sources.resumes import differ_in_level
 from harness.sources.vocabulary import NAME_KEYS
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.base import DEFAULT_METRIC, UserError, listing
-from harness.sources.formats.log import EPISODE_LENGTHS, Log, Points, continued
-from harness.sources.formats.names import MONITOR_KEYS
+from harness.base.errors import UserError
+from harness.base.metrics import DEFAULT_METRIC
+from harness.base.text import listing
+from harness.sources.formats.log import EPISODE_LENGTHS, MONITOR_KEYS, Log, Points, continued
 from harness.sources.formats.table import Table, read_table
 from harness.sources.options import ReadOptions
 

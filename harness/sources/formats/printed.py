@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.base import DEFAULT_METRIC, LOST_MIDDLE, UserError
+from harness.base.errors import UserError
+from harness.base.metrics import DEFAULT_METRIC
+from harness.base.suite import LOST_MIDDLE
 from harness.sources.formats.log import Log, Points, read_text
 from harness.sources.options import ReadOptions
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from harness.base import UserError, fold
+from harness.base.errors import UserError
+from harness.base.metrics import fold
 from harness.sources.formats.header import WITHIN_LINES, cells_of, find_header
-from harness.sources.formats.log import read_text
-from harness.sources.formats.names import ENV_KEYS, among
+from harness.sources.formats.log import ENV_KEYS, among, read_text
 
 NOT_A_NUMBER = ("nan", "-nan", "+nan")
 NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none")

@@ -1,23 +1,35 @@
-"""A table of results: its columns say which environment and seed each row is of."""
+"""Tables with a column for each metric, or with columns that say which run each row is of."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from harness.base import UserError, fold, listing
+from harness.base.errors import UserError
+from harness.base.metrics import fold
+from harness.base.text import listing
 from harness.sources.formats.columns import as_log, chosen_rows
-from harness.sources.formats.log import Part
-from harness.sources.formats.names import (
+from harness.sources.formats.log import (
     COUNTER_KEYS,
     ENV_KEYS,
     REPEAT_KEYS,
     SEED_KEYS,
     STEP_KEYS,
+    Log,
+    Part,
     among,
 )
-from harness.sources.formats.table import Table
+from harness.sources.formats.table import Table, read_table
 from harness.sources.options import ReadOptions
+
+
+def read(paths: list[Path], options: ReadOptions) -> list[Log]:
+    return [as_log(read_table(path), options) for path in paths]
+
+
+def split(path: Path, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
+    return split_runs(read_table(path), options, is_whole_side)
 
 
 def split_runs(table: Table, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:

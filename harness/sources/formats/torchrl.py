@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.base import UserError
+from harness.base.errors import UserError
 from harness.sources.formats.log import Log, Points
 from harness.sources.formats.table import read_table
 from harness.sources.options import ReadOptions

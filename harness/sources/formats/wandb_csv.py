@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from harness.base import UserError, listing
+from harness.base.errors import UserError
+from harness.base.text import listing
 from harness.sources.formats.log import Log, Part, Points, Question
 from harness.sources.formats.table import Table, read_table
 from harness.sources.options import ReadOptions

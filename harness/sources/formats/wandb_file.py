@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from harness.base import UserError
+from harness.base.errors import UserError
 from harness.sources.formats.columns import as_log
 from harness.sources.formats.json_lines import DECODER, cells, table_of, with_steps_carried
 from harness.sources.formats.log import Log, require_small

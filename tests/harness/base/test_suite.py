@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from harness import UserError
-from harness.base import load_suite
+from harness.base.suite_file import load_suite
 
 BASIC = 'command = "python a.py"\nenv_ids = ["A", "B"]\n'
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.base import load_suite
+from harness.base.suite_file import load_suite
 from harness.cli import main
 from harness.commands import gc as policy
-from harness.running import checked_out
-from harness.store import Outcome, Store
+from harness.running.checkout import checked_out
+from harness.store.manifest import Outcome
+from harness.store.store import Store
 from tests.harness.project import curvediff, git, wait_until
 
 DAY = 24 * 3600

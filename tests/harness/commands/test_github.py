@@ -13,8 +13,8 @@ from urllib.parse import parse_qs, urlparse
 import pytest
 import yaml
 
-from harness.commands.github import MARKER
-from harness.report import PICTURE
+from harness.services.comment import PICTURE
+from harness.services.github import MARKER
 from tests.harness.loopback import LoopbackServer
 from tests.harness.project import curvediff, git, report
 from tests.needs import need

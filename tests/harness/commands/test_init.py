@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.base import load_suite
+from harness.base.suite_file import load_suite
 from tests.harness.project import TRAINER, curvediff
 
 SUITE = Path("suite.toml")

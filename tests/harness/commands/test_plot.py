@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from harness.judging.stats import aggregates
+from harness.judging import aggregates
 from tests.harness.made_up import frame, write_events
 from tests.harness.project import curvediff
 

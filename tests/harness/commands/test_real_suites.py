@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import curvediff as api
-from harness.base import MetricChoice, load_suite
+from harness.base.metrics import MetricChoice
+from harness.base.suite_file import load_suite
 from harness.cli.flags import add_scoring, choice_from
 from tests.harness.made_up import METRIC, frame, write_events
 from tests.harness.project import TRAINER, curvediff, report

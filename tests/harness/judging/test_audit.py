@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from harness.base import Curve, Metric, Run, Side, Suite
-from harness.judging import audit_baseline, rule_for, runs_repeat
-from harness.judging.stats.peaks import two_peaks
-from harness.report import print_audit, write_audit
+from harness.base.metrics import Metric
+from harness.base.runs import Curve, Run, Side
+from harness.base.suite import Suite
+from harness.judging.audit import audit_baseline, two_peaks
+from harness.judging.sameness import runs_repeat
+from harness.judging.sides import rule_for
+from harness.report.audit import print_audit, write_audit
 from tests.harness.made_up import RETURN, spread
 
 if sys.version_info >= (3, 11):

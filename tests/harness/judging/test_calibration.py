@@ -5,8 +5,7 @@ import pytest
 
 from benchmark import calibrate
 from benchmark.pools import SHAPES, made_up_pool
-from harness.judging import Rule
-from harness.judging.rule import Evidence
+from harness.judging.policy import Evidence, Rule
 from harness.judging.verdict import judge
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from curvediff import UserError, compare
-from harness.base import Curve, Run, Side
-from harness.judging.moved import examine_metrics, find_moves
+from harness.base.runs import Curve, Run, Side
+from harness.diagnosis.moved import examine_metrics, find_moves
 from tests.harness.logged_runs import STEPS, logged_side, scaled
 from tests.harness.made_up import METRIC
 

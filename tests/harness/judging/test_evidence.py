@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.base import Curve, Metric, Run, Side, UserError
-from harness.judging import compare_sides, rule_for
+from harness.base.errors import UserError
+from harness.base.metrics import Metric
+from harness.base.runs import Curve, Run, Side
 from harness.judging.evidence import gather_evidence, sort_runs
-from harness.judging.stats import scores
+from harness.judging.sides import compare_sides, rule_for
+from harness.report.sections import scores
 from tests.harness.made_up import RETURN, side, spread
 
 STEPS = np.arange(1.0, 101)

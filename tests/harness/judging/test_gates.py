@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.base import Curve, Finding, Metric, Run
-from harness.judging import block_pass, compare_sides, rule_for
-from harness.report import describe
+from harness.base.metrics import Metric
+from harness.base.runs import Curve, Finding, Run
+from harness.judging.result import block_pass
+from harness.judging.sides import compare_sides, rule_for
+from harness.report.comparison import describe
 from tests.harness.made_up import side, spread
 
 TIGHT, NOISY, WILD = 1, 12, 60

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.base import UserError
-from harness.judging import looks, play_rounds
-from harness.report import describe
+from harness.base.errors import UserError
+from harness.judging.rounds import looks, play_rounds
+from harness.report.comparison import describe
 from tests.harness.made_up import side, spread
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.judging import AREA, FINAL, Rule
-from harness.judging.rule import Evidence
+from harness.judging.policy import Evidence, Rule
+from harness.judging.scores import AREA, FINAL
 from harness.judging.significance import find_changes
 from tests.harness.made_up import spread
 

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.base import Curve
-from harness.judging.stats import inference, scores
-from harness.judging.stats.inference import Difference
+from harness.base.runs import Curve
+from harness.judging import inference
+from harness.judging.inference import Difference
+from harness.judging import scores
 from tests.harness.made_up import spread
 
 

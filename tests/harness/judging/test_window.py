@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.base import Curve, Metric, Run
+from harness.base.metrics import Metric
+from harness.base.runs import Curve, Run
 from harness.judging.evidence import gather_evidence
 
 STEPS = np.arange(10.0, 1001, 10)

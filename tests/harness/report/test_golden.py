@@ -9,8 +9,9 @@ import pytest
 from rich.console import Console
 
 from curvediff import compare
-from harness.base import Side
-from harness.report import print_comparison, render_markdown
+from harness.base.runs import Side
+from harness.report.markdown import render_markdown
+from harness.report.terminal import print_comparison
 from tests.harness.logged_runs import logged_side, scaled
 from tests.harness.made_up import METRIC
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from harness.base import Run
-from harness.judging.differences import find_discrepancies, find_throughput
+from harness.base.runs import Run
+from harness.diagnosis.differences import find_discrepancies, find_throughput
 from harness.report import markdown
 from tests.harness.made_up import frame
 from tests.harness.project import CURVEDIFF, curvediff, report

@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.base import path_matcher
-from harness.running.changes import differing_spans
+from harness.base.files import path_matcher
+from harness.diagnosis.changes import differing_spans
 
 OLD = """
 def update(q, rate=1):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import harness
-from harness.cli import runs
+from harness.cli.housekeeping import run_runs
 from tests.harness.project import CURVEDIFF, curvediff, wait_until
 from tests.needs import need
 
@@ -151,9 +151,9 @@ def test_no_value_in_a_manifest_can_stop_the_listing(project, capsys):
     for name in sorted(sound.keys() - {"format_version", "step_key"}):
         for value in (None, 7, "text", [[]], {"a": []}):
             path.write_text(json.dumps(sound | {name: value}))
-            runs.run(Namespace(tag=None))
+            run_runs(Namespace(tag=None))
             if project.runs:
-                runs.run(Namespace(tag="t"))
+                run_runs(Namespace(tag="t"))
                 assert harness.compare("t", "t").envs
             else:
                 assert "manifest.json is damaged" in capsys.readouterr().err

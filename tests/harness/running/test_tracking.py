@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.base import short_tag
-from harness.sources import ReadOptions, load_side
+from harness.base.tags import short_tag
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
 from tests.harness.project import git
 from tests.harness.running.test_batches import BATCH_TRAINER

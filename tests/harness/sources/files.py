@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from harness import UserError
-from harness.base import MetricChoice
-from harness.sources import ReadOptions, choose_curves, load_side, read_side
+from harness.base.metrics import MetricChoice
+from harness.sources.choice import choose_curves
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side, read_side
 
 EVENTS = "events.out.tfevents.1"
 

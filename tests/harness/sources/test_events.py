@@ -8,8 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from harness import UserError
-from harness.sources import read_logs
-from harness.sources.formats import records
+from harness.sources.logs import read_logs
 from tests.harness.made_up import METRIC, write_events
 from tests.harness.sources.files import EVENTS, read, side, written
 
@@ -27,7 +26,7 @@ def test_events_keep_every_point_and_only_numbers():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_events_in_any_mixture_of_forms_read_as_they_were_written(seed, monkeypatch):
-    monkeypatch.setattr(records, "BATCH_BYTES", 300)
+    monkeypatch.setattr("harness.sources.formats.events.BATCH_BYTES", 300)
     rng = np.random.default_rng(seed)
     tag = rng.choice([METRIC, "r", "(é$)\n" * 40])
     steps = np.sort([0, -1, *(2 ** rng.uniform(0, 53, 200)).astype(int)])

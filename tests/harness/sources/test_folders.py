@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from harness import UserError
-from harness.report import word
-from harness.sources import ReadOptions, load_side
+from harness.report.findings import word
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC, write_events
 from tests.harness.sources.files import EVENTS, advised, csv, read, refusal, side, written
 

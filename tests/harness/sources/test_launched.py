@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from harness.sources import ReadOptions, survey_run
+from harness.sources.options import ReadOptions
+from harness.sources.stored import survey_run
 from tests.harness.made_up import METRIC
 from tests.harness.project import curvediff, report
 from tests.harness.sources.files import csv, written

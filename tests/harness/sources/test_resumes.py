@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import UserError
-from harness.report import word
+from harness.report.findings import word
 from tests.harness.made_up import METRIC, write_events
 from tests.harness.sources.files import EVENTS, both, csv, read, refusal, written
 

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from harness import UserError
-from harness.sources import ReadOptions, load_side
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
 from tests.harness.sources.files import advised, both, csv, read, refusal, side, written
 

@@ -5,9 +5,10 @@ import itertools
 import pytest
 
 import harness
-from harness.base import UserError
-from harness.report import word
-from harness.sources import ReadOptions, load_side
+from harness.base.errors import UserError
+from harness.report.findings import word
+from harness.sources.options import ReadOptions
+from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
 from tests.harness.wandb_server import URL, logged_in_server
 
@@ -38,7 +39,7 @@ def test_whole_histories_are_read_past_one_page_and_then_cached(
     server, monkeypatch, tmp_path, padded
 ):
     monkeypatch.setattr("harness.sources.remote.RUNS_A_PAGE", 2)
-    monkeypatch.setattr("harness.sources.remote_run.PAGE_ROWS", 1100)
+    monkeypatch.setattr("harness.sources.remote.PAGE_ROWS", 1100)
     server.pad_rows = padded
     seed_runs(server, "t", range(3), points=600)  # the client's samples would be 500
     for _ in range(2):
@@ -60,7 +61,7 @@ def test_a_slow_history_is_not_read_for_its_other_series(server):
 
 def test_a_long_history_is_not_read_for_its_other_series(server, monkeypatch):
     seed_runs(server, "t", [1])
-    monkeypatch.setattr("harness.sources.remote_run.MAX_CELLS", 20)
+    monkeypatch.setattr("harness.sources.remote.MAX_CELLS", 20)
     (run,) = runs_of("t")
     assert run.series(None) == {}
     assert "HistoryPage" not in server.operations

@@ -1,0 +1,186 @@
+"""The commands that read runs which exist: compare, plot and history."""
+
+import contextlib
+import math
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from harness.base.errors import UserError
+from harness.base.keys import validated
+from harness.base.suite import Suite
+from harness.base.suite_file import load_suite
+from harness.cli import EXIT_CODES
+from harness.cli.flags import add_scoring, choice_from
+from harness.cli.progress import print_table
+from harness.cli.verdicts import add_report, exit_status, out_folder, show
+from harness.commands.compare import Source, compare_sources
+from harness.commands.history import history
+from harness.commands.plot import plot
+from harness.report.comparison import describe
+from harness.report.findings import word
+from harness.report.overview import overview_notes, overview_tables, write_overview
+from harness.report.terminal import make_console
+from harness.report.timeline import history_rows, write_history
+from harness.sources.choice import OnProgress
+from harness.sources.options import ReadOptions
+from harness.store.store import Store
+
+SIDES = """a side is one of:
+  a tag, or a git ref that has runs     v1.2.0, main, HEAD~1
+  a CSV of env_id,seed,step,value       before.csv
+  a folder of logs                      runs/
+  a path pattern, in quotes             'logs/run{seed}/progress-{env_id}.csv'
+  some of its seeds, or of its settings 'logs/PPO_{seed:1-3}', 'runs?lr=0.01'
+  runs in Weights & Biases              'wandb://ENTITY/PROJECT?tag=TAG'
+"""
+
+
+def add_compare_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = f"{SIDES}\n{EXIT_CODES}"
+    parser.add_argument("before", metavar="BEFORE")
+    parser.add_argument("after", metavar="AFTER")
+    add_report(parser)
+    add_scoring(parser, "gate", "guard", "watch")
+    add_reading(parser)
+    for side in ("before", "after"):
+        own = parser.add_argument_group(f"for the {side} side alone")
+        own.add_argument(
+            f"--{side}-metric",
+            help="its name for each --metric",
+            action="append",
+            default=[],
+            metavar="KEY",
+        )
+        own.add_argument(f"--{side}-step-key", help="its --step-key", metavar="KEY")
+        own.add_argument(f"--{side}-command", help="its --command", metavar="TEXT")
+
+
+def run_compare(args: Namespace) -> int:
+    store, flags = Store.here(), vars(args)
+
+    def source(side: str) -> Source:
+        own = {key: flags[f"{side}_{key}"] or flags[key] for key in ("step_key", "command")}
+        return Source(
+            flags[side], replace(read_options(args, store), **own), flags[f"{side}_metric"]
+        )
+
+    keys = {key: flags[key] for key in ("gate", "guard", "watch")}
+    with reading(store) as on_progress:
+        comparison = compare_sources(
+            source("before"), source("after"), choice_from(args), keys, on_progress
+        )
+    show(comparison, out_folder(args, store), store)
+    return exit_status(comparison.verdict, args)
+
+
+def add_plot_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = SIDES
+    parser.add_argument("sides", nargs="+", metavar="SIDE")
+    parser.add_argument(
+        "--x", help="the curves' axis (default: steps)", choices=("steps", "time"), default="steps"
+    )
+    parser.add_argument("--labels", help="a name for each side", nargs="+", metavar="NAME")
+    add_report(parser, has_verdict=False)
+    add_scoring(parser).add_argument(
+        "--score-range",
+        help="the scores that are 0 and 1 in the summaries; may repeat (default: the suite's, or "
+        "the curves' extremes)",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("ENV", "LOW", "HIGH"),
+    )
+    add_reading(parser)
+
+
+def run_plot(args: Namespace) -> int:
+    store = Store.here()
+    out = out_folder(args, store, default="plot")
+    options = replace(read_options(args, store), wall_time=args.x == "time")
+    ranges = {env: _score_range(low, high) for env, low, high in args.score_range}
+    with reading(store):
+        overview = plot(args.sides, args.labels or args.sides, options, choice_from(args), ranges)
+    for columns, rows in overview_tables(overview):
+        print_table([list(row) for row in (columns, *rows)])
+        print()
+    for note in overview_notes(overview):
+        print(note)
+    print(f"Wrote to {out}: {', '.join(write_overview(overview, out))}")
+    return 0
+
+
+def _score_range(low: str, high: str) -> tuple[float, float]:
+    with contextlib.suppress(ValueError):
+        if -math.inf < float(low) < float(high) < math.inf:
+            return float(low), float(high)
+    raise UserError(f"A --score-range is two numbers, the lower first, not {low} {high}.")
+
+
+def add_history_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
+    parser.add_argument(
+        "--baseline",
+        help="judge the newest against this (default: the tag `baseline`, else the oldest)",
+        metavar="NAME",
+    )
+    add_report(parser)
+    add_scoring(parser)
+
+
+def run_history(args: Namespace) -> int:
+    store = Store.here()
+    suite = load_suite(args.suite, vars(args)) if args.suite else None
+    options = ReadOptions(args.step_key, cache=store.cache, restarts=args.restarts)
+    with reading(store):
+        found = history(store, suite, args.baseline, options, choice_from(args))
+    print_table(history_rows(found))
+    print(*map(word, found.findings), sep="\n")
+    out = out_folder(args, store)
+    judged = describe(found.against_baseline) if found.against_baseline else None
+    write_history(found, judged, out)
+    if judged:
+        show(judged, out, store)
+    print(f"History: {out / 'history.png'}")
+    return exit_status(judged.verdict, args) if judged else 0
+
+
+def add_reading(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--command",
+        help="only the runs of the command or experiment with this name, or this text",
+        metavar="TEXT",
+    )
+    parser.add_argument(
+        "--log-pattern",
+        help="read what was printed, with a regular expression that names `step` and `value`",
+        metavar="REGEX",
+    )
+
+
+def read_options(args: Namespace, store: Store) -> ReadOptions:
+    asked = validated(Suite, {"log_pattern": args.log_pattern}, lambda _: "--log-pattern")
+    options = ReadOptions(args.step_key, args.command, store.cache, args.restarts)
+    metric = next(iter(choice_from(args).keys), None) if asked.log_pattern else None
+    return replace(options, log_pattern=asked.log_pattern, printed_as=metric)
+
+
+@contextlib.contextmanager
+def reading(store: Store) -> Iterator[OnProgress]:
+    console = make_console()
+    tenths: dict[str, int] = {}
+
+    def on_progress(side: str, done: int, total: int) -> None:
+        if console.is_terminal:
+            status.update(f"Reading {side}: {done} of {total} runs")
+        elif side.startswith("wandb://") and tenths.get(side) != 10 * done // total:
+            tenths[side] = 10 * done // total
+            print(f"Reading {side}: {done} of {total} runs", file=sys.stderr)
+
+    with contextlib.suppress(OSError):  # a read-only store is only read
+        store.create()
+    status = console.status("Reading")
+    with status if console.is_terminal else contextlib.nullcontext():
+        yield on_progress

@@ -1,0 +1,183 @@
+"""The commands that look after the store: runs, tag, gc and cancel."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections import Counter, defaultdict
+from itertools import groupby
+
+from harness.base.errors import UserError
+from harness.base.text import counted, listing
+from harness.cli.progress import print_table, time_taken
+from harness.commands.cancel import cancel
+from harness.commands.gc import Collection, Policy, Reason, collect_garbage
+from harness.store.manifest import Manifest
+from harness.store.store import Store
+
+SHOWN_SWEEPS = 30
+KEPT_BECAUSE: dict[Reason, str] = {
+    "in_use": "in use by a sweep that is going on",
+    "named": "with a name of yours",
+    "baseline": "in the baseline of a branch or a git tag",
+    "recent": "made or reused in the last {days:g} days (see --older-than)",
+    "foreign": "of commits that git does not know here (see --include-foreign)",
+    "history": "that `curvediff history` draws (see --include-history)",
+}
+
+
+def add_runs_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("tag", nargs="?", metavar="TAG")
+
+
+def run_runs(args: Namespace) -> int:
+    store = Store.here()
+    if args.tag:
+        _print_attempts(store.named(args.tag))
+        print(f"Folders are in {store.root / 'runs'}")
+    elif found := store.all_runs():
+        _print_tags(found)
+    else:
+        print(f"There are no runs in {store.root}. Make some with: curvediff launch")
+    for message in store.damaged.values():
+        print(f"warning: {message}", file=sys.stderr)
+    return 0
+
+
+def _state(run: Manifest) -> str:
+    return "failed" if run.status == "finished" and run.failure else run.status
+
+
+def _print_attempts(found: list[Manifest]) -> None:
+    ordered = sorted(found, key=lambda run: (run.command, run.env_id, run.seed))
+    for command, members in groupby(ordered, lambda run: run.command):
+        rows = [
+            [run.case, str(run.seed), _state(run), time_taken(run), run.id, run.failure or ""]
+            for run in members
+        ]
+        print(command)
+        print_table([["ENVIRONMENT", "SEED", "STATUS", "TIME", "FOLDER", ""], *rows])
+        print()
+
+
+def _print_tags(found: list[Manifest]) -> None:
+    sweeps: dict[tuple[str, str], list[Manifest]] = defaultdict(list)
+    for run in found:
+        for name in run.tags:
+            sweeps[name, run.command].append(run)
+    rows = [
+        [
+            name,
+            ", ".join(f"{n} {state}" for state, n in Counter(map(_state, members)).items()),
+            listing(dict.fromkeys(run.case for run in members), 3),
+            members[-1].created[:16].replace("T", " "),
+            command,
+        ]
+        for (name, command), members in sweeps.items()
+    ]
+    print_table([["TAG", "RUNS", "ENVIRONMENTS", "LAUNCHED (UTC)", "COMMAND"], *rows])
+
+
+def add_tag_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("existing", metavar="EXISTING")
+    parser.add_argument("new", metavar="NEW")
+
+
+def run_tag(args: Namespace) -> int:
+    named, left = Store.here().move_tag(args.existing, args.new)
+    print(f"{args.new} now names the {counted(len(named), 'run')} of {args.existing}.")
+    if left:
+        others = listing(dict.fromkeys(name for run in left for name in run.tags))
+        print(f"It no longer names {counted(len(left), 'other run')}, still there as {others}.")
+    return 0
+
+
+def add_gc_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--older-than",
+        help="only sweeps not run or reused for so many days (default: %(default)s)",
+        type=float,
+        default=Policy.older_than_days,
+        metavar="DAYS",
+    )
+    for flag, meaning in {
+        "--yes": "delete; without it nothing is changed",
+        "--artifacts-only": "only checkpoints and videos; the runs and their curves stay",
+        "--include-history": "also the runs of earlier commits, which `history` draws",
+        "--include-foreign": "also the runs of other repositories, in a store that they share",
+    }.items():
+        parser.add_argument(flag, help=meaning, action="store_true")
+
+
+def run_gc(args: Namespace) -> int:
+    if not args.older_than >= 0:
+        raise UserError(f"--older-than is a number of days, 0 or more, not {args.older_than:g}.")
+    store = Store.here()
+    if not (store.root / "runs").is_dir():
+        print(f"Nothing to delete: there is no store at {store.root}.")
+        return 0
+    policy = Policy(
+        args.older_than, args.artifacts_only, args.include_history, args.include_foreign
+    )
+    collection = collect_garbage(store, policy, delete=args.yes)
+    if collection.runs:
+        _print_sweeps(collection.runs)
+    for reason, because in KEPT_BECAUSE.items():
+        if kept := collection.kept.get(reason):
+            print(f"Keeping {counted(len(kept), 'run')} {because.format(days=args.older_than)}.")
+    print(_summary(collection, policy, args.yes))
+    for message in store.damaged.values():
+        print(f"warning: {message}", file=sys.stderr)
+    return 0
+
+
+def _print_sweeps(runs: list[tuple[Manifest, int]]) -> None:
+    members, sizes = defaultdict(list), defaultdict[tuple[str, str], int](int)
+    for run, size in runs:
+        sweep = (listing(run.tags, 1), run.command)
+        members[sweep].append(run)
+        sizes[sweep] += size
+    rows = [["TAG", "RUNS", "SIZE", "LAUNCHED", "COMMAND"]]
+    for sweep in sorted(sizes, key=sizes.__getitem__, reverse=True)[:SHOWN_SWEEPS]:
+        (tag, command), found = sweep, members[sweep]
+        rows.append([tag, f"{len(found):,}", _size(sizes[sweep]), found[-1].created[:10], command])
+    print_table(rows)
+    if len(sizes) > SHOWN_SWEEPS:
+        print(f"and {counted(len(sizes) - SHOWN_SWEEPS, 'smaller sweep')}")
+    print()
+
+
+def _summary(collection: Collection, policy: Policy, deleted: bool) -> str:
+    parts = []
+    if collection.runs:
+        whose = "the checkpoints and videos of " if policy.artifacts_only else ""
+        parts.append(whose + counted(len(collection.runs), "run"))
+    if collection.leftover_files:
+        parts.append(f"unneeded caches, reports and records ({_size(collection.leftover_bytes)})")
+    what = " and ".join(parts)
+    size = _size(sum(size for _, size in collection.runs) + collection.leftover_bytes)
+    if not parts:
+        summary = "Nothing to delete."
+    elif deleted:
+        summary = f"Deleted {what}, which freed {size}."
+    else:
+        summary = f"Would delete {what}, and free {size}. To do so, add --yes."
+    if collection.is_busy and not policy.artifacts_only:
+        summary += " Caches and reports stay while a sweep is going on."
+    return summary
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def add_cancel_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("tag", nargs="?", metavar="TAG", help="default: all of them")
+
+
+def run_cancel(args: Namespace) -> int:
+    runs = cancel(Store.here(), args.tag)
+    print(f"Cancelled {counted(len(runs), 'run')}. Finished runs are kept.")
+    return 0

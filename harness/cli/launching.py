@@ -1,0 +1,114 @@
+"""The commands that only run: init and launch."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from harness.base.cases import with_seeds
+from harness.base.git import Repository
+from harness.base.suite import Suite
+from harness.base.suite_file import SUITE_NAME
+from harness.base.text import counted, listing
+from harness.cli.flags import (
+    add_keys,
+    add_running,
+    add_scoring,
+    choice_from,
+    suite_from,
+    tracking_from,
+)
+from harness.cli.progress import SweepProgress, report_failures, time_taken
+from harness.commands.init import init
+from harness.running.checkout import checked_out
+from harness.running.launcher import launch
+from harness.running.sweep import Sweep
+from harness.sources.stored import logged_keys
+from harness.store.manifest import Manifest
+from harness.store.store import Store
+
+USUAL_SUITE = Path(SUITE_NAME)
+
+
+class TrialProgress(SweepProgress):
+    def planned(self, label: str, to_run: int, reused: int) -> None:
+        self.total = to_run
+        self.say("Running one seed, to see what it logs and how long it takes.")
+
+    def ended(self, run: Manifest, retried: bool) -> None:
+        if run.status != "finished":  # a missing metric is no failure before one is chosen
+            super().ended(run, retried)
+
+
+def add_init_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        help="the file to write (default: %(default)s)",
+        type=Path,
+        default=USUAL_SUITE,
+        metavar="SUITE.toml",
+    )
+    add_keys(parser, Suite, "command", "env_ids", "timeout")
+    parser.add_argument("--setup", help="builds or installs the code first", metavar="TEXT")
+    scoring = add_scoring(parser)
+    scoring.add_argument(
+        "--log-pattern", help="for a script that only prints its scores", metavar="REGEX"
+    )
+    scoring.add_argument("--log-dir", help="where it logs, if that folder exists", metavar="DIR")
+
+
+def run_init(args: Namespace) -> int:
+    store = Store.here()
+    with TrialProgress(store) as progress:
+        run, metric, survey = init(args.out, vars(args), choice_from(args), store, progress)
+    print(f"{run.case} seed {run.seed} took {time_taken(run)}. Its folder: {store.folder(run.id)}")
+    print(f"It logged {counted(len(survey.keys), 'metric')} to {listing(survey.files, 2)}.")
+    extent = f"{counted(survey.points, 'point')}, to step {survey.last_step or 0:,.0f}"
+    print(f"The suite scores {metric}: {extent}.")
+    if others := [key for key in survey.return_candidates if key != metric]:
+        print(f"It could also score {listing(others)}.")
+
+    print(f"\nWrote {args.out}. Next:")
+    if not Repository.around(Path.cwd()):
+        print("  git init && git add -A && git commit    # curvediff compares versions in git")
+    elif run.diff_blob:
+        print("  git add -A && git commit    # the baseline leaves out uncommitted changes")
+    suite = "" if args.out == USUAL_SUITE else f" {shlex.quote(str(args.out))}"
+    print(f"  curvediff baseline{suite}    # once: many seeds of the code as it is committed")
+    print(f"  curvediff check{suite}       # after each change")
+    return 0
+
+
+def add_launch_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
+    add_keys(parser, Suite, "num_seeds", "seeds_per_batch")
+    parser.add_argument(
+        "--tag",
+        help="a name besides git's; may be repeated",
+        action="append",
+        default=[],
+        metavar="NAME",
+    )
+    add_running(parser)
+
+
+def run_launch(args: Namespace) -> int:
+    suite = suite_from(args, may_only_print=True)
+    if suite.workers == 0:
+        for seed in suite.seeds:
+            for case in suite.cases().values():
+                print(shlex.join(with_seeds(case.argv(seed, f"runs/{case.name}__{seed}"), [seed])))
+        return 0
+    store = Store.here()
+    with checked_out(suite, store) as checkout, SweepProgress(store) as progress:
+        # CleanRL's launcher takes --no-auto-tag to mean that no git is needed.
+        nameless = args.no_auto_tag and not args.tag and not checkout.snapshot.describe
+        sweep = Sweep(
+            checkout, logged_keys, ["untagged"] if nameless else args.tag, tracking_from(args)
+        )
+        runs = launch(sweep, progress)
+    failed = sum(not run.succeeded for run in runs)
+    print(
+        f"{len(runs) - failed:,} of {counted(len(runs), 'run')} finished, tagged "
+        f"{listing(sweep.all_tags)}."
+    )
+    return report_failures(failed)

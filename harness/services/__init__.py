@@ -1,0 +1,1 @@
+"""GitHub, and tracking in Weights & Biases."""

@@ -1,0 +1,234 @@
+"""Hands runs to Weights & Biases, by the user's own settings. The store is complete either way."""
+
+import configparser
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlparse
+
+from harness.base.errors import UserError, require_wandb
+from harness.base.files import digest
+from harness.base.tags import command_tag, short_tag
+from harness.base.text import counted
+from harness.store.manifest import Manifest, now
+from harness.store.store import Store
+
+PASSED_ON = ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT")
+OFFLINE_MODES = ("offline", "dryrun")
+LIBRARY = Path(__file__).parents[2]
+FIND_LOGIN = "import wandb; raise SystemExit(not wandb.login(prompt=False, verify=False))"
+PROCESSES = 4
+RUNS_A_PROCESS = 10  # starting the client costs more than uploading a short run
+
+
+def pull_request_in_ci() -> int | None:
+    github = re.match(r"refs/pull/(\d+)/", os.environ.get("GITHUB_REF", ""))
+    number = github[1] if github else os.environ.get("CI_MERGE_REQUEST_IID", "")
+    return int(number) if number.isdigit() else None
+
+
+def users_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    """What `wandb offline`, `login` and `init` saved, as variables, under those that are set."""
+    files = [Path(variables.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings")]
+    for root in (".", variables.get("WANDB_DIR") or "."):
+        files += [Path(root, folder, "settings") for folder in ("wandb", ".wandb")]
+    saved = configparser.ConfigParser(interpolation=None, default_section="default")
+    for file in files:
+        try:
+            saved.read(file.expanduser())
+        except (configparser.Error, UnicodeDecodeError):
+            continue  # as the client does
+    settings = {f"WANDB_{key.upper()}": value for key, value in saved.defaults().items()}
+    return settings | {k: v for k, v in variables.items() if k.startswith("WANDB_") and v}
+
+
+def stays_local(settings: Mapping[str, str]) -> bool:
+    return settings.get("WANDB_MODE") in (*OFFLINE_MODES, "disabled")
+
+
+def shows_no_account(settings: Mapping[str, str]) -> bool:
+    """A glance, for every launch: the client takes seconds to ask, and may not be installed."""
+    if settings.keys() & {"WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"}:
+        return False
+    host = urlparse(settings.get("WANDB_BASE_URL", "https://api.wandb.ai")).hostname or ""
+    netrc = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
+    return not (os.access(netrc, os.R_OK) and host.encode() in netrc.read_bytes())
+
+
+def login_problem(settings: Mapping[str, str]) -> str | None:
+    """What the client says if it finds no usable login. It contacts no server for that."""
+    env = {name: value for name, value in os.environ.items() if name != "WANDB_TAGS"}
+    env |= {name: settings[name] for name in PASSED_ON if name in settings}
+    env |= {"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
+    asked = subprocess.run(
+        [sys.executable, "-c", FIND_LOGIN],
+        cwd=LIBRARY, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True,
+    )  # fmt: skip
+    if not asked.returncode:
+        return None
+    return (asked.stderr.strip() or "there is none").splitlines()[-1].split("Error: ")[-1]
+
+
+class Upload(NamedTuple):
+    store: Store
+    run_id: str
+    variables: dict[str, str]
+
+    @property
+    def folder(self) -> Path:
+        return self.store.folder(self.run_id)
+
+    def is_done(self) -> bool:
+        if self.variables.get("WANDB_MODE") in OFFLINE_MODES:
+            return any(self.folder.rglob("offline-run-*"))
+        run = self.store.read(self.run_id)
+        return bool(run and run.uploaded)
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self.owed: list[Upload] = []
+        self.running: dict[subprocess.Popen[bytes], list[Upload]] = {}
+        self.failed: list[Path] = []  # for each run, the log that says why
+        self.gave_up = False
+
+    def add(self, upload: Upload) -> None:
+        if not upload.is_done():
+            self.owed.append(upload)
+        self._advance()
+
+    def finish(self) -> list[Path]:
+        while self.owed or self.running:
+            time.sleep(0.05)
+            self._advance()
+        failed, self.failed, self.gave_up = self.failed, [], False
+        return failed
+
+    def _advance(self) -> None:
+        for process in [process for process in self.running if process.poll() is not None]:
+            uploads = self.running.pop(process)
+            missed = sum(not upload.is_done() for upload in uploads)
+            self.failed += [uploads[0].folder / "upload.log"] * missed
+            self.gave_up |= missed == len(uploads)
+        if self.gave_up:  # each further try would only wait as long to fail
+            self.failed += [self.failed[0]] * len(self.owed)
+            self.owed = []
+        while len(self.owed) >= (RUNS_A_PROCESS if self.running else 1):
+            if len(self.running) == PROCESSES:
+                break
+            alike = [upload for upload in self.owed if upload.variables == self.owed[0].variables]
+            self._start(alike[:RUNS_A_PROCESS])
+
+    def _start(self, uploads: list[Upload]) -> None:
+        taken = {upload.run_id for upload in uploads}
+        self.owed = [upload for upload in self.owed if upload.run_id not in taken]
+        env = {name: value for name, value in (os.environ | uploads[0].variables).items() if value}
+        with (uploads[0].folder / "upload.log").open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", "harness.services.upload", *(u.folder for u in uploads)],
+                cwd=LIBRARY, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log,
+            )  # fmt: skip
+        self.running[process] = uploads
+
+
+@dataclass
+class Tracking:
+    enabled: bool = False
+    project: str | None = None
+    entity: str | None = None
+    pull_request: int | None = None
+    auto_tag: bool = True
+    # Read once, so that every run of a launch is treated alike.
+    _settings: dict[str, str] = field(default_factory=lambda: users_settings(os.environ))
+    _has_login: bool = False  # the client has said so
+    _uploads: Uploads = field(default_factory=Uploads)
+    _since: str = field(default_factory=now)
+    _tracked_earlier: set[str] = field(default_factory=set)
+
+    def check(self, command: Sequence[str], describe: str | None, own_tags: list[str]) -> None:
+        """Refuse now what would crash every run later."""
+        if not self.enabled and "--track" not in command:
+            return
+        if self.enabled:
+            require_wandb("--track")
+        for tag in filter(None, [describe if self.auto_tag else None, *own_tags]):
+            if "," in tag:
+                raise UserError(f"W&B splits tags at commas, and {tag!r} has one. Pick another.")
+        if self._has_login or stays_local(self._settings):
+            return
+        problem = "there is none" if shows_no_account(self._settings) else None
+        if importlib.util.find_spec("wandb"):  # else only the script's Python has it
+            problem = login_problem(self._settings)
+        if problem:
+            raise UserError(
+                f"Tracking needs a W&B login: {problem.rstrip('.')}. Run `wandb login` or set "
+                "WANDB_API_KEY. To log offline and `wandb sync` later, set WANDB_MODE=offline."
+            )
+        self._has_login = True
+
+    def variables(self, run: Manifest, own_tags: list[str], folder: Path) -> dict[str, str]:
+        """Every run gets these, since a script may track by itself."""
+        return self._shared_variables(run, own_tags) | {"WANDB_DIR": str(folder)}
+
+    def _shared_variables(self, run: Manifest, own_tags: list[str]) -> dict[str, str]:
+        """An empty value unsets a variable."""
+        settings = self._settings | run.suite_variables
+        variables = {name: settings[name] for name in PASSED_ON if name in settings}
+        if not self._has_login and shows_no_account(settings):
+            variables.setdefault("WANDB_MODE", "offline")  # or `wandb.init` would raise
+        if stays_local(variables):
+            variables["WANDB_ERROR_REPORTING"] = "false"
+        chosen = {
+            "WANDB_PROJECT": self.project,
+            "WANDB_ENTITY": self.entity,
+            "CURVEDIFF_TRACK": "1" if self.enabled else None,
+        }
+        variables |= {name: value for name, value in chosen.items() if value}
+
+        automatic = [run.describe, self.pull_request and f"pr-{self.pull_request}"]
+        tags = [*(automatic if self.auto_tag else []), *own_tags]
+        tags += [command_tag(run.command_name)] if run.command_name else []
+        tags += settings.get("WANDB_TAGS", "").split(",")
+        cleaned = (short_tag(tag.strip().replace(",", "_")) for tag in tags if tag and tag.strip())
+        group = f"{own_tags[0] if own_tags else run.describe}-{digest(run.work, length=6)}"
+        return variables | {
+            "WANDB_TAGS": ",".join(dict.fromkeys(cleaned)),
+            "WANDB_RUN_GROUP": settings.get("WANDB_RUN_GROUP") or short_tag(group),
+            "WANDB_RUN_ID": "",  # one id in the user's shell would make all seeds one run
+            "WANDB_RESUME": "",
+        }
+
+    def upload(self, store: Store, run: Manifest, own_tags: list[str]) -> None:
+        """Make sure, in the background, that W&B has a run that is over."""
+        if not self.enabled or run.status == "cancelled":
+            return
+        variables = self._shared_variables(run, own_tags)
+        if variables.get("WANDB_MODE") == "disabled":
+            return
+        if not run.uploaded:
+            self._uploads.add(Upload(store, run.id, variables))
+        elif run.ended and run.ended < self._since:
+            self._tracked_earlier.add(run.id)
+
+    def finish(self) -> list[str]:
+        """Wait for the uploads, and say which runs did not get there now."""
+        warnings = []
+        if logs := self._uploads.finish():
+            warnings.append(
+                f"{counted(len(logs), 'run')} did not reach W&B (see {logs[0]}). "
+                "The store has them; launching again with --track uploads them."
+            )
+        if self._tracked_earlier:
+            warnings.append(
+                f"W&B has {counted(len(self._tracked_earlier), 'run')} from an earlier launch, "
+                "with the project and tags given then. A new --tag makes new runs."
+            )
+        self._tracked_earlier = set()
+        return warnings

@@ -1,0 +1,128 @@
+"""Sees stored runs into Weights & Biases: `python -m harness.services.upload RUN_FOLDER ...`.
+
+A process of its own, so that a launcher never hangs or crashes with the client.
+"""
+
+import fcntl
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from harness.base.runs import Curve
+from harness.services.tracking import OFFLINE_MODES
+from harness.sources.formats.wandb_file import wandb_address
+from harness.sources.stored import read_config, stored_series
+from harness.store.manifest import Manifest
+from harness.store.store import Store
+
+SECONDS_A_RUN = 600  # the client retries without end
+SECONDS_TO_SHOW_FINISHED = 3
+
+
+def upload(folder: Path) -> None:
+    """Only the server's word counts: the client carries on when it cannot send a run's data."""
+    store = Store(folder.parents[1])
+    with (folder / ".upload-lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another launcher may be at it too
+        run = store.read(folder.name)
+        if not run or run.uploaded:
+            return
+        if wandb.setup().settings.mode in OFFLINE_MODES:
+            _copy(run, folder)
+            return
+        addresses = filter(None, map(wandb_address, folder.rglob("run-*.wandb")))
+        if live := next(filter(None, (_on_server(address, run) for address in addresses)), None):
+            _label(live, run)
+        elif not _on_server(address := _copy(run, folder), run):
+            raise wandb.errors.CommError(f"W&B does not show {address} as finished.")
+        store.update(run.id, uploaded=True)
+
+
+def _on_server(address: str, run: Manifest) -> Any:
+    """The run there, or None unless it arrived whole."""
+    deadline = time.monotonic() + SECONDS_TO_SHOW_FINISHED
+    while True:
+        try:
+            remote = wandb.Api().run(address)
+        except wandb.errors.CommError:
+            return None
+        if remote.state == "finished" or run.failure:
+            return remote
+        if remote.state != "running" or time.monotonic() > deadline:
+            return None
+        time.sleep(1)
+
+
+def _label(remote: Any, run: Manifest) -> None:
+    """A script's own `tags=` erases ours, and its config may not say which run it is."""
+    ours = filter(None, os.environ.get("WANDB_TAGS", "").split(","))
+    tags = [tag for tag in ours if tag not in remote.tags]
+    config = {key: value for key, value in _identity(run).items() if key not in remote.config}
+    if tags or config:
+        remote.tags += tags
+        remote.config.update(config)
+        remote.update()
+
+
+def _identity(run: Manifest) -> dict[str, object]:
+    return {"env_id": run.env_id, "seed": run.seed}
+
+
+def _copy(run: Manifest, folder: Path) -> str:
+    """Returns the copy's address. An offline copy is left in the run's folder, for `wandb sync`."""
+    rows = _rows(stored_series(folder, run)(None))
+    config = read_config(folder, run.seed) | _identity(run)
+    videos = [
+        v for v in sorted(folder.rglob("*.mp4")) if "wandb" not in v.relative_to(folder).parts
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        remote = wandb.init(
+            dir=scratch,
+            project=os.environ.get("WANDB_PROJECT", "curvediff"),
+            name=run.id,
+            config=config | {"curvediff_command": run.command},
+            reinit="create_new",
+            settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True),
+        )
+        remote.define_metric("*", step_metric="global_step")
+        for row in rows:
+            remote.log(row)
+        for video in videos:
+            remote.log({"videos": wandb.Video(str(video), format="mp4")})
+        address = remote.path
+        remote.finish(exit_code=int(bool(run.failure)))
+        for offline in Path(scratch).glob("wandb/offline-run-*"):
+            shutil.move(offline, folder / "wandb" / offline.name)
+    return address
+
+
+def _rows(curves: Mapping[str, Curve]) -> list[dict[str, float]]:
+    """Episodes that end together each get a row; other metrics of a step share the first."""
+    rows: dict[float, list[dict[str, float]]] = defaultdict(list)
+    for key, curve in curves.items():
+        previous, repeat = None, 0
+        for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
+            repeat, previous = repeat + 1 if step == previous else 0, step
+            if repeat == len(rows[step]):
+                rows[step].append({"global_step": int(step) if step % 1 == 0 else step})
+            rows[step][repeat].setdefault(key, value)
+    return [row for step in sorted(rows) for row in rows[step]]
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        signal.alarm(SECONDS_A_RUN)
+        try:
+            upload(Path(argument))
+        except Exception:  # the other runs may fare better
+            traceback.print_exc()
