@@ -28,8 +28,9 @@ from benchmark.pools import (
 from benchmark.replay import MAX_SEEDS, Outcome, Replay, plain
 from harness.base.runs import Curve
 from harness.judging.inference import Difference
+from harness.judging.policy import policy_for
 from harness.judging.scores import FINAL, final_score
-from harness.judging.sides import compare_sides, rule_for
+from harness.judging.sides import judge
 
 BASELINE = 40
 NOISY = 0.1  # the standard deviation of final scores, as a share of their mean
@@ -133,8 +134,8 @@ def metrics(pools: list[Pool], trials: int, rng: Rng) -> Table:
         base, head = ({k: draw(pool, MAX_SEEDS, rng) for k, pool in logs.items()} for _ in range(2))
         replay = Replay(base, MAX_SEEDS).as_advised()
         in_rounds.append(replay.check(head))
-        sides = [replay.side(side, dict.fromkeys(replay.cases, 5)) for side in (base, head)]
-        verdict = compare_sides(sides[0], sides[1], rule_for(sides[0], sides[1])).verdict
+        sides = [replay.side(side, replay.first_seeds(5)) for side in (base, head)]
+        verdict = judge(sides[0], sides[1], policy_for(sides[0], sides[1])).verdict
         at_once.append(Outcome(plain(verdict), 10, in_rounds[-1].watched))
     yield f"`check`, baseline of {MAX_SEEDS}", *summary(in_rounds)
     yield "`compare`, 5 seeds a side", *summary(at_once)
@@ -172,6 +173,39 @@ def fixed(pools: list[Pool], trials: int, rng: Rng) -> Table:
             yield plant, f"{envs} x {seeds}{label}", *rates, *naive
 
 
+def correlated(pools: list[Pool], trials: int, rng: Rng) -> Table:
+    """Made-up cases that share their seeds' luck, or the seeds that collapse."""
+    yield "Situation", "Command", "Pass", "Regression", "New runs an env"
+
+    def checked(base: Pool, head: Pool, stored: int) -> Outcome:
+        return Replay({"return": base}, stored, "suite", by_seed=True).check({"return": head})
+
+    def compared(base: Pool, head: Pool, seeds: int) -> Outcome:
+        replay = Replay({"return": base}, gate="suite")
+        before, after = (
+            replay.side({"return": s}, replay.first_seeds(seeds)) for s in (base, head)
+        )
+        return Outcome(plain(judge(before, after, policy_for(before, after)).verdict), 2 * seeds, 0)
+
+    commands: dict[str, Callable[[Pool, Pool], Outcome]] = {
+        "`check`, no baseline": partial(checked, stored=0),
+        f"`check`, baseline of {MAX_SEEDS}": partial(checked, stored=MAX_SEEDS),
+        "`compare`, 3 seeds": partial(compared, seeds=3),
+        "`compare`, 5 seeds": partial(compared, seeds=5),
+    }
+    situations = {  # cases, their spread and correlation, and the share of seeds that collapse
+        "6 cases correlated by 0.6, no change": (6, 0.2, 0.6, 0),
+        "3 cases, the same third of seeds collapses": (3, 0.02, 0, 1 / 3),
+    }
+    for situation, (envs, spread, correlation, collapsing) in situations.items():
+        for name, command in commands.items():
+            if collapsing and "compare" in name:  # it takes the seeds that it is given
+                continue
+            pool = partial(correlated_pool, envs, envs * MAX_SEEDS, spread, correlation, rng)
+            outcomes = [command(pool(0), pool(collapsing)) for _ in range(trials)]
+            yield situation, name, *summary(outcomes)[:3]
+
+
 def is_noisy(curves: list[Curve]) -> bool:
     finals = [final_score(curve, curve.steps[0], curve.steps[-1]) for curve in curves]
     return bool(np.std(finals) > NOISY * abs(np.mean(finals)))
@@ -180,13 +214,15 @@ def is_noisy(curves: list[Curve]) -> bool:
 def split(pool: Pool, seeds: int, plant: str, rng: Rng) -> tuple[str, np.ndarray]:
     """Our verdict, and whether each naive rule raises an alarm."""
     base = {case: shuffled(curves, rng) for case, curves in pool.items()}
-    replay, counts = Replay({"return": base}), dict.fromkeys(pool, seeds)
+    replay = Replay({"return": base})
     head = planted(
         {case: runs[-seeds:] for case, runs in base.items()}, plant, replay.cases[0], rng
     )
-    before, after = (replay.side({"return": side}, counts) for side in (base, head))
-    result = compare_sides(before, after, rule_for(before, after))
-    finals = [(env.before.scores[:, FINAL], env.after.scores[:, FINAL]) for env in result.envs]
+    before, after = (
+        replay.side({"return": side}, replay.first_seeds(seeds)) for side in (base, head)
+    )
+    result = judge(before, after, policy_for(before, after))
+    finals = [(env.before.scores[:, FINAL], env.after.scores[:, FINAL]) for env in result.rows]
     alarms = [naive_alarms(*pair, rng) for pair in finals if min(map(len, pair)) > 1]
     return plain(result.verdict), np.array([[False] * len(NAIVE_RULES), *alarms]).max(0)
 
@@ -205,7 +241,7 @@ def naive_alarms(before: np.ndarray, after: np.ndarray, rng: Rng) -> list[bool]:
 
 def main(
     table: tyro.conf.Positional[
-        Literal["rounds", "baselines", "shapes", "metrics", "real", "fixed"]
+        Literal["rounds", "baselines", "shapes", "metrics", "real", "fixed", "correlated"]
     ],
     pools: tyro.conf.Positional[tuple[str, ...]] = (),
     trials: int = 300,
@@ -215,7 +251,7 @@ def main(
 ) -> None:
     tables: dict[str, Callable[..., Table]] = {
         "rounds": partial(rounds, sizes=envs, plants=plants),
-        **{make.__name__: make for make in (baselines, shapes, metrics, real, fixed)},
+        **{make.__name__: make for make in (baselines, shapes, metrics, real, fixed, correlated)},
     }
     rows = tables[table](list(map(load_pool, pools)), trials, np.random.default_rng(seed))
     for number, cells in enumerate(rows):

@@ -35,15 +35,26 @@ def load_pool(source: str | Path) -> Pool:
     return pool
 
 
-def made_up_pool(shape: str, envs: int, rng: Rng, seeds: int = 1000) -> Pool:
-    """Each curve improves up to its final score, at a pace of its own."""
+def made_up_curve(final: float, rng: Rng) -> Curve:
+    """It improves up to its final score, at a pace of its own."""
     steps = np.arange(1.0, 11)
+    return Curve(steps, final - np.maximum(0, 1 - steps / rng.uniform(4, 7)) * abs(final))
 
-    def curve(final: float) -> Curve:
-        left = np.maximum(0, 1 - steps / rng.uniform(4, 7))
-        return Curve(steps, final - left * abs(final))
 
-    return {f"env{e}": list(map(curve, SHAPES[shape](rng, seeds))) for e in range(envs)}
+def made_up_pool(shape: str, envs: int, rng: Rng, seeds: int = 1000) -> Pool:
+    return {
+        f"env{e}": [made_up_curve(f, rng) for f in SHAPES[shape](rng, seeds)] for e in range(envs)
+    }
+
+
+def correlated_pool(
+    envs: int, seeds: int, spread: float, correlation: float, rng: Rng, collapsing: float
+) -> Pool:
+    """A seed is lucky on all environments at once, and if it collapses, it does so on all."""
+    luck = correlation**0.5 * rng.normal(size=seeds)
+    luck = luck + (1 - correlation) ** 0.5 * rng.normal(size=(envs, seeds))
+    finals = 100 * (1 + spread * luck) * np.where(rng.random(seeds) < collapsing, 0.1, 1)
+    return {f"env{e}": [made_up_curve(final, rng) for final in row] for e, row in enumerate(finals)}
 
 
 def resampled(curves: list[Curve], count: int, rng: Rng) -> list[Curve]:

@@ -15,11 +15,11 @@ import numpy as np
 import tyro
 
 from harness.judging.sameness import is_clock
-from harness.running.layout import Layout
 from harness.running.observer import Observer
-from harness.running.trace import Lines
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
+from harness.store.trace import Lines
+from harness.workspace.workdir import Layout
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = "single_file_algos/ppo.py"
@@ -32,7 +32,7 @@ def train(lines: Lines | None, steps: int) -> tuple[float, list[np.ndarray]]:
         logs = Path(scratch, "logs", "CartPole-v1", "seed1")
         env = os.environ | {"CURVEDIFF_RUN_DIR": str(logs), "OMP_NUM_THREADS": "1"}
         if lines is not None:
-            observer = Observer(Layout(str(ROOT), str(ROOT), ".", [], {}), ROOT, logs, argv, lines)
+            observer = Observer(Layout(str(ROOT), str(ROOT), "."), ROOT, logs, argv, lines)
             observer.folder = Path(scratch, "probe")
             env |= observer.install(env)
         started = resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -1,6 +1,6 @@
 """`baseline` and `check`, with finished curves in place of training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -9,10 +9,12 @@ import numpy as np
 from benchmark.pools import Pool
 from harness.base.metrics import Metric
 from harness.base.runs import Run, Side
-from harness.base.suite import Gate
+from harness.base.suite import Gate, Policy
 from harness.judging.audit import audit_baseline
-from harness.judging.rounds import SeedCounts, play_rounds
-from harness.judging.sides import rule_for
+from harness.judging.policy import policy_for
+from harness.judging.rounds import Rounds
+from harness.judging.scores import final_score
+from harness.planning.seeds import choose_seeds
 
 MAX_SEEDS = 20
 Logs = Mapping[str, Pool]  # by metric, the main one first
@@ -33,6 +35,7 @@ class Replay:
     gate: Gate = "each"
     watch: tuple[str, ...] = ()
     score_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    by_seed: bool = False  # a curve's place is its seed; otherwise any seed takes the next curve
 
     @property
     def cases(self) -> list[str]:
@@ -43,35 +46,52 @@ class Replay:
         return next(case for case in self.cases if case not in self.watch)
 
     def as_advised(self) -> "Replay":
-        side = self.side(self.base, dict.fromkeys(self.cases, self.stored))
-        audit = audit_baseline(side, {}, rule_for(side, side))
+        side = self.side(self.base, self.first_seeds(self.stored))
+        audit = audit_baseline(side, {}, policy_for(side, side))
         return replace(
             self, gate=audit.gate, watch=tuple(audit.watch), score_ranges=audit.score_ranges
         )
 
     def check(self, head: Logs) -> Outcome:
-        def get_sides(seeds: SeedCounts) -> tuple[Side, Side]:
-            before = {case: max(self.stored, count.before) for case, count in seeds.items()}
-            after = {case: count.after for case, count in seeds.items()}
-            return self.side(self.base, before), self.side(head, after)
-
+        """With the seeds that the planner would choose."""
+        main = next(iter(self.base.values()))
+        known = {
+            case: {
+                s: final_score(c, c.steps[0], c.steps[-1])
+                for s, c in enumerate(curves[: self.stored])
+            }
+            for case, curves in main.items()
+        }
+        seeds: dict[str, list[int]] = {case: [] for case in known}
         # The round of one seed only finds sides that are identical or broken, and these are not.
-        *_, last = play_rounds(get_sides, self.cases, MAX_SEEDS, min_seeds=3)
-        new = [count.after + max(count.before - self.stored, 0) for count in last.seeds.values()]
-        verdict = plain(last.judgement.verdict)
+        rounds = Rounds(self.cases, MAX_SEEDS, min_seeds=3)
+        while not rounds.is_over:
+            chosen = choose_seeds(known, seeds, rounds.seeds, 0)
+            seeds = {case: list(dict.fromkeys([*seeds[case], *chosen[case]])) for case in seeds}
+            before = {case: list(dict.fromkeys([*known[case], *seeds[case]])) for case in seeds}
+            result = rounds.judge(self.side(self.base, before), self.side(head, seeds))
+        new = [len(seeds[case]) + len(before[case]) - self.stored for case in seeds]
+        verdict = plain(result.verdict)
         return Outcome(verdict, float(np.mean(new)), len(self.watch) / len(self.cases))
 
-    def side(self, logs: Logs, seeds: Mapping[str, int]) -> Side:
+    def first_seeds(self, count: int) -> dict[str, range]:
+        return dict.fromkeys(self.cases, range(count))
+
+    def side(self, logs: Logs, seeds: Mapping[str, Sequence[int]]) -> Side:
         runs = [
-            Run(case, seed, {key: pool[case][seed] for key, pool in logs.items()})
-            for case, count in seeds.items()
-            for seed in range(count)
+            Run(
+                case,
+                seed,
+                {key: pool[case][seed if self.by_seed else number] for key, pool in logs.items()},
+            )
+            for case, chosen in seeds.items()
+            for number, seed in enumerate(chosen)
         ]
         main, *others = (Metric(key=key) for key in logs)
         metrics = {
             case: (main.with_(score_range=self.score_ranges.get(case)), *others) for case in seeds
         }
-        return Side("", runs, metrics, gate=self.gate, watch=self.watch)
+        return Side("", runs, metrics, policy=Policy(gate=self.gate, watch=self.watch))
 
 
 def plain(verdict: str) -> str:

@@ -7,12 +7,13 @@ import os
 import shutil
 import statistics
 import sys
+import venv
+from dataclasses import replace
 from pathlib import Path
 
 import tyro
 
 from benchmark.scratch import CURVEDIFF, commit_all, launch_command, scratch_repository, seconds_for
-from harness.store.manifest import Outcome
 from harness.store.store import Store
 
 
@@ -26,6 +27,13 @@ def large_repository(files: int, further_runs: int = 40) -> None:
             path = Path("data", str(number // 100), f"{number}.txt")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(str(number))
+        Path(".gitignore").write_text(".venv\n")
+        venv.create(".venv")
+        for number in range(files):  # 5 GB in all; sparse, since no run should read it
+            path = Path(".venv", "lib", str(number // 100), str(number))
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                file.truncate(5 * 10**9 // files)
         commit_all()
         few, many = (
             seconds_for(*launch_command(seeds, "--tag", str(seeds), "--workers", "1"))
@@ -33,7 +41,8 @@ def large_repository(files: int, further_runs: int = 40) -> None:
         )
         copy = seconds_for("cp", "-r", "data", "../copy")
         print(
-            f"A repository of {files:,} files: {few:.1f} s for two trivial runs, and "
+            f"A repository of {files:,} files with a .venv of 5 GB: "
+            f"{few:.1f} s for two trivial runs, and "
             f"{(many - few) / further_runs:.2f} s for each further one; `cp -r` takes {copy:.2f} s"
         )
 
@@ -63,10 +72,14 @@ def main(sweep: int = 1000, stored: int = 10_000, files: int = 20_000) -> None:
 
         store = Store.here()
         model = store.tagged("many")[0]
-        fields = {k: v for k, v in vars(model).items() if k not in ("id", "created", "status")}
         for number in range(stored - sweep - 10):
-            run = store.add(**fields | {"seed": number, "tags": [f"copy{number // 20}"]})
-            store.end(run.id, Outcome("finished"))
+            run = store.add(
+                replace(model.spec, seed=number),
+                [f"copy{number // 20}"],
+                fingerprint=model.fingerprint,
+                scoring=model.scoring,
+            )
+            store.end(run.id, model.outcome)
             shutil.copy(store.folder(model.id) / "metrics.csv", store.folder(run.id))
         print(f"`runs` on {stored:,} runs: {median_seconds(*CURVEDIFF, 'runs'):.2f} s")
         in_large_store = median_seconds(*compare)

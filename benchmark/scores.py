@@ -28,7 +28,7 @@ def main(tags: list[str]) -> None:
         + "|"
     )
     for tag in tags:
-        imitates = any("--demos" in run.command for run in Store.here().named(tag))
+        imitates = any("--demos" in run.spec.command for run in Store.here().named(tag))
         for env in harness.compare(tag, tag).envs:
             finals = env.after.scores[:, FINAL]
             seeds = [*map(number, finals), *env.after.failed.values()]

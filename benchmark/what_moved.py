@@ -95,7 +95,7 @@ def cost() -> None:
             _, seconds = curvediff(Path(folder), "compare", *sides)
             comparison = compare(sides[0], sides[1])
             started = time.process_time()
-            find_clues(comparison)
+            find_clues(comparison.result)
             ours = time.process_time() - started
             print(f"{others} other metrics: {seconds:.1f} CPU seconds, {ours:.1f} in what moved")
 

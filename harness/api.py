@@ -3,8 +3,9 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.base.errors import UserError
 from harness.base.keys import validated
@@ -12,12 +13,12 @@ from harness.base.metrics import Goal, MetricChoice
 from harness.base.suite import Gate, Restarts, Suite
 from harness.base.suite_file import find_suite, load_suite
 from harness.base.text import listing
-from harness.commands.check import Checker, Request, check_versions
+from harness.commands.check import Effort, Request, check_versions
 from harness.commands.compare import Source, compare_sources
-from harness.report.comparison import Comparison, describe
-from harness.running.launcher import Progress
-from harness.running.probe import TYPE_CHECKING
-from harness.services.tracking import Tracking
+from harness.judging.cost import DEFAULT_MAX_SEEDS
+from harness.report.content import Report
+from harness.report.folder import render_for_notebook, write_report
+from harness.running.driver import Progress
 from harness.sources.options import ReadOptions
 from harness.sources.sides import SideLike, read_side
 from harness.store.store import Store
@@ -27,6 +28,44 @@ if TYPE_CHECKING:
 
 __all__ = ["Comparison", "UserError", "check", "compare", "load"]
 COLUMNS = ["case", "env_id", "seed", "metric", "step", "value"]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """What `compare` and `check` return.
+
+    Attributes:
+        verdict: "identical", "pass", "improvement", "inconclusive", "regression" or "broken".
+        sentence: The verdict in plain words.
+        envs: A result for each case and metric, worst first.
+        change: Of the main metric's final score, as a mean of the cases' percentages.
+        before, after: The sides' names.
+        untested: What differs between the sides, but was not exercised.
+        changed_files: The files that differ, if both sides are versions of the code.
+        differences: The commands, settings, packages and hardware that differ.
+        moved: Other logged metrics that differ by more than noise, clearest first. Advice only.
+        first_difference: Where one seed's two runs first differ, if runs are repeatable.
+        failures: The runs that failed, with the end of their logs.
+        worst_run: A run that failed, or else the worst seed of the worst case, with its command.
+        runs: How many were "new", and how many "reused".
+        notes: What else a reader should know.
+    """
+
+    differences = property(lambda self: self.clues.differences)
+    moved = property(lambda self: self.clues.moved)
+    first_difference = property(lambda self: self.clues.first_difference)
+    failures = property(lambda self: self.clues.failures)
+    worst_run = property(lambda self: self.clues.worst_run)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write report.md, report.html, report.json and the figures."""
+        write_report(self, Path(folder))
+
+    def _repr_html_(self) -> str:
+        return render_for_notebook(self)
+
+    def __repr__(self) -> str:
+        return f"<Comparison {self.verdict}: {self.sentence}>"
 
 
 def check(
@@ -39,6 +78,8 @@ def check(
     base_args: str = "",
     head_args: str = "",
     base_suite: bool = False,
+    base_python: str | None = None,
+    head_python: str | None = None,
     strict: bool = False,
     fresh: bool = False,
 ) -> Comparison:
@@ -54,6 +95,7 @@ def check(
         min_seeds: The fewest, even if the first is identical.
         base_args, head_args: What to add to that side's commands.
         base_suite: Run the base with its own suite's commands and names for metrics.
+        base_python, head_python: Run that side with this Python, and so with its packages.
         strict: A pass with anything `untested` becomes "inconclusive".
         fresh: Reuse no stored run.
     """
@@ -61,10 +103,11 @@ def check(
     request = Request(
         load_suite(path, at=head),
         lambda commit: load_suite(path, at=commit),
-        *(base, head, base_args, head_args, base_suite, strict),
+        *(base, head, base_args, head_args, base_suite, base_python, head_python),
     )
-    checker = Checker(Progress(), Tracking(), min_seeds, max_seeds, fresh)
-    return describe(check_versions(request, Store.here(), checker))
+    max_seeds = max(DEFAULT_MAX_SEEDS, min_seeds) if max_seeds is None else max_seeds
+    effort = Effort(min_seeds, max_seeds, fresh, strict)
+    return Comparison(**vars(check_versions(request, Store.here(), effort, Progress())))
 
 
 def compare(
@@ -105,7 +148,7 @@ def compare(
         before_step_key, after_step_key: And for the step.
     """
     options = ReadOptions(restarts=validated(Suite, {"restarts": restarts}, "`{}`".format).restarts)
-    return compare_sources(
+    report = compare_sources(
         Source(
             before,
             replace(options, step_key=before_step_key or step_key),
@@ -119,6 +162,7 @@ def compare(
         MetricChoice.of(metric, goal, margin),
         dict(score_ranges=score_ranges, gate=gate, guard=guard, watch=watch),
     )
+    return Comparison(**vars(report))
 
 
 def load(

@@ -107,7 +107,7 @@ def test_python_examples_run(project):  # noqa: F811
     for tag, folder in (("before", "old-runs"), ("after", "new-runs")):
         project.launch("--tag", tag)
         for run in project.store.tagged(tag):
-            place = Path(folder, run.env_id, f"seed_{run.seed}")
+            place = Path(folder, run.spec.env_id, f"seed_{run.seed}")
             place.mkdir(parents=True)
             shutil.copy(project.store.folder(run.id) / "metrics.csv", place)
     Path(".git/info/exclude").write_text("*-runs/\n")

@@ -36,7 +36,7 @@ class Case:
     @functools.cached_property
     def command(self) -> str:
         """As it is stored and shown."""
-        return redaction.hide(shlex.join(self.words))
+        return redaction.redact(shlex.join(self.words))
 
     @property
     def is_timed(self) -> bool:

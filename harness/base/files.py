@@ -1,15 +1,17 @@
 """File operations that stay right when a process is killed, or two run at once."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import re
+import shutil
+import stat
 import uuid
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO
 
-GLOBS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+FICLONE = 0x40049409
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -60,26 +62,27 @@ def safe_name(text: str) -> str:
     return name if name and name == text else f"{name}-{digest(text, length=6)}"
 
 
-def log_tail(folder: Path, lines: int = 15) -> list[str]:
-    try:
-        with (folder / "output.log").open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
-            text = file.read().decode(errors="replace")
-    except FileNotFoundError:
-        return []
-    printable = ("".join(filter(str.isprintable, line.expandtabs())) for line in text.splitlines())
-    return [line[-300:] for line in printable if line.strip()][-lines:]
+def remove(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):  # another process was quicker
+        if not is_folder(path):
+            path.unlink()
+            return
+        for parent, folders, _ in os.walk(path):  # a script may have left a read-only folder
+            for folder in filter(is_folder, (Path(parent, name) for name in folders)):
+                if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+                    folder.chmod(stat.S_IRWXU)
+        shutil.rmtree(path)
 
 
-def path_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
-    """As in .gitignore: a pattern without a slash matches at any depth, and so does a folder."""
-    expressions = ["(?!)"]
-    for pattern in patterns:
-        pattern = pattern.strip().rstrip("/")
-        start = "" if "/" in pattern else "(.*/)?"
-        body = re.escape(pattern.removeprefix("./").lstrip("/"))
-        for glob, expression in GLOBS.items():
-            body = body.replace(re.escape(glob), expression)
-        expressions.append(f"{start}{body}(/.*)?")
-    matches = re.compile("|".join(expressions), re.S).fullmatch
-    return lambda path: bool(matches(path))
+def is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def copy_file(source: str, target: str) -> None:
+    """With its mode and times. Where the file system can clone, the copy takes no room."""
+    with Path(source).open("rb") as original, Path(target).open("xb") as copy:
+        try:
+            fcntl.ioctl(copy, FICLONE, original.fileno())
+        except OSError:
+            shutil.copyfileobj(original, copy, 2**20)
+    shutil.copystat(source, target)

@@ -10,10 +10,18 @@ from pathlib import Path
 from harness.base.errors import UserError
 from harness.base.text import listing
 
+GIT_LOCATION = re.compile(r"GIT_(DIR|WORK_TREE|COMMON_DIR|INDEX_FILE|OBJECT_DIRECTORY|PREFIX)$")
+
+
+def without_git_location(variables: Mapping[str, str]) -> dict[str, str]:
+    """As git sets them for a hook."""
+    return {name: value for name, value in variables.items() if not GIT_LOCATION.match(name)}
+
 
 @dataclass(frozen=True)
 class Repository:
     root: Path
+    is_copy: bool = False  # so that what points git at the user's repository does not apply
 
     @classmethod
     def around(cls, folder: Path, must_open: bool = False) -> "Repository | None":
@@ -38,7 +46,11 @@ class Repository:
                 ["git", "-C", str(self.root), *args],
                 input=os.fsencode(stdin),
                 capture_output=True,
-                env={**os.environ, "GIT_OPTIONAL_LOCKS": "0", **(env or {})},
+                env={
+                    **(without_git_location(os.environ) if self.is_copy else os.environ),
+                    "GIT_OPTIONAL_LOCKS": "0",
+                    **(env or {}),
+                },
             )
         except FileNotFoundError as error:
             raise UserError("git is not installed. Install it and try again.") from error

@@ -52,7 +52,23 @@ RETURN_KEYS = tuple(_RETURNS)
 RESULT_KEYS = ("value", *RETURN_KEYS, "return", "reward", "score")
 
 
+HIGHER_IS_BETTER = re.compile(r"return|rew|score|success|acc(uracy)?$|sps|fps|throughput|explained")
+LOWER_IS_BETTER = re.compile(
+    r"loss(es)?$|^(err|errors?|costs?|r?mse|mae|nll|perplexity|ppl|regret)$"
+)
 Goal = Annotated[Literal["max", "min"], Expect('"max" or "min"', "max|min")]
+
+
+def goal_by_name(key: str) -> Goal | None:
+    """By the last word of its last part that says: a `reward_loss` is a loss."""
+    for word in reversed(words_of(key.rpartition("/")[2])):
+        if LOWER_IS_BETTER.search(word) or HIGHER_IS_BETTER.search(word):
+            return "min" if LOWER_IS_BETTER.search(word) else "max"
+    return None
+
+
+def words_of(key: str) -> list[str]:
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower())
 
 
 class MetricOptions(Keys):
@@ -83,6 +99,17 @@ class Metric(BaseModel):
         return self.model_copy(
             update=changes | ({"goal_is_default": False} if "goal" in changes else {})
         )
+
+    def with_plain_goal(self) -> "Metric":
+        """Where none was given, a loss is minimized, and what may be one is asked about."""
+        if not self.goal_is_default or goal_by_name(self.key) == "max":
+            return self
+        if not goal_by_name(self.key) and any(map(LOWER_IS_BETTER.search, words_of(self.key))):
+            raise UserError(
+                f"Is {self.key!r} better higher or lower? Say with --goal max or --goal min, or "
+                "with its `goal` in the suite."
+            )
+        return self.with_(goal=goal_by_name(self.key))
 
     @property
     def range_width(self) -> float | None:
@@ -142,9 +169,9 @@ class MetricChoice:
         known = {metric.key: metric for metric in usual}
         margin = min(metric.margin for metric in usual)
         metrics = tuple(
-            (known.get(key) or Metric.named(key, margin)).with_(
-                goal=goal or self.goal, margin=self.margin
-            )
+            (known.get(key) or Metric.named(key, margin))
+            .with_(goal=goal or self.goal, margin=self.margin)
+            .with_plain_goal()
             for key, goal in (self.keys or dict.fromkeys(known)).items()
         )
         # Another name for the return keeps its score range. A loss or a speed does not.

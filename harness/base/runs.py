@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from harness.base import redaction
 from harness.base.cases import case_name
 from harness.base.errors import UserError
 from harness.base.metrics import RETURN_KEYS, Metrics
-from harness.base.suite import Gate
+from harness.base.notes import Note
+from harness.base.suite import Policy
 from harness.base.text import listing
 
 if TYPE_CHECKING:
@@ -40,12 +44,14 @@ class Run:
     seed: int
     curves: Mapping[str, Curve] = field(default_factory=dict)  # what is judged, once that is chosen
     series: Series = lambda keys: {}
+    all_curves: Mapping[str, Curve] = field(default_factory=dict)  # if its scores equal another's
     logged: Sequence[str] = ()  # its keys, if they are known without reading it
     command_name: str = ""
     failure: str | None = None  # why it cannot be trusted, as in "crashed with exit status 1"
     unfinished: bool = False  # running or interrupted, so neither evidence nor a failure
     cancelled: bool = False  # unfinished, and not going to finish
     facts: Facts = field(default_factory=dict)
+    imported: Collection[str] | None = None  # of the packages among its facts, if that is known
     seconds: float | None = None
     steps_per_second: float | None = None
     batch_size: int = 1  # how many seeds its process trained
@@ -64,11 +70,9 @@ class Side:
     runs: list[Run]
     # By case: what the runs were launched to be scored by, and after the choice, what they are.
     metrics: Mapping[str, Metrics] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
-    gate: Gate | None = None  # these three come from the suite that launched the runs
-    guard: float | None = None
-    watch: Collection[str] = ()
-    work: str | None = None  # for stored runs, a hash of their code and commands
+    notes: list[Note] = field(default_factory=list)
+    policy: Policy | None = None  # of the suite that launched the runs
+    experiment_hash: str | None = None  # for stored runs, a hash of their code and commands
     return_keys: Sequence[str] = RETURN_KEYS
     # Applies a function that reads to each run: in turn, unless the source knows better.
     each_run: Callable[[Callable[[Run], Run], list[Run]], Iterable[Run]] = map
@@ -89,11 +93,16 @@ def require_one_experiment(place: str, case: str, experiments: Iterable[str], ad
         )
 
 
-class Finding:
-    """Something that a reader should know, as data. `report` has the words for each kind."""
-
-    def __init__(self, kind: str, /, **facts: Any) -> None:
-        self.kind, self.facts = kind, facts
-
-    def __repr__(self) -> str:
-        return f"Finding({self.kind!r}, {self.facts})"
+def log_tail(folder: Path, lines: int = 15) -> list[str]:
+    try:
+        with (folder / "output.log").open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - 2**14))
+            text = file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return []
+    text = re.sub(r"^\S{0,500}", "", text) if start else text  # half a secret has no shape
+    printable = (
+        "".join(filter(str.isprintable, line.expandtabs()))
+        for line in redaction.redact(text).splitlines()
+    )
+    return [line[-300:] for line in printable if line.strip()][-lines:]

@@ -3,13 +3,17 @@
 import os
 import re
 import shlex
-from dataclasses import replace
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import pathspec
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from harness.base.cases import Case, case_name, require_room_for_arguments, split_command
+from harness.base.errors import UserError
 from harness.base.keys import (
     Count,
     EnvIds,
@@ -96,8 +100,25 @@ MetricTable = Annotated[
 ]
 
 
+@dataclass(frozen=True)
+class Policy:
+    """How to judge. Each metric brings its own goal and margin."""
+
+    margin: float = DEFAULT_MARGIN  # of the main metric
+    false_alarms: float = 0.05  # for all tests together
+    tail: float = 0.025  # of an interval, on each side
+    gate: Gate = "each"
+    guard: float = DEFAULT_GUARD
+    watch: tuple[str, ...] = ()  # cases
+    strict: bool = False
+    max_seeds: int | None = None  # set where seeds are added in rounds
+
+
 def _is_below(folder: str) -> bool:
     return not Path(folder).is_absolute() and ".." not in Path(folder).parts
+
+
+Folder = Annotated[Text, where(_is_below)]
 
 
 def _as_table(command: Any) -> Any:
@@ -140,8 +161,11 @@ class Suite(Keys):
         Expect('a table such as XLA_FLAGS = "--xla_gpu_deterministic_ops=true"'),
     ] = {}
     log_dir: Annotated[
-        Annotated[Text, where(_is_below)] | None, Expect("a folder below the working directory")
+        Folder | list[Folder] | None, Expect("a folder below the working directory, or a list")
     ] = None
+    share: Annotated[list[Text], Expect('a list of paths such as ["data/"]', "PATH")] = Field(
+        default=[], description="ignored paths that runs use in place, rather than as copies"
+    )
     setup: Text | None = None
     ignore: Annotated[list[Text], Expect('a list such as ["docs/**", "*.md"]')] = list(
         DEFAULT_IGNORE
@@ -183,13 +207,14 @@ class Suite(Keys):
     runs_per_gpu: Count = Field(default=1, description="runs at once on each")
     timeout: Seconds | None = Field(default=None, description="stop a run after this long")
     retries: Whole = Field(default=1, description="after a kill or a preemption")
-    executor: Annotated[Literal["local", "slurm"], Expect('"local" or "slurm"', "NAME")] = Field(
+    executor: Annotated[Text, Expect('"local" or "slurm"', "NAME")] = Field(
         default="local", description="where the runs go: local or slurm"
     )
     slurm: Annotated[SlurmOptions, Expect("a table, under the line [slurm]")] = SlurmOptions()
 
     _choice: MetricChoice = PrivateAttr(default=MetricChoice())
     _arguments: str = PrivateAttr(default="")
+    _python: str | None = PrivateAttr(default=None)
     _path: Path | None = PrivateAttr(default=None)
     _earlier: "Suite | None" = PrivateAttr(default=None)
 
@@ -206,11 +231,41 @@ class Suite(Keys):
         """What one side of an ablation adds to every command."""
         return self._arguments
 
+    @property
+    def log_dirs(self) -> list[str]:
+        return [self.log_dir] if isinstance(self.log_dir, str) else self.log_dir or []
+
+    @property
+    def policy(self) -> Policy:
+        watch = tuple(name for name, case in self.cases().items() if case.watched)
+        return Policy(gate=self.gate, guard=self.guard, watch=watch)
+
     def with_arguments(self, arguments: str) -> "Suite":
         for command in self.named_commands().values() if arguments.strip() else ():
             require_room_for_arguments(command.command, arguments)
         suite = self.model_copy()
         suite._arguments = arguments.strip()
+        return suite
+
+    @property
+    def python(self) -> str | None:
+        """What one side of a check runs in place of its commands' own Python."""
+        return self._python
+
+    def with_python(self, python: str | os.PathLike[str] | None) -> "Suite":
+        """`python` may also be its environment's folder."""
+        if not python:
+            return self
+        path = Path(python).expanduser()
+        if not (found := shutil.which(path / "bin/python" if path.is_dir() else str(path))):
+            raise UserError(f"{python} is not a Python. Name one, as in: ../old-venv/bin/python")
+        for command in self.named_commands().values():
+            if tool := re.search(r"\b(uv|poetry|conda|pdm|pixi) run\b", command.command):
+                raise UserError(
+                    f"`{tool[0]}` picks its own Python, not {python}. Take it out of the command."
+                )
+        suite = self.model_copy()
+        suite._python = str(Path(found).absolute())
         return suite
 
     def scored_by(self, choice: MetricChoice) -> "Suite":
@@ -284,3 +339,9 @@ class Suite(Keys):
             metric = Metric.named(key, self.margin).with_(goal=command.goal or owner.goal)
             metrics.append(metric.with_(**vars(options)))
         return tuple(metrics)
+
+
+def path_matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+    """As in .gitignore."""
+    lines = (pattern.strip().replace("./", "/", pattern.startswith("./")) for pattern in patterns)
+    return pathspec.GitIgnoreSpec.from_lines(lines).match_file

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.base import redaction
 from harness.base.cases import case_name
 from harness.base.errors import UserError
 from harness.base.git import Repository
@@ -51,6 +52,9 @@ def load_suite(
     written = validated(Suite, _read_toml(path, at) if path else {}, lambda k: f"{path}: `{k}`")
     _refuse_rival_keys(written, path)
     suite = _overridden(written, given).scored_by(choice or MetricChoice()).read_from(path)
+    redaction.learn(suite.variables)
+    for text in (suite.setup or "", *(c.command for c in suite.named_commands().values())):
+        redaction.learn_from(text)
     _check_work(suite, path)
     _check_names(suite, written, path)
     return suite

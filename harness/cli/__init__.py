@@ -12,7 +12,6 @@ import sys
 from harness.base import redaction
 from harness.base.errors import UserError
 
-USAGE_ERROR = 2
 INTERRUPTED = 130
 ADVICE = {
     errno.ENOSPC: "Free some space and run the same command again; finished runs are kept.",
@@ -54,11 +53,12 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    status = UserError.exit_status
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        status = args.run(args)
+        outcome = args.run(args)
         sys.stdout.flush()
-        return status
+        return outcome
     except KeyboardInterrupt as interruption:
         print(f"\nInterrupted. {interruption}".rstrip(), file=sys.stderr)
         return INTERRUPTED
@@ -66,7 +66,7 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except UserError as error:
-        message = str(error)
+        message, status = str(error), error.exit_status
     except OSError as error:
         place = f": {error.filename}" if error.filename else ""
         advice = ADVICE.get(error.errno or 0, "Check the path and try again.")
@@ -78,8 +78,8 @@ def main(argv: list[str] | None = None) -> int:
             f"curvediff itself failed ({type(error).__name__}: {error}). Please report it, with "
             "the traceback that CURVEDIFF_DEBUG=1 shows."
         )
-    print(f"error: {redaction.hide(message)}", file=sys.stderr)
-    return USAGE_ERROR
+    print(f"error: {redaction.redact(message)}", file=sys.stderr)
+    return status
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -1,28 +1,35 @@
 """The commands that run and judge: baseline, check, bisect and demo."""
 
+import math
 import tempfile
+import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from harness.base import redaction
 from harness.base.text import counted, duration, ranges
+from harness.base.verdicts import PICTURE
 from harness.cli import EXIT_CODES
 from harness.cli.flags import add_running, add_suite, enter_suite, suite_from, tracking_from
 from harness.cli.progress import SweepProgress, print_table, report_failures
 from harness.cli.verdicts import EXIT_STATUS, add_report, exit_status, out_folder, show
 from harness.commands.baseline import DEFAULT_SEEDS, fill_baseline
 from harness.commands.bisect import bisect
-from harness.commands.check import Checker, Request, check_versions
+from harness.commands.check import (
+    Effort,
+    Request,
+    Versions,
+    check_versions,
+    checked_out_versions,
+    plan_seeds,
+    seconds_for,
+)
 from harness.commands.demo import demo
-from harness.commands.dry_run import Plan, plan_check
 from harness.judging.cost import DEFAULT_MAX_SEEDS
-from harness.judging.rounds import Round
+from harness.planning.seeds import RoundPlan
 from harness.report.audit import print_audit, write_audit
-from harness.report.comparison import describe
-from harness.report.findings import word
 from harness.report.markdown import render_markdown
-from harness.report.numbers import Change
 from harness.report.terminal import make_console
-from harness.services.comment import PICTURE
 from harness.store.store import Store
 
 
@@ -49,8 +56,8 @@ def run_baseline(args: Namespace) -> int:
     out = out_folder(args, store, "baseline")
     with SweepProgress(store) as progress:
         found = fill_baseline(suite, store, args.ref, progress, tracking_from(args), args.fresh)
-    for finding in found.findings:
-        print(word(finding))
+    for note in found.notes:
+        print(note.text)
     print(f"{counted(found.new, 'new run')}, and {found.reused:,} reused.")
     status = report_failures(found.failed)
     if found.audit:
@@ -79,6 +86,11 @@ def add_check_arguments(parser: ArgumentParser) -> None:
             default="",
             metavar="TEXT",
         )
+        parser.add_argument(
+            f"--{side}-python",
+            help=f"run the {side} with this Python and its packages",
+            metavar="PATH",
+        )
     parser.add_argument(
         "--summary",
         help="append the report to this file, as for a CI job",
@@ -86,7 +98,6 @@ def add_check_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
     )
     for flag, words in (
-        ("--base-suite", "run the base with its own suite's commands and metric names"),
         ("--strict", "exit 3 rather than 0 if any part of the change was not tested"),
         ("--dry-run", "list the runs that it would start and reuse"),
     ):
@@ -101,39 +112,22 @@ def run_check(args: Namespace) -> int:
     request = Request(
         suite_from(args, at=args.head),
         lambda commit: suite_from(args, at=commit),
-        *(args.base, args.head, args.base_args, args.head_args, args.base_suite, args.strict),
+        *(args.base, args.head, args.base_args, args.head_args, args.base_suite),
+        *(args.base_python, args.head_python),
     )
-    store = Store.here()
+    store, effort = Store.here(), _effort_from(args, args.strict)
     if args.dry_run:
-        _print_plan(plan_check(request, store, checker_from(args, SweepProgress(store))))
+        with checked_out_versions(request, store, effort) as versions:
+            _print_plan(versions, effort)
         return 0
     out = out_folder(args, store)
     with SweepProgress(store) as progress:
-        judgement = check_versions(request, store, checker_from(args, progress))
-    comparison = describe(judgement)
-    show(comparison, out, store)
+        report = check_versions(request, store, effort, progress)
+    show(report, out, store)
     if args.summary:
         with args.summary.open("a", encoding="utf-8") as file:
-            file.write(render_markdown(comparison).replace(f"{PICTURE}\n\n", ""))
-    return exit_status(comparison.verdict, args)
-
-
-def _print_plan(plan: Plan) -> None:
-    def about(seconds: float | None) -> str:
-        return f", in about {duration(seconds)}" if seconds else ""
-
-    rows = [
-        [row.side, row.case, *(ranges(seeds) or "-" for seeds in row[2:])] for row in plan.cases
-    ]
-    print_table([["SIDE", "CASE", "WOULD START SEEDS", "WOULD REUSE", "IF ONE REPEATS"], *rows])
-    starts = sum(len(row.starts) for row in plan.cases)
-    print(
-        f"\nThe first round would start {counted(starts, 'run')}{about(plan.first_seconds)}; that "
-        "is all if the sides are identical.\nUp to --max-seeds, there could be "
-        f"{counted(plan.most_runs, 'new run')}{about(plan.most_seconds)}."
-    )
-    if plan.most_seconds is None:
-        print("No run of these commands is stored, so there is no estimate of the time.")
+            file.write(render_markdown(report).replace(f"{PICTURE}\n\n", ""))
+    return exit_status(report.verdict, args)
 
 
 def add_bisect_arguments(parser: ArgumentParser) -> None:
@@ -146,12 +140,15 @@ def add_bisect_arguments(parser: ArgumentParser) -> None:
 
 
 def run_bisect(args: Namespace) -> int:
-    suite, store = suite_from(args), Store.here()
+    request = Request(
+        suite_from(args), lambda commit: suite_from(args, at=commit), args.good, args.bad
+    )
+    request, store = request._replace(base_suite=args.base_suite), Store.here()
     out = out_folder(args, store)
     with SweepProgress(store) as progress:
-        found = bisect(suite, store, args.good, args.bad, checker_from(args, progress))
-    show(describe(found.judgement), out, store, also_written=word(found.conclusion))
-    print(f"\n{word(found.conclusion)}")
+        found = bisect(request, store, _effort_from(args), progress)
+    show(found.report, out, store)
+    print(f"\n{redaction.redact(found.conclusion)}")
     return exit_status(found.verdict, args)
 
 
@@ -165,9 +162,9 @@ def run_demo(args: Namespace) -> int:
         store = Store(Path(scratch, ".curvediff"))
         out = out_folder(args, store)
         with SweepProgress(store) as progress:
-            comparison = demo(store, progress)
-        show(comparison, out, store)
-    return EXIT_STATUS["broken"] if comparison.verdict == "broken" else 0
+            report = demo(store, progress)
+        show(report, out, store)
+    return EXIT_STATUS["broken"] if report.verdict == "broken" else 0
 
 
 def add_rounds(parser: ArgumentParser) -> None:
@@ -179,25 +176,48 @@ def add_rounds(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--fresh", help="reuse no stored run", action="store_true")
     parser.add_argument(
+        "--base-suite",
+        help="run the base with its own suite's commands and metric names",
+        action="store_true",
+    )
+    parser.add_argument(
         "--time-budget", help="start no round that would overrun it", type=float, metavar="MINUTES"
     )
 
 
-def checker_from(args: Namespace, progress: SweepProgress) -> Checker:
-    def on_round(round_: Round) -> None:
-        states = (
-            f"{env.name} {env.verdict} at {len(env.before.good)} and {len(env.after.good)} seeds"
-            + (
-                f", {Change(**vars(env.changes[env.measure]))}"
-                if env.changes and env.verdict != "identical"
-                else ""
-            )
-            for env in round_.judgement.envs
-        )
-        progress.say(f"Round {round_.number}: {round_.judgement.verdict}", "bold")
-        progress.say("\n".join(f"  {state}" for state in states))
+def _effort_from(args: Namespace, strict: bool = False) -> Effort:
+    max_seeds = max(DEFAULT_MAX_SEEDS, args.min_seeds) if args.max_seeds is None else args.max_seeds
+    deadline = time.monotonic() + 60 * (math.inf if args.time_budget is None else args.time_budget)
+    return Effort(args.min_seeds, max_seeds, args.fresh, strict, deadline, tracking_from(args))
 
-    tracking = tracking_from(args)
-    return Checker(
-        progress, tracking, args.min_seeds, args.max_seeds, args.fresh, args.time_budget, on_round
+
+def _print_plan(versions: Versions, effort: Effort) -> None:
+    first, most = (
+        plan_seeds(versions, dict.fromkeys(versions.cases, seeds), effort)
+        for seeds in (effort.min_seeds, effort.max_seeds)
     )
+    rows = [["SIDE", "CASE", "WOULD START SEEDS", "WOULD REUSE", "IF THOSE REPEAT"]]
+    for role, sweep, plan in (
+        ("base", versions.base, first.base),
+        ("head", versions.head, first.head),
+    ):
+        selection = sweep.select()
+        for case in versions.cases:
+            starts = {seed for name, seed in plan.pending if name == case}
+            reuses, hopeful = selection.of_case(case).keys() - starts, selection.worth_testing(case)
+            in_doubt = set(hopeful.runs if hopeful else ()) - starts - reuses
+            seeds = (ranges(seeds) or "-" for seeds in (starts, reuses, in_doubt))
+            rows.append([f"{role} {sweep.label}", case, *seeds])
+    print_table(rows)
+
+    def cost(plan: RoundPlan, noun: str) -> str:
+        seconds = seconds_for(versions, plan)
+        runs = counted(len(plan.base.pending + plan.head.pending), noun)
+        return f"{runs}, in about {duration(seconds)}" if seconds else runs
+
+    print(f"\nThe first round would start {cost(first, 'run')}.")
+    print(f"Up to --max-seeds, there could be {cost(most, 'new run')}.")
+    if seconds_for(versions, most) is None:
+        print("No run of these commands is stored, so there is no estimate of the time.")
+    for notice in dict.fromkeys(versions.base.checkout.notices + versions.head.checkout.notices):
+        print(notice)

@@ -19,8 +19,7 @@ from harness.cli.verdicts import add_report, exit_status, out_folder, show
 from harness.commands.compare import Source, compare_sources
 from harness.commands.history import history
 from harness.commands.plot import plot
-from harness.report.comparison import describe
-from harness.report.findings import word
+from harness.report.content import describe
 from harness.report.overview import overview_notes, overview_tables, write_overview
 from harness.report.terminal import make_console
 from harness.report.timeline import history_rows, write_history
@@ -69,11 +68,11 @@ def run_compare(args: Namespace) -> int:
 
     keys = {key: flags[key] for key in ("gate", "guard", "watch")}
     with reading(store) as on_progress:
-        comparison = compare_sources(
+        report = compare_sources(
             source("before"), source("after"), choice_from(args), keys, on_progress
         )
-    show(comparison, out_folder(args, store), store)
-    return exit_status(comparison.verdict, args)
+    show(report, out_folder(args, store), store)
+    return exit_status(report.verdict, args)
 
 
 def add_plot_arguments(parser: ArgumentParser) -> None:
@@ -137,7 +136,7 @@ def run_history(args: Namespace) -> int:
     with reading(store):
         found = history(store, suite, args.baseline, options, choice_from(args))
     print_table(history_rows(found))
-    print(*map(word, found.findings), sep="\n")
+    print(*(note.text for note in found.notes), sep="\n")
     out = out_folder(args, store)
     judged = describe(found.against_baseline) if found.against_baseline else None
     write_history(found, judged, out)

@@ -2,20 +2,16 @@
 
 import argparse
 import os
-import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 from harness.base.errors import UserError
 from harness.base.keys import declared, expectation
-from harness.base.metrics import Goal, MetricChoice
+from harness.base.metrics import Goal, MetricChoice, goal_by_name
 from harness.base.suite import SlurmOptions, Suite
 from harness.base.suite_file import SUITE_NAME, find_suite, load_suite
 from harness.services.tracking import Tracking, pull_request_in_ci
-
-HIGHER_IS_BETTER = re.compile(r"return|rew|score|success|accuracy|sps|fps|throughput", re.I)
-LOWER_IS_BETTER = re.compile(r"loss|error", re.I)
 
 
 def add_keys(group: Any, model: Any, *keys: str, prefix: str = "", **options: Any) -> None:
@@ -62,26 +58,23 @@ def choice_from(args: Namespace) -> MetricChoice:
             undecided.append(value)
         elif undecided:
             *earlier, last = undecided
-            chosen |= {key: _goal_by_name(key, value) for key in earlier} | {last: value}
+            chosen |= {key: _goal_of_earlier(key, value) for key in earlier} | {last: value}
             undecided = []
         else:
             for_all = value
     return MetricChoice(chosen, for_all, args.margin)
 
 
-def _goal_by_name(key: str, later_goal: str) -> Goal | None:
+def _goal_of_earlier(key: str, later_goal: str) -> Goal | None:
     """In `--metric A --metric B --goal min`, the goal may or may not be meant for A too."""
-    is_higher, is_lower = HIGHER_IS_BETTER.search(key), LOWER_IS_BETTER.search(key)
-    if later_goal != "min" or (is_higher and not is_lower):
+    if later_goal != "min" or goal_by_name(key):
         return None
-    if is_lower and not is_higher:
-        return "min"
     raise UserError(f"Is --goal min meant for {key!r} too? Put a --goal after each --metric.")
 
 
 def add_running(parser: ArgumentParser) -> None:
     work = parser.add_argument_group("what to run (these override the suite)")
-    add_keys(work, Suite, "command", "env_ids", "start_seed")
+    add_keys(work, Suite, "command", "env_ids", "start_seed", "share")
     add_scoring(parser, "gate", "guard", "watch")
     how = parser.add_argument_group("how to run it")
     add_keys(how, Suite, "workers", "gpus", "runs_per_gpu", "timeout", "retries", "executor")

@@ -8,9 +8,9 @@ from itertools import groupby
 from harness.base.errors import UserError
 from harness.base.text import counted, listing
 from harness.cli.progress import print_table, time_taken
-from harness.commands.cancel import cancel
-from harness.commands.gc import Collection, Policy, Reason, collect_garbage
-from harness.store.manifest import Manifest
+from harness.commands.gc import Collection, Reason, Retention, collect_garbage
+from harness.running.driver import cancel
+from harness.store.record import RunRecord
 from harness.store.store import Store
 
 SHOWN_SWEEPS = 30
@@ -42,13 +42,13 @@ def run_runs(args: Namespace) -> int:
     return 0
 
 
-def _state(run: Manifest) -> str:
+def _state(run: RunRecord) -> str:
     return "failed" if run.status == "finished" and run.failure else run.status
 
 
-def _print_attempts(found: list[Manifest]) -> None:
-    ordered = sorted(found, key=lambda run: (run.command, run.env_id, run.seed))
-    for command, members in groupby(ordered, lambda run: run.command):
+def _print_attempts(found: list[RunRecord]) -> None:
+    ordered = sorted(found, key=lambda run: (run.spec.command, run.spec.env_id, run.seed))
+    for command, members in groupby(ordered, lambda run: run.spec.command):
         rows = [
             [run.case, str(run.seed), _state(run), time_taken(run), run.id, run.failure or ""]
             for run in members
@@ -58,11 +58,11 @@ def _print_attempts(found: list[Manifest]) -> None:
         print()
 
 
-def _print_tags(found: list[Manifest]) -> None:
-    sweeps: dict[tuple[str, str], list[Manifest]] = defaultdict(list)
+def _print_tags(found: list[RunRecord]) -> None:
+    sweeps: dict[tuple[str, str], list[RunRecord]] = defaultdict(list)
     for run in found:
         for name in run.tags:
-            sweeps[name, run.command].append(run)
+            sweeps[name, run.spec.command].append(run)
     rows = [
         [
             name,
@@ -95,7 +95,7 @@ def add_gc_arguments(parser: ArgumentParser) -> None:
         "--older-than",
         help="only sweeps not run or reused for so many days (default: %(default)s)",
         type=float,
-        default=Policy.older_than_days,
+        default=Retention.older_than_days,
         metavar="DAYS",
     )
     for flag, meaning in {
@@ -114,25 +114,25 @@ def run_gc(args: Namespace) -> int:
     if not (store.root / "runs").is_dir():
         print(f"Nothing to delete: there is no store at {store.root}.")
         return 0
-    policy = Policy(
+    retention = Retention(
         args.older_than, args.artifacts_only, args.include_history, args.include_foreign
     )
-    collection = collect_garbage(store, policy, delete=args.yes)
+    collection = collect_garbage(store, retention, delete=args.yes)
     if collection.runs:
         _print_sweeps(collection.runs)
     for reason, because in KEPT_BECAUSE.items():
         if kept := collection.kept.get(reason):
             print(f"Keeping {counted(len(kept), 'run')} {because.format(days=args.older_than)}.")
-    print(_summary(collection, policy, args.yes))
+    print(_summary(collection, retention, args.yes))
     for message in store.damaged.values():
         print(f"warning: {message}", file=sys.stderr)
     return 0
 
 
-def _print_sweeps(runs: list[tuple[Manifest, int]]) -> None:
+def _print_sweeps(runs: list[tuple[RunRecord, int]]) -> None:
     members, sizes = defaultdict(list), defaultdict[tuple[str, str], int](int)
     for run, size in runs:
-        sweep = (listing(run.tags, 1), run.command)
+        sweep = (listing(run.tags, 1), run.spec.command)
         members[sweep].append(run)
         sizes[sweep] += size
     rows = [["TAG", "RUNS", "SIZE", "LAUNCHED", "COMMAND"]]
@@ -145,10 +145,10 @@ def _print_sweeps(runs: list[tuple[Manifest, int]]) -> None:
     print()
 
 
-def _summary(collection: Collection, policy: Policy, deleted: bool) -> str:
+def _summary(collection: Collection, retention: Retention, deleted: bool) -> str:
     parts = []
     if collection.runs:
-        whose = "the checkpoints and videos of " if policy.artifacts_only else ""
+        whose = "the checkpoints and videos of " if retention.artifacts_only else ""
         parts.append(whose + counted(len(collection.runs), "run"))
     if collection.leftover_files:
         parts.append(f"unneeded caches, reports and records ({_size(collection.leftover_bytes)})")
@@ -160,7 +160,7 @@ def _summary(collection: Collection, policy: Policy, deleted: bool) -> str:
         summary = f"Deleted {what}, which freed {size}."
     else:
         summary = f"Would delete {what}, and free {size}. To do so, add --yes."
-    if collection.is_busy and not policy.artifacts_only:
+    if collection.is_busy and not retention.artifacts_only:
         summary += " Caches and reports stay while a sweep is going on."
     return summary
 

@@ -19,12 +19,11 @@ from harness.cli.flags import (
 )
 from harness.cli.progress import SweepProgress, report_failures, time_taken
 from harness.commands.init import init
-from harness.running.checkout import checked_out
-from harness.running.launcher import launch
+from harness.commands.launch import launch
 from harness.running.sweep import Sweep
-from harness.sources.stored import logged_keys
-from harness.store.manifest import Manifest
+from harness.store.record import RunRecord
 from harness.store.store import Store
+from harness.workspace.checkout import checked_out
 
 USUAL_SUITE = Path(SUITE_NAME)
 
@@ -32,9 +31,10 @@ USUAL_SUITE = Path(SUITE_NAME)
 class TrialProgress(SweepProgress):
     def planned(self, label: str, to_run: int, reused: int) -> None:
         self.total = to_run
-        self.say("Running one seed, to see what it logs and how long it takes.")
+        if to_run:
+            self.say("Running one seed, to see what it logs and how long it takes.")
 
-    def ended(self, run: Manifest, retried: bool) -> None:
+    def ended(self, run: RunRecord, retried: bool) -> None:
         if run.status != "finished":  # a missing metric is no failure before one is chosen
             super().ended(run, retried)
 
@@ -47,13 +47,15 @@ def add_init_arguments(parser: ArgumentParser) -> None:
         default=USUAL_SUITE,
         metavar="SUITE.toml",
     )
-    add_keys(parser, Suite, "command", "env_ids", "timeout")
+    add_keys(parser, Suite, "command", "env_ids", "timeout", "share")
     parser.add_argument("--setup", help="builds or installs the code first", metavar="TEXT")
     scoring = add_scoring(parser)
     scoring.add_argument(
         "--log-pattern", help="for a script that only prints its scores", metavar="REGEX"
     )
-    scoring.add_argument("--log-dir", help="where it logs, if that folder exists", metavar="DIR")
+    scoring.add_argument(
+        "--log-dir", help="where it logs; each run starts with that empty", metavar="DIR"
+    )
 
 
 def run_init(args: Namespace) -> int:
@@ -70,7 +72,7 @@ def run_init(args: Namespace) -> int:
     print(f"\nWrote {args.out}. Next:")
     if not Repository.around(Path.cwd()):
         print("  git init && git add -A && git commit    # curvediff compares versions in git")
-    elif run.diff_blob:
+    elif run.spec.diff_blob:
         print("  git add -A && git commit    # the baseline leaves out uncommitted changes")
     suite = "" if args.out == USUAL_SUITE else f" {shlex.quote(str(args.out))}"
     print(f"  curvediff baseline{suite}    # once: many seeds of the code as it is committed")
@@ -102,9 +104,8 @@ def run_launch(args: Namespace) -> int:
     with checked_out(suite, store) as checkout, SweepProgress(store) as progress:
         # CleanRL's launcher takes --no-auto-tag to mean that no git is needed.
         nameless = args.no_auto_tag and not args.tag and not checkout.snapshot.describe
-        sweep = Sweep(
-            checkout, logged_keys, ["untagged"] if nameless else args.tag, tracking_from(args)
-        )
+        tags = ["untagged"] if nameless else args.tag
+        sweep = Sweep(checkout, tracking_from(args), tags=tags, fills_a_name=True)
         runs = launch(sweep, progress)
     failed = sum(not run.succeeded for run in runs)
     print(

@@ -10,12 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.base import redaction
-from harness.base.files import log_tail
+from harness.base.runs import log_tail
 from harness.base.text import counted, duration
-from harness.running.launcher import Progress
-from harness.running.trace import logs_elsewhere
-from harness.store.manifest import Manifest
+from harness.judging.result import Result
+from harness.running.driver import Progress
+from harness.store.record import RunRecord
 from harness.store.store import Store
+from harness.store.trace import logs_elsewhere
 
 SHOWN_RUNNING = 8
 RUN_FAILED = 4
@@ -28,6 +29,7 @@ class SweepProgress(Progress):
         # No refresh thread: the launcher forks.
         self.live = Live(console=self.console, auto_refresh=False, transient=True)
         self.total = self.done = 0
+        self.warned: set[str] = set()
         self.started, self.last_drawn = time.monotonic(), 0.0
 
     def __enter__(self) -> "SweepProgress":
@@ -39,7 +41,19 @@ class SweepProgress(Progress):
         self.live.stop()
 
     def say(self, message: str, style: str = "") -> None:
-        self.console.print(redaction.hide(message), style=style, soft_wrap=True)
+        self.console.print(redaction.redact(message), style=style, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            self.say(message, "yellow")
+
+    def judged(self, round_number: int, result: Result) -> None:
+        self.say(f"Round {round_number}: {result.verdict}", "bold")
+        for row in result.rows:
+            change = f", {row.change}" if row.change and row.verdict != "identical" else ""
+            seeds = f"{len(row.before.good)} and {len(row.after.good)} seeds"
+            self.say(f"  {row.name} {row.verdict} at {seeds}{change}")
 
     def planned(self, label: str, to_run: int, reused: int) -> None:
         if self.done == self.total:
@@ -51,11 +65,11 @@ class SweepProgress(Progress):
             + (f", {reused:,} already done" if reused else "")
         )
 
-    def ended(self, run: Manifest, retried: bool) -> None:
+    def ended(self, run: RunRecord, retried: bool) -> None:
         self.done += not retried
         name = f"[{self.done}/{self.total}] {run.tags[-1]}: {run.case} seed {run.seed}"
         if not run.failure:
-            self.say(f"{name} {run.reason or f'finished in {time_taken(run)}'}")
+            self.say(f"{name} {run.outcome.reason or f'finished in {time_taken(run)}'}")
             return
         self.say(f"{name} {run.failure}{'; trying again' if retried else ''}", "red")
         folder = self.store.folder(run.id)
@@ -63,17 +77,15 @@ class SweepProgress(Progress):
             self.say(f"    | {line}", "dim")
         if run.status == "finished" and (elsewhere := logs_elsewhere(run, self.store)):
             self.say(
-                f"    It wrote {elsewhere[0]}, in a folder that you and all runs share. Name that "
-                "folder as the suite's `log_dir`, or log to {run_dir}."
+                f"    It wrote {elsewhere[0]}, outside its own folder. Have it log below its "
+                "working directory, or to {run_dir}."
             )
         elif run.status == "finished":
-            self.say(
-                "    Name its metric with --metric, or where it logs with the suite's `log_dir`."
-            )
+            self.say("    Name its metric with --metric.")
         for log in filter(Path.exists, sorted(folder.glob("*.log"))):
             self.say(f"    The whole log: {log}")
 
-    def running(self, runs: list[Manifest]) -> None:
+    def running(self, runs: list[RunRecord]) -> None:
         now = time.monotonic()
         if not self.live.is_started or now - self.last_drawn < 0.15:
             return
@@ -87,9 +99,9 @@ class SweepProgress(Progress):
         lines = map(self._last_words, runs[:SHOWN_RUNNING])
         self.live.update(Group(bar, *lines), refresh=True)
 
-    def _last_words(self, run: Manifest) -> Text:
+    def _last_words(self, run: RunRecord) -> Text:
         last_line = "".join(log_tail(self.store.folder(run.id), 1))
-        line = redaction.hide(f"  {run.case} seed {run.seed}: {last_line}")
+        line = redaction.redact(f"  {run.case} seed {run.seed}: {last_line}")
         return Text(line, "dim", no_wrap=True, overflow="ellipsis")
 
 
@@ -100,7 +112,7 @@ def report_failures(failed: int) -> int:
     return RUN_FAILED if failed else 0
 
 
-def time_taken(run: Manifest) -> str:
+def time_taken(run: RunRecord) -> str:
     return "" if run.seconds is None else duration(run.seconds)
 
 

@@ -2,14 +2,13 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from harness.base.errors import UserError
-from harness.judging.verdict import Verdict
-from harness.report.comparison import Comparison
+from harness.base.verdicts import Verdict
+from harness.report.content import Report
 from harness.report.folder import write_report
-from harness.report.terminal import make_console, print_comparison
+from harness.report.terminal import make_console, print_report
 from harness.store.store import Store
 
 EXIT_STATUS = {"regression": 1, "inconclusive": 3, "broken": 4}
@@ -40,15 +39,13 @@ def out_folder(args: Namespace, store: Store, default: str = "report") -> Path:
     return args.out or store.root / default
 
 
-def show(comparison: Comparison, out: Path, store: Store, also_written: str = "") -> None:
-    print_comparison(comparison, make_console())
-    if also_written:
-        comparison = replace(comparison, notes=[also_written, *comparison.notes])
+def show(report: Report, out: Path, store: Store) -> None:
+    print_report(report, make_console())
     in_store = out.is_relative_to(store.root)
     try:
         if in_store:
             store.create()
-        write_report(comparison, out)
+        write_report(report, out)
     except OSError as error:
         if not in_store:
             raise

@@ -1,24 +1,23 @@
 """Run many seeds of the base once, so that each later check runs only the head."""
 
-import dataclasses
+from dataclasses import replace
 from typing import NamedTuple
 
 from harness.base.git import Repository
-from harness.base.metrics import MetricChoice
-from harness.base.runs import CaseSeed, Finding
+from harness.base.notes import Note
+from harness.base.runs import CaseSeed
 from harness.base.suite import Suite
-from harness.commands.reuse import Version, is_of_a_commit
+from harness.diagnosis.untested import notes_on_reuse
 from harness.judging.audit import Audit, audit_baseline
-from harness.judging.sameness import runs_repeat
-from harness.judging.sides import rule_for
-from harness.running.checkout import checked_out
-from harness.running.launcher import Progress, run_sweeps
+from harness.judging.policy import policy_for
+from harness.planning.reuse import Selection
+from harness.planning.seeds import slots_that_test
+from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
 from harness.services.tracking import Tracking
-from harness.sources.choice import choose_curves
-from harness.sources.stored import logged_keys
-from harness.store.manifest import Manifest, now
+from harness.store.record import RunRecord, now
 from harness.store.store import Store
+from harness.workspace.checkout import checked_out
 
 DEFAULT_SEEDS = 20
 
@@ -28,7 +27,7 @@ class Baseline(NamedTuple):
     failed: int
     new: int
     reused: int
-    findings: list[Finding]
+    notes: list[Note]
 
 
 def fill_baseline(
@@ -38,60 +37,55 @@ def fill_baseline(
     commit = Repository.required("baseline").base_commit(ref, "HEAD")
     with checked_out(suite, store, commit) as checkout:
         progress.say(f"The baseline is of the commit {checkout.name}, without uncommitted changes.")
-        sweep = Sweep(checkout, logged_keys, [], tracking, True, must_be_new=lambda slot: fresh)
-        version = Version(sweep, may_borrow=is_of_a_commit, fresh=fresh)
-
-        def run(slots: list[CaseSeed]) -> None:
-            run_sweeps([(sweep, slots)], progress)
-            version.refresh()
-
-        # One seed first, where that may show a stored baseline to hold for this code too.
-        if doubted := {group.case for group in version.groups}:
-            run([(case, version.first_seed(case, suite.start_seed)) for case in sorted(doubted)])
-        version.carry_over()
-        counting = {run.id for run in sweep.attempts()}
-        carried = {s for s, run in version.runs.items() if run.succeeded and run.id not in counting}
+        sweep = Sweep(checkout, tracking, fresh=fresh, borrows=True)
+        sweep.claim()
+        # A few seeds first, where they may show a stored baseline to hold for this code too.
+        selection = sweep.select()
+        if tests := slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection)):
+            run_sweeps([(sweep, tests)], progress)
         slots = [(case, seed) for seed in suite.seeds for case in sweep.cases]
-        failures = [slot for slot, run in version.runs.items() if run.failure]
-        run([slot for slot in dict.fromkeys([*slots, *failures]) if slot not in carried])
+        slots += [slot for slot, run in sweep.select().runs.items() if run.failure]
+        run_sweeps([(sweep, list(dict.fromkeys(slots)))], progress)
 
-        reused = sum(run.id not in sweep.made for run in version.runs.values())
-        repeats, failed_repeats = _try_repeats(version, progress)
-        runs = list(version.runs.values())
-        side = version.side(runs)
-        new = len(sweep.made)
+        selection = sweep.select()
+        runs = list(selection.runs.values())
+        reused = sum(not selection.is_new(run) for run in runs)
+        repeats, failed_repeats = _try_repeats(sweep, selection, progress)
+        sweep.claim()
+        for case, spec in sweep.target.specs.items():
+            if found := selection.of_case(case):
+                store.record_baseline(spec, (run.id for run in found.values()))
         audit = None
-        if all(any(r.succeeded for r in runs if r.case == c) for c in sweep.cases):
-            timed = [dataclasses.replace(run, fair_timing=True) for run in side.runs]
-            side = dataclasses.replace(side, runs=timed)
-            side, _ = choose_curves(side, side, MetricChoice())
-            audit = audit_baseline(side, repeats, rule_for(side, side))
-        failed = sum(not run.succeeded for run in runs) + failed_repeats
-        return Baseline(audit, failed, new, reused, version.findings(runs))
+        if all(map(selection.of_case, sweep.cases)):
+            side = sweep.read(runs)
+            side = replace(side, runs=[replace(run, fair_timing=True) for run in side.runs])
+            audit = audit_baseline(side, repeats, policy_for(side, side))
+    failed = sum(not run.succeeded for run in runs) + failed_repeats
+    noted = notes_on_reuse(sweep.label, selection, {run.id for run in runs})
+    return Baseline(audit, failed, len(sweep.started), reused, noted)
 
 
-def _try_repeats(version: Version, progress: Progress) -> tuple[dict[str, bool], int]:
+def _try_repeats(
+    sweep: Sweep, selection: Selection, progress: Progress
+) -> tuple[dict[str, bool], int]:
     """By case, whether a seed came out the same twice; and how many second runs failed.
 
     The second run trains alone, as the first run of a check does, so that those two are alike.
     """
-    sweep = version.sweep
-    repeats = {group.case: True for group in version.groups if group.repeats}
-    seeds: dict[str, int] = {}
-    for (case, seed), run in sorted(version.runs.items()):
-        if run.succeeded and case not in repeats:
-            seeds.setdefault(case, seed)
+    repeats = {found.case: True for found in selection.candidates if found.repeats}
+    untried = (case for case in sweep.cases if case not in repeats)
+    slots = [(case, min(seeds)) for case in untried if (seeds := selection.of_case(case))]
 
-    def successes() -> dict[CaseSeed, list[Manifest]]:
-        runs = [sweep.settle(run) for run in sweep.attempts() if seeds.get(run.case) == run.seed]
-        return {s: [r for r in runs if r.case == s[0] and r.succeeded] for s in seeds.items()}
+    def successes(slot: CaseSeed) -> list[RunRecord]:
+        return [run for run in selection.attempts if run.slot == slot and run.succeeded]
 
-    if once := [slot for slot, runs in successes().items() if len(runs) == 1]:
+    if once := [slot for slot in slots if len(successes(slot)) == 1]:
         progress.say("Running one seed again, to see whether it repeats.")
-        again = dataclasses.replace(sweep, began=now(), must_be_new=lambda slot: True)
-        run_sweeps([(again, once)], progress)
-        version.refresh()
-    twice = {case: runs[-2:] for (case, _), runs in successes().items() if len(runs) > 1}
-    for case, runs in twice.items():
-        repeats[case] = runs_repeat(*(version.side([run]).runs[0] for run in runs))
-    return repeats, len(seeds) - len(twice)
+        target = sweep.target
+        sweep.target = replace(target, began=now(), renewed_slots=once)
+        run_sweeps([(sweep, once)], progress)
+        sweep.target = target
+        selection = sweep.select()
+    twice = {slot[0]: runs[-2:] for slot in slots if len(runs := successes(slot)) > 1}
+    repeats |= {case: sweep.is_repeat(a, b, even_if_flat=True) for case, (a, b) in twice.items()}
+    return repeats, len(slots) - len(twice)

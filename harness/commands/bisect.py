@@ -1,89 +1,98 @@
 """Find the commit that brought a regression."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from harness.base import notes
 from harness.base.errors import UserError
-from harness.base.git import Commit, Repository
-from harness.base.runs import Finding
-from harness.base.suite import Suite
+from harness.base.git import Repository
 from harness.base.text import counted
-from harness.commands.check import Checker, outside_the_change
-from harness.commands.pair import Reuse
-from harness.judging.result import Judgement
-from harness.judging.verdict import Verdict, verdict_of_search
-from harness.running.checkout import Checkout, checked_out
-from harness.running.setup_command import SetupError
+from harness.base.verdicts import PASSES, Verdict
+from harness.commands.check import Effort, Request, checked_out_versions, run_rounds
+from harness.judging.result import Result
+from harness.judging.verdict import verdict_of_search
+from harness.report.content import Report, describe
+from harness.running.driver import Progress
 from harness.store.store import Store
+from harness.workspace.python import SetupError
 
 
 @dataclass(frozen=True)
 class Bisection:
     verdict: Verdict  # `regression` only for one commit, confirmed
-    conclusion: Finding
-    judgement: Judgement  # the confirmation, or the two ends if they show no regression
+    conclusion: str
+    report: Report  # of the confirmation, or of the two ends if they show no regression
 
 
-def bisect(suite: Suite, store: Store, good: str, bad: str, checker: Checker) -> Bisection:
-    repository = Repository.required("bisect")
+def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -> Bisection:
+    """The request's base is the good commit, and its head the bad one. Each step is a check."""
+    repository, good, bad = Repository.required("bisect"), str(request.base), str(request.head)
     first, last = repository.commit(good), repository.commit(bad)
     if first == last or repository.log(f"{last}..{first}"):
         raise UserError(f"{good} is not an ancestor of {bad}. Name the older, good commit first.")
     commits = repository.chain(first, last)
-    say = checker.progress.say
+    searched = {commit.id for commit in commits}
+    seeds_seen = {request.suite.start_seed + effort.max_seeds - 1}
 
-    judging_suite = suite
-    seeds_seen = {suite.start_seed + checker.max_seeds - 1}
+    def check(base: int, head: int, cases: list[str], confirming: bool = False) -> Result:
+        step = request._replace(base=commits[base].id, head=commits[head].id)
+        if request.base_suite:
+            step = step._replace(suite=request.read_suite_at(commits[head].id))
+        lowest_seed = max(seeds_seen) + 1 if confirming else 0
+        with checked_out_versions(step, store, effort, lowest_seed) as versions:
+            target = versions.base.target
+            versions.base.target = replace(target, under_test={*target.under_test, *searched})
+            result = run_rounds(replace(versions, cases=cases), effort, progress)
+        seeds_seen.update(run.seed for run in result.sides[1].runs)
+        return result
 
-    def compare(
-        base: Checkout, commit: Commit, cases: list[str], confirming: bool = False
-    ) -> Judgement:
-        first_seed = max(seeds_seen) + 1 if confirming else suite.start_seed
-        with checked_out(judging_suite, store, commit.id) as head:
-            reuse = Reuse(
-                first_seed,
-                outside_the_change(repository, first, last, head),
-                from_first_seed=confirming,
-            )
-            judgement = checker.compare(checker.pair(base, head, cases, reuse, lines={}))
-        seeds_seen.update(run.seed for run in judgement.sides[1].runs)
-        return judgement
+    def concluded(verdict: Verdict, conclusion: str, result: Result) -> Bisection:
+        return Bisection(
+            verdict, conclusion, describe(result.noting(notes.search_ended(conclusion)))
+        )
 
-    with checked_out(suite, store, first) as base:
-        ends = compare(base, commits[-1], list(base.cases))
-        if ends.verdict != "regression":
-            return Bisection(ends.verdict, Finding("nothing_to_bisect", good=good, bad=bad), ends)
-        cases = list(dict.fromkeys(env.case for env in ends.envs if env.verdict == "regression"))
-        cases = cases or list(base.cases)
-        if all(base.cases[case].watched for case in cases):  # or no commit could be found good
-            judging_suite = suite.model_copy(update={"watch": []})
+    all_cases = request.suite.cases()
+    low, high = 0, len(commits) - 1  # the last known good, and the first known bad
+    ends = check(low, high, list(all_cases))
+    if ends.verdict != "regression":
+        return concluded(ends.verdict, f"{bad} shows no regression from {good} to look for.", ends)
+    fallen = (row.case for row in ends.rows if row.verdict == "regression")
+    cases = list(dict.fromkeys(fallen)) or list(all_cases)
+    if all(all_cases[case].watched for case in cases):  # or no commit could be found good
+        request = request._replace(suite=request.suite.model_copy(update={"watch": []}))
 
-        low, high = 0, len(commits) - 1  # the last known good, and the first known bad
-        undecided: dict[int, str] = {}
-        while candidates := [i for i in range(low + 1, high) if i not in undecided]:
-            middle = min(candidates, key=lambda i: abs(2 * i - low - high))
-            say(f"\n{counted(high - low, 'suspect')} left. Trying {commits[middle]}")
-            try:
-                verdict = compare(base, commits[middle], cases).verdict
-            except SetupError as error:
-                say(str(error))
-                verdict = "broken"
-            if verdict == "regression":
-                high = middle
-            elif verdict in ("broken", "inconclusive"):
-                undecided[middle] = verdict
-            else:
-                low = middle
+    undecided: dict[int, str] = {}
+    while candidates := [i for i in range(low + 1, high) if i not in undecided]:
+        middle = min(candidates, key=lambda i: abs(2 * i - low - high))
+        progress.say(f"\n{counted(high - low, 'suspect')} left. Trying {commits[middle]}")
+        try:
+            result = check(0, middle, cases)
+            # The ends showed the drop in spite of whatever was not run, so that cannot hide it.
+            verdict = "pass" if result.decision.blocker else result.verdict
+        except SetupError as error:
+            progress.say(str(error))
+            verdict = "broken"
+        if verdict == "regression":
+            high = middle
+        elif verdict in PASSES:
+            low = middle
+        else:
+            undecided[middle] = "does not run" if verdict == "broken" else "the seeds cannot tell"
 
     # The search picked the commit whose runs looked worst, so those runs cannot also convict it.
-    say(f"\nConfirming {commits[high]} against {commits[low]}, on fresh seeds")
-    with checked_out(suite, store, commits[low].id) as parent:
-        confirmation = compare(parent, commits[high], cases, confirming=True)
-    verdict = verdict_of_search(confirmation.verdict, suspects=high - low)
+    progress.say(f"\nConfirming {commits[high]} against {commits[low]}, on fresh seeds")
+    confirmation = check(low, high, cases, confirming=True)
+    is_confirmed = confirmation.verdict == "regression"
     if high - low > 1:
-        suspects = {commits[i]: undecided.get(i, "regression") for i in range(low + 1, high + 1)}
-        confirmed = confirmation.verdict == "regression"
-        conclusion = Finding("suspects", verdicts=suspects, confirmed=confirmed)
+        lines = (f"\n  {commits[i]} ({undecided.get(i, 'bad')})" for i in range(low + 1, high + 1))
+        again = "" if is_confirmed else ", though fresh seeds did not confirm it"
+        conclusion = f"The regression came with one of these commits{again}:{''.join(lines)}"
+    elif is_confirmed:
+        conclusion = (
+            f"The first bad commit is {commits[high]}. Fresh seeds confirm it against its parent."
+        )
     else:
-        kind = "culprit" if verdict == "regression" else "unconfirmed"
-        conclusion = Finding(kind, commit=commits[high])
-    return Bisection(verdict, conclusion, confirmation)
+        conclusion = (
+            f"The search ended at {commits[high]}, but fresh seeds did not confirm it against its "
+            "parent. The drop may be spread over several commits: see `curvediff history`."
+        )
+    return concluded(verdict_of_search(confirmation.verdict, high - low), conclusion, confirmation)

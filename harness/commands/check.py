@@ -1,82 +1,48 @@
 """Run a suite on two versions of the code, for no more seeds than the answer needs."""
 
 import contextlib
-import functools
+import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.git import Repository
-from harness.base.runs import Finding
+from harness.base.metrics import MetricChoice
+from harness.base.notes import Note
+from harness.base.runs import Side
 from harness.base.suite import Suite
-from harness.commands.pair import Pair, Reuse
-from harness.commands.reuse import is_of_a_commit
-from harness.diagnosis.changes import changed_statements
-from harness.diagnosis.untested import runs_the_same, untested_suite
+from harness.base.text import counted
+from harness.commands.upgrade import Upgrade, judge_upgrade
+from harness.diagnosis.changes import Change
+from harness.diagnosis.requirements import uninstalled_requirements
+from harness.diagnosis.untested import (
+    is_cosmetic,
+    note_on_no_change,
+    notes_on_changed_inputs,
+    notes_on_reuse,
+    runs_the_same,
+    untested_suite,
+    what_was_not_run,
+)
 from harness.judging.cost import DEFAULT_MAX_SEEDS
-from harness.judging.result import Judgement, block_pass
-from harness.judging.rounds import Round, looks, play_rounds
-from harness.running.checkout import Checkout, checked_out
-from harness.running.launcher import Progress
-from harness.running.trace import Lines
+from harness.judging.policy import no_looser_than
+from harness.judging.result import Result
+from harness.judging.rounds import Rounds, SeedCounts, looks
+from harness.planning.reuse import witnesses_for_each
+from harness.planning.seeds import RoundPlan, plan_round
+from harness.report.content import Report, describe
+from harness.running.driver import Progress, run_sweeps
+from harness.running.sweep import Sweep
 from harness.services.tracking import Tracking
-from harness.store.manifest import Manifest
+from harness.sources.choice import choose_curves
 from harness.store.store import Store
-
-
-class Checker:
-    """Compares checkouts in rounds. One time budget covers all of its comparisons."""
-
-    def __init__(
-        self,
-        progress: Progress,
-        tracking: Tracking,
-        min_seeds: int,
-        max_seeds: int | None,
-        fresh: bool,
-        minutes: float | None = None,
-        on_round: Callable[[Round], None] = lambda round_: None,
-    ) -> None:
-        self.progress, self.on_round = progress, on_round
-        self.tracking, self.fresh = tracking, fresh
-        self.min_seeds = min_seeds
-        self.max_seeds = max(DEFAULT_MAX_SEEDS, min_seeds) if max_seeds is None else max_seeds
-        looks(self.max_seeds, min_seeds)  # refuses bad counts before any work
-        self.deadline = time.monotonic() + (math.inf if minutes is None else 60 * minutes)
-
-    def pair(
-        self, base: Checkout, head: Checkout, cases: list[str], reuse: Reuse, lines: Lines
-    ) -> Pair:
-        for case in (*base.cases.values(), *head.cases.values()) if self.max_seeds > 1 else ():
-            case.require("{seed}")
-        return Pair((base, head), cases, replace(reuse, fresh=self.fresh), lines, self.tracking)
-
-    def compare(self, pair: Pair) -> Judgement:
-        get_sides = functools.partial(pair.sides, progress=self.progress)
-        for round_ in play_rounds(get_sides, pair.cases, self.max_seeds, self.min_seeds):
-            self.on_round(round_)
-            if round_.upcoming and self.deadline < math.inf:
-                seconds = pair.seconds_for(pair.missing(round_.upcoming))
-                if seconds != 0 and time.monotonic() + (seconds or 0) > self.deadline:
-                    break
-
-        judgement = round_.judgement.noting(*pair.findings(), self._how_it_ended(round_))
-        judgement = replace(judgement, changed_files=pair.changed_files)
-        unverified = pair.unverified()
-        return block_pass(judgement, unverified) if unverified else judgement
-
-    def _how_it_ended(self, last: Round) -> Finding:
-        at_limit = any(seeds.after == self.max_seeds for seeds in last.seeds.values())
-        ran_out = at_limit and last.judgement.verdict == "inconclusive"
-        return Finding(
-            "rounds_ended",
-            rounds=last.number,
-            out_of_time=bool(last.upcoming),
-            max_seeds=self.max_seeds if ran_out else None,
-        )
+from harness.store.trace import Lines
+from harness.workspace.checkout import checked_out
 
 
 class Request(NamedTuple):
@@ -89,72 +55,242 @@ class Request(NamedTuple):
     base_args: str = ""
     head_args: str = ""
     base_suite: bool = False
+    base_python: str | None = None
+    head_python: str | None = None
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to look. One deadline covers all the comparisons of a command."""
+
+    min_seeds: int = 1
+    max_seeds: int = DEFAULT_MAX_SEEDS
+    fresh: bool = False
     strict: bool = False
+    deadline: float = math.inf
+    tracking: Tracking = field(default_factory=Tracking)
+
+    def __post_init__(self) -> None:
+        looks(self.max_seeds, self.min_seeds)  # refuses bad counts before any work
 
 
-def check_versions(request: Request, store: Store, checker: Checker) -> Judgement:
-    with prepared(request, store, checker) as (pair, untested, findings):
-        judgement = checker.compare(pair).noting(*findings)
-        untested += pair.untested(cut_short=judgement.verdict == "broken")
-        # With nothing to compare, the default base was a wrong guess: it has the change too.
-        is_guess = request.base is None and any(f.kind == "same_code" for f in findings)
-        if is_guess and (stale := pair.base.stale_baseline()):
-            judgement = block_pass(judgement, stale)
-        else:
-            untested += pair.base.changed_inputs()
-        judgement = replace(judgement, not_exercised=untested)
-    if request.strict and judgement.not_exercised:
-        judgement = block_pass(judgement, Finding("strict"))
-    before, after = judgement.sides
-    store.record_check(before.work, after.work, judgement.verdict)
-    return judgement
+@dataclass(frozen=True)
+class Versions:
+    """The two sides of a check, before any run."""
+
+    base: Sweep
+    head: Sweep
+    change: Change
+    cases: list[str]
+    first_seed: int
+    notes: list[Note]  # what is known without running
+    base_is_a_guess: bool
+    earlier_suite: Suite | None  # the base's own, which the change may not loosen
+
+
+def check_versions(request: Request, store: Store, effort: Effort, progress: Progress) -> Report:
+    with checked_out_versions(request, store, effort) as versions:
+        result = run_rounds(versions, effort, progress)
+    before, after = result.sides
+    store.record_check(before.experiment_hash, after.experiment_hash, result.verdict)
+    return describe(result, versions.change.files)
 
 
 @contextlib.contextmanager
-def prepared(
-    request: Request, store: Store, checker: Checker
-) -> Iterator[tuple[Pair, list[Finding], list[Finding]]]:
-    """The two sides before any run, what they will leave untested, and what else to say of them."""
+def checked_out_versions(
+    request: Request, store: Store, effort: Effort, lowest_seed: int = 0
+) -> Iterator[Versions]:
     repository, suite = Repository.required("check"), request.suite
     tip = repository.commit(request.head or "HEAD")
-    base = repository.base_commit(request.base, request.head or "HEAD")
+    commit = repository.base_commit(request.base, request.head or "HEAD")
+    earlier, known = _suite_of_the_base(request, repository, commit)
+    base_suite = suite.with_arguments(request.base_args).with_python(request.base_python)
+    base_suite = base_suite.as_run_by(earlier) if earlier and request.base_suite else base_suite
+    head_suite = suite.with_arguments(request.head_args).with_python(request.head_python)
+    with (
+        checked_out(base_suite, store, commit) as base,
+        checked_out(head_suite, store, request.head) as head,
+    ):
+        for case in (*base.cases.values(), *head.cases.values()) if effort.max_seeds > 1 else ():
+            case.require("{seed}")
+        change = Change.between(base.snapshot, head.snapshot)
+        if ahead := repository.commits_between(tip, commit):
+            known.append(notes.base_is_ahead(str(request.base), len(ahead)))
+        if runs_the_same(base, head):
+            known.append(
+                notes.only_ignored_files(change.files) if change.files else notes.same_code()
+            )
+
+        timed = [name for name, case in head.cases.items() if case.is_timed]
+        wishes: dict[str, Any] = dict(
+            fresh=effort.fresh, renewed_cases=timed, lowest_seed=lowest_seed
+        )
+        # The base may borrow another commit's runs, but never those of the change under test.
+        under_test = {
+            *repository.commits_between(commit, tip),
+            head.snapshot.tree_hash,
+            head.code_hash,
+        }
+        untagged = replace(effort.tracking, pull_request=None)
+        before = Sweep(base, untagged, borrows=True, under_test=under_test - {None}, **wishes)
+        after = Sweep(head, effort.tracking, **wishes)
+        if runs_the_same(base, head):
+            after.started = before.started
+        first_seed = max(suite.start_seed, lowest_seed)
+        yield Versions(
+            before, after, change, list(head.cases), first_seed, known, not request.base, earlier
+        )
+
+
+def run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Result:
+    """Plan, run, read and judge, with more seeds each time, until there is a verdict."""
+    base, head = versions.base, versions.head
+    base.claim()
+    head.claim()
+    stored = counted(sum(run.succeeded for run in base.select().runs.values()), "stored run")
+    progress.say(f"The base is {base.label} ({stored}), and the head {head.label}.")
+    _ask_about_changed_lines(versions)
+
+    rounds = Rounds(versions.cases, effort.max_seeds, effort.min_seeds)
+    _run_round(versions, rounds.seeds, effort, progress)
+    upgrade = judge_upgrade(base, versions.cases, effort.max_seeds, progress)
+    if upgrade and upgrade.result.verdict == "regression":
+        return upgrade.result
+
+    for number in itertools.count(1):
+        plan = _run_round(versions, rounds.seeds, effort, progress)
+        result = rounds.judge(*_read(versions, plan, upgrade), effort.strict)
+        progress.judged(number, result)
+        if rounds.is_over or not _has_time_for(versions, rounds.seeds, effort):
+            break
+
+    base.claim()
+    head.claim()
+    ran_out = effort.max_seeds in rounds.seeds.values() and result.verdict == "inconclusive"
+    return result.noting(notes.rounds_ended(number, not rounds.is_over, effort.max_seeds * ran_out))
+
+
+def plan_seeds(versions: Versions, seeds: SeedCounts, effort: Effort) -> RoundPlan:
+    base, head = versions.base.select(), versions.head.select()
+    scores = versions.base.final_scores(base) | versions.head.final_scores(head)
+    traces = [*versions.base.traces(base.runs.values()), *versions.head.traces(head.runs.values())]
+    checkouts = versions.base.checkout, versions.head.checkout
+    witnesses = min(witnesses_for_each(len(seeds)), effort.max_seeds)
+    if is_cosmetic(*checkouts, versions.change, traces):
+        witnesses = 1
+    return plan_round(base, head, seeds, scores, versions.first_seed, witnesses)
+
+
+def seconds_for(versions: Versions, plan: RoundPlan) -> float | None:
+    """By the stored runs of the same commands, if there are any."""
+    known = [run for run in versions.base.records() + versions.head.records() if run.succeeded]
+    times = {c: [r.seconds for r in known if r.case == c and r.seconds] for c in versions.cases}
+    overall = [seconds for found in times.values() for seconds in found]
+    runs = [case for case, _ in (*plan.base.pending, *plan.head.pending)]
+    if not runs or not overall:
+        return None if runs else 0
+    typical = {case: statistics.median(times[case] or overall) for case in set(runs)}
+    turns = math.ceil(len(runs) / (versions.head.executor.capacity or len(runs)))
+    return turns * statistics.fmean(typical[case] for case in runs)
+
+
+def _suite_of_the_base(
+    request: Request, repository: Repository, commit: str
+) -> tuple[Suite | None, list[Note]]:
+    """The base's own, and what the check leaves untested of a change to the suite itself."""
+    suite = request.suite
+    if not suite.path or not repository.file_at(commit, suite.path):
+        return None, []
     try:
-        has_one = suite.path and repository.file_at(base, suite.path)
-        earlier = request.read_suite_at(base) if has_one else suite
-        untested = untested_suite(earlier, suite, request.base_suite)
+        earlier = request.read_suite_at(commit)
+        later = request.read_suite_at(request.head) if request.head else suite
+        return earlier, untested_suite(earlier, later, request.base_suite)
     except UserError as error:
         if request.base_suite:
             raise UserError(f"The base's own suite cannot be used: {error}") from None
-        earlier, untested = suite, [Finding("suite_changed", keys=["command"])]
-    old = suite.with_arguments(request.base_args)
-    old = old.as_run_by(earlier) if request.base_suite else old
-
-    with (
-        checked_out(old, store, base) as before,
-        checked_out(suite.with_arguments(request.head_args), store, request.head) as after,
-    ):
-        reuse = Reuse(suite.start_seed, outside_the_change(repository, base, tip, after))
-        lines = changed_statements(before.snapshot, after.snapshot)
-        pair = checker.pair(before, after, list(after.cases), reuse, lines)
-        findings = []
-        if ahead := repository.commits_between(tip, base):
-            findings.append(Finding("base_is_ahead", base=request.base, commits=len(ahead)))
-        if runs_the_same(before, after):
-            files = pair.changed_files
-            findings.append(
-                Finding("only_ignored_files", files=files) if files else Finding("same_code")
-            )
-        yield pair, untested, findings
+        return None, [notes.base_suite_unreadable(str(error))]
 
 
-def outside_the_change(
-    repository: Repository, base: str, tip: str, head: Checkout
-) -> Callable[[Manifest], bool]:
-    """The base may borrow another commit's runs, but never those of the change under test."""
-    change = set(repository.commits_between(base, tip))
-    return lambda run: (
-        is_of_a_commit(run)
-        and run.commit not in change
-        and run.code != head.snapshot.code
-        and run.program != head.program
+def _has_time_for(versions: Versions, seeds: SeedCounts, effort: Effort) -> bool:
+    if effort.deadline == math.inf:
+        return True
+    seconds = seconds_for(versions, plan_seeds(versions, seeds, effort))
+    return seconds == 0 or time.monotonic() + (seconds or 0) <= effort.deadline
+
+
+def _lines_left(versions: Versions) -> Iterator[tuple[Sweep, Lines]]:
+    """For each side, the changed statements that none of its runs has reached."""
+    base, head, change = versions.base, versions.head, versions.change
+    yield base, change.unreached_removed(base.traces(base.select().runs.values()))
+    yield head, change.unreached(head.traces(head.select().runs.values()))
+
+
+def _ask_about_changed_lines(versions: Versions) -> None:
+    """A stored run may not have been asked about them. Then one seed of its case runs again."""
+    for sweep, lines in _lines_left(versions):
+        selection, renewed = sweep.select(), []
+        scores = sweep.final_scores(selection)
+        for case in versions.cases:
+            runs = selection.of_case(case).values()
+            traces = sweep.traces(runs)
+            wanted = {(n, s[0]) for t in traces for n in t.code for s in lines.get(n, ())}
+            traced = {(n, line) for t in traces for n, found in t.traced.items() for line in found}
+            if wanted - traced:
+                renewed.append(max(runs, key=lambda run: scores[run.id]).slot)
+        sweep.target = replace(sweep.target, renewed_slots=renewed)
+
+
+def _run_round(
+    versions: Versions, seeds: SeedCounts, effort: Effort, progress: Progress
+) -> RoundPlan:
+    """What the first runs show can call for a few more, or make stored ones do."""
+    while (plan := plan_seeds(versions, seeds, effort)).has_work:
+        _run(versions, plan, progress)
+    return plan
+
+
+def _run(versions: Versions, plan: RoundPlan, progress: Progress) -> None:
+    for sweep, lines in _lines_left(versions):
+        # Tracing takes time, so a case that is timed is traced in its first runs only.
+        untimed = (c for c in versions.cases if not (sweep.cases[c].is_timed and sweep.started))
+        is_head = sweep is versions.head
+        sweep.lines = dict.fromkeys(
+            untimed, versions.change.with_openers(lines) if is_head else lines
+        )
+    work = [(versions.base, plan.base.pending), (versions.head, plan.head.pending)]
+    work = [(sweep, slots) for sweep, slots in work if slots]
+    # If only ignored files differ, the head can take the base's runs once it has seen them.
+    is_shared = runs_the_same(versions.base.checkout, versions.head.checkout)
+    run_sweeps(work[:1] if is_shared else work, progress)
+
+
+def _read(versions: Versions, plan: RoundPlan, upgrade: Upgrade | None) -> tuple[Side, Side]:
+    """The sides with their curves, and with all that is known of whether the change was run."""
+    base, head, known = versions.base, versions.head, list(versions.notes)
+    old, new = list(plan.base.keeps.values()), list(plan.head.keeps.values())
+    selections = base.select(), head.select()
+    # A run that filled a shared folder may since have been replaced.
+    traces = base.traces(old) + [trace for trace in base.traces(base.records()) if trace.wrote]
+    head_traces = head.traces(selections[1].runs.values())
+    checkouts, cut_short = (
+        (base.checkout, head.checkout),
+        not all(r.succeeded for r in (*old, *new)),
     )
+    known += what_was_not_run(*checkouts, versions.change, (traces, head_traces), cut_short)
+
+    imported = {name for trace in (*traces, *head_traces) for name in trace.packages or ()}
+    installed = upgrade.packages if upgrade else base.checkout.packages, head.checkout.packages
+    known += uninstalled_requirements(checkouts, versions.change.files, imported, installed)
+    known += [upgrade.note] if upgrade else []
+    for sweep, selection, used in zip((base, head), selections, (old, new), strict=True):
+        known += notes_on_reuse(sweep.label, selection, {run.id for run in used})
+    if versions.base_is_a_guess and notes.same_code() in known and not upgrade:
+        known.remove(notes.same_code())
+        known.append(note_on_no_change(selections[0]))
+    else:
+        known += notes_on_changed_inputs(selections[0], base.checkout)
+
+    before, after = choose_curves(
+        base.side(old), replace(head.side(new), notes=known), MetricChoice()
+    )
+    return before, no_looser_than(versions.earlier_suite, before, after)

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.keys import validated
 from harness.base.metrics import MetricChoice, with_score_range
-from harness.base.runs import Finding, Side
-from harness.base.suite import Suite
+from harness.base.runs import Side
+from harness.base.suite import Policy, Suite
 from harness.base.text import listing
-from harness.judging.sides import compare_sides, rule_for
-from harness.report.comparison import Comparison, describe
+from harness.judging.policy import policy_for
+from harness.judging.sides import judge
+from harness.report.content import Report, describe
 from harness.sources.choice import OnProgress, choose_curves
 from harness.sources.options import ReadOptions
 from harness.sources.sides import SideLike, load_side
@@ -30,7 +32,7 @@ def compare_sources(
     choice: MetricChoice,
     keys: Mapping[str, Any],
     on_progress: OnProgress | None = None,
-) -> Comparison:
+) -> Report:
     """`keys` are a suite's `score_ranges`, `gate`, `guard` and `watch`; any may be None."""
     first, second = choose_curves(
         load_side(before.side, "before", before.options),
@@ -39,15 +41,15 @@ def compare_sources(
         (before.own_keys, after.own_keys),
         on_progress,
     )
-    first, second = _with_keys(first, second, keys)
-    judgement = compare_sides(first, second, rule_for(first, second))
-    checked = first.work and second.work and Store.here().check_verdict(first.work, second.work)
-    if checked and checked != judgement.verdict:
-        judgement = judgement.noting(Finding("check_disagrees", verdict=checked))
-    return describe(judgement)
+    result = judge(*_with_keys(first, second, keys))
+    hashes = first.experiment_hash, second.experiment_hash
+    checked = all(hashes) and Store.here().check_verdict(*hashes)
+    if checked and checked != result.verdict:
+        result = result.noting(notes.check_disagrees(verdict=checked))
+    return describe(result)
 
 
-def _with_keys(before: Side, after: Side, keys: Mapping[str, Any]) -> tuple[Side, Side]:
+def _with_keys(before: Side, after: Side, keys: Mapping[str, Any]) -> tuple[Side, Side, Policy]:
     given = {key: value for key, value in keys.items() if value is not None}
     if "watch" in given:
         given["watch"] = [given["watch"]] if isinstance(given["watch"], str) else [*given["watch"]]
@@ -63,7 +65,6 @@ def _with_keys(before: Side, after: Side, keys: Mapping[str, Any]) -> tuple[Side
             f"There is no case {min(strangers)!r} to watch. There is: {listing(env_ids)}."
         )
 
-    launched = after if after.gate else before
     watch = [case for case, env_id in env_ids.items() if {case, env_id} & set(asked.watch)]
 
     def with_keys(side: Side) -> Side:
@@ -71,12 +72,10 @@ def _with_keys(before: Side, after: Side, keys: Mapping[str, Any]) -> tuple[Side
         for case, found in side.metrics.items():
             score_range = asked.score_ranges.get(case) or asked.score_ranges.get(env_ids[case])
             metrics[case] = with_score_range(found, score_range)
-        return replace(
-            side,
-            metrics=metrics,
-            gate=given.get("gate", launched.gate or "each"),
-            guard=given.get("guard", launched.guard),
-            watch=watch if "watch" in given else launched.watch,
-        )
+        return replace(side, metrics=metrics)
 
-    return with_keys(before), with_keys(after)
+    overrides: dict[str, Any] = {"gate": asked.gate, "guard": asked.guard, "watch": tuple(watch)}
+    policy = replace(
+        policy_for(before, after), **{k: v for k, v in overrides.items() if k in given}
+    )
+    return with_keys(before), with_keys(after), policy

@@ -5,28 +5,25 @@ import os
 import shlex
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from harness.base.errors import UserError
 from harness.base.metrics import MetricChoice
-from harness.base.runs import Side
 from harness.base.suite import Suite
-from harness.judging.sides import compare_sides, rule_for
-from harness.report.comparison import Comparison, describe
-from harness.running.checkout import checked_out
-from harness.running.launcher import Progress, run_sweeps
+from harness.judging.policy import policy_for
+from harness.judging.sides import judge
+from harness.report.content import Report, describe
+from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
 from harness.sources.choice import choose_curves
-from harness.sources.options import ReadOptions
-from harness.sources.stored import logged_keys, side_from_attempts
 from harness.store.store import Store
+from harness.workspace.checkout import checked_out
 
 SIDES = {"gamma-0.99": "--gamma 0.99", "gamma-0.8": "--gamma 0.8"}
 ENV_ID, SEEDS, STEPS = "CartPole-v1", 8, 50_000
 
 
-def demo(store: Store, progress: Progress) -> Comparison:
+def demo(store: Store, progress: Progress) -> Report:
     """Works in the store's folder, so that it neither needs nor touches the user's repository."""
     script = Path(__file__).parents[2] / "single_file_algos" / "ppo.py"
     if not script.exists() or not importlib.util.find_spec("torch"):
@@ -54,14 +51,9 @@ def demo(store: Store, progress: Progress) -> Comparison:
                 workers=len(SIDES),
             )
             checkout = stack.enter_context(checked_out(suite, store))
-            sweeps.append(Sweep(checkout, logged_keys, [tag]))
+            sweeps.append(Sweep(checkout, tags=[tag], fills_a_name=True))
         slots = [(ENV_ID, seed) for seed in suite.seeds]
         run_sweeps([(sweep, slots) for sweep in sweeps], progress)
-        sides = [_just_trained(sweep) for sweep in sweeps]
+        sides = [sweep.side(sweep.select().runs.values()) for sweep in sweeps]
     before, after = choose_curves(sides[0], sides[1], MetricChoice())
-    return describe(compare_sides(before, after, rule_for(before, after)))
-
-
-def _just_trained(sweep: Sweep) -> Side:
-    side = side_from_attempts(sweep.store, sweep.label, sweep.attempts(), ReadOptions())
-    return replace(side, runs=[replace(run, is_new=True) for run in side.runs])
+    return describe(judge(before, after, policy_for(before, after)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.base.errors import UserError
+from harness.base.files import remove
 from harness.base.git import Repository
 from harness.store.garbage import (
     Activity,
@@ -16,18 +17,17 @@ from harness.store.garbage import (
     disk_usage,
     last_used,
     leftovers,
-    remove,
     remove_empty_index_folders,
     withdraw,
 )
-from harness.store.manifest import Manifest
+from harness.store.record import RunRecord
 from harness.store.store import Store
 
 Reason = Literal["in_use", "named", "baseline", "recent", "foreign", "history"]
 
 
 @dataclass(frozen=True)
-class Policy:
+class Retention:
     older_than_days: float = 30
     artifacts_only: bool = False
     include_history: bool = False
@@ -47,24 +47,24 @@ class Policy:
 class Collection:
     """What was deleted, or would be."""
 
-    kept: dict[Reason, list[Manifest]]
+    kept: dict[Reason, list[RunRecord]]
     is_busy: bool  # so that only runs were looked at
-    runs: list[tuple[Manifest, int]] = field(default_factory=list)  # with the bytes freed
+    runs: list[tuple[RunRecord, int]] = field(default_factory=list)  # with the bytes freed
     leftover_files: int = 0
     leftover_bytes: int = 0
 
 
-def collect_garbage(store: Store, policy: Policy, delete: bool) -> Collection:
+def collect_garbage(store: Store, retention: Retention, delete: bool) -> Collection:
     # A sweep claims its runs under the same lock, so it sees each as kept or as gone.
     with store.locked() if delete else contextlib.nullcontext():
         runs = store.all_runs()
         sweeps = activity(store, runs)
-        kept, unneeded = _sort_runs(store, runs, sweeps, policy)
+        kept, unneeded = _sort_runs(store, runs, sweeps, retention)
         collection = Collection(kept, is_busy=bool(sweeps.trees))
         folders = {run.id: store.folder(run.id) for run in unneeded}
-        if not policy.artifacts_only:
+        if not retention.artifacts_only:
             needed = [run for members in kept.values() for run in members]
-            spare = [] if collection.is_busy else leftovers(store, needed, policy.cutoff)
+            spare = [] if collection.is_busy else leftovers(store, needed, retention.cutoff)
             if delete:
                 folders = {run.id: withdraw(store, run) for run in unneeded}
             collection.leftover_files = len(spare)
@@ -73,7 +73,7 @@ def collect_garbage(store: Store, policy: Policy, delete: bool) -> Collection:
                 remove_empty_index_folders(store)
 
     for run in unneeded:  # the slow part, for which no sweep has to wait
-        paths = artifacts_of(store, run) if policy.artifacts_only else [folders[run.id]]
+        paths = artifacts_of(store, run) if retention.artifacts_only else [folders[run.id]]
         if paths:
             collection.runs.append((run, _free(paths, delete)))
     return collection
@@ -87,8 +87,8 @@ def _free(paths: list[Path], delete: bool) -> int:
 
 
 def _sort_runs(
-    store: Store, runs: list[Manifest], sweeps: Activity, policy: Policy
-) -> tuple[dict[Reason, list[Manifest]], list[Manifest]]:
+    store: Store, runs: list[RunRecord], sweeps: Activity, retention: Retention
+) -> tuple[dict[Reason, list[RunRecord]], list[RunRecord]]:
     """The runs to keep, each under the first reason that holds, and the rest."""
     repository = Repository.around(Path.cwd())
     graph = CommitGraph(repository)
@@ -97,20 +97,21 @@ def _sort_runs(
     # A sweep ages as a whole, or its first seeds would go before its last.
     used: dict[tuple, float] = defaultdict(float)
     for run in runs:
-        used[run.work] = max(used[run.work], last_used(store, run))
+        used[run.spec.experiment] = max(used[run.spec.experiment], last_used(store, run))
 
-    kept: dict[Reason, list[Manifest]] = defaultdict(list)
-    unneeded: list[Manifest] = []
+    kept: dict[Reason, list[RunRecord]] = defaultdict(list)
+    unneeded: list[RunRecord] = []
     for run in runs:
         reasons: dict[Reason, bool] = {
-            "in_use": bool({None, run.code or ""} & sweeps.trees) or used[run.work] >= sweeps.since,
+            "in_use": bool({None, run.spec.tree_hash or ""} & sweeps.trees)
+            or used[run.spec.experiment] >= sweeps.since,
             "named": bool(run.user_tags),
             "baseline": run.id in baselines,
-            "recent": used[run.work] > policy.cutoff,
-            "foreign": run.commit in foreign,
-            "history": not run.arguments and bool(_trees(run) & graph.trees),
+            "recent": used[run.spec.experiment] > retention.cutoff,
+            "foreign": run.spec.commit in foreign,
+            "history": not run.spec.arguments and bool(_trees(run) & graph.trees),
         }
-        reason = next((r for r, holds in reasons.items() if holds and policy.keeps(r)), None)
+        reason = next((r for r, holds in reasons.items() if holds and retention.keeps(r)), None)
         (kept[reason] if reason else unneeded).append(run)
     return kept, unneeded
 
@@ -155,12 +156,12 @@ def _fork_points(repository: Repository) -> list[str]:
     return points
 
 
-def _baselines(runs: list[Manifest], graph: CommitGraph) -> set[str]:
+def _baselines(runs: list[RunRecord], graph: CommitGraph) -> set[str]:
     """The ids of each branch's newest sweep of each case: its tip's baseline, or the next one."""
     by_case = defaultdict(list)
     for run in runs:
-        if not run.arguments:
-            by_case[run.command, run.env_id, run.directory].append(run)
+        if not run.spec.arguments:
+            by_case[run.spec.command, run.spec.env_id, run.spec.directory].append(run)
     ids = set()
     for members in by_case.values():
         trees = {tree for run in members if run.succeeded for tree in _trees(run)}
@@ -171,9 +172,11 @@ def _baselines(runs: list[Manifest], graph: CommitGraph) -> set[str]:
     return ids
 
 
-def _foreign_commits(store: Store, runs: list[Manifest], repository: Repository | None) -> set[str]:
+def _foreign_commits(
+    store: Store, runs: list[RunRecord], repository: Repository | None
+) -> set[str]:
     """Commits that git does not know here, unless that can only mean that they were dropped."""
-    commits = sorted({run.commit for run in runs if run.commit})
+    commits = sorted({run.spec.commit for run in runs if run.spec.commit})
     if not repository:
         return set(commits)
     is_shallow = repository.ask("rev-parse", "--is-shallow-repository") == "true"
@@ -183,5 +186,5 @@ def _foreign_commits(store: Store, runs: list[Manifest], repository: Repository 
     return {line.split()[0] for line in answers.splitlines() if line.endswith(" missing")}
 
 
-def _trees(run: Manifest) -> set[str]:
-    return {run.code or "", *run.also_code}
+def _trees(run: RunRecord) -> set[str]:
+    return {run.spec.tree_hash or "", *run.reused_for}

@@ -7,21 +7,24 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal
 
+from harness.base import notes
 from harness.base.cases import Case
 from harness.base.errors import UserError
 from harness.base.git import Commit, Repository
 from harness.base.metrics import MetricChoice
-from harness.base.runs import Finding, Side
-from harness.base.suite import Suite
+from harness.base.notes import Note
+from harness.base.runs import Side
+from harness.base.suite import Policy, Suite
 from harness.judging.evidence import sort_runs
-from harness.judging.policy import Rule
+from harness.judging.policy import policy_for
 from harness.judging.result import History, Point
 from harness.judging.scores import final_score, shared_steps
-from harness.judging.sides import compare_sides, rule_for
+from harness.judging.sides import judge
+from harness.sources.agreement import noting_packages
 from harness.sources.choice import read_curves
 from harness.sources.options import ReadOptions
-from harness.sources.stored import side_from_attempts
-from harness.store.manifest import Manifest
+from harness.sources.stored import by_packages, side_from_attempts
+from harness.store.record import RunRecord
 from harness.store.store import Store
 
 DEFAULT_BASELINE = "baseline"
@@ -40,26 +43,31 @@ def history(
     log = repository.log("--topo-order", "HEAD") if repository.resolve("HEAD") else []
     trees = {commit.tree for commit in log}
     runs = [
-        r for r in store.all_runs() if r.code in trees and r.status != "queued" and not r.arguments
+        r
+        for r in store.all_runs()
+        if r.spec.tree_hash in trees and r.status != "queued" and not r.spec.arguments
     ]
-    cases, findings = (suite.cases(), []) if suite else _usual_cases(runs)
+    cases, noted = (suite.cases(), []) if suite else _usual_cases(runs)
 
-    def side(label: str, found: list[Manifest]) -> Side | None:
-        ours = [run for run in (run.in_case_among(cases.values()) for run in found) if run]
-        if not ours:
-            return None
+    def of_our_cases(found: list[RunRecord]) -> list[RunRecord]:
+        return [run for run in (run.in_case_among(cases.values()) for run in found) if run]
+
+    def side(label: str, ours: list[RunRecord]) -> Side:
         stored = side_from_attempts(store, label, ours, options)
-        if suite:
-            watch = [name for name, case in cases.items() if case.watched]
-            stored = replace(stored, gate=suite.gate, guard=suite.guard, watch=watch)
-        return stored
+        return replace(stored, policy=suite.policy) if suite else stored
 
     by_tree = defaultdict(list)
     for run in runs:
-        by_tree[run.code].append(run)
+        by_tree[run.spec.tree_hash].append(run)
     judged = {name: choice.applied_to(case.metrics) for name, case in cases.items()}
     read = partial(read_curves, judged=judged, user_named=bool(choice.keys))
-    sides = {c: read(found) for c in log if (found := side(c.id[:7], by_tree[c.tree]))}
+    sides = {}
+    for commit in log:
+        # The same commit has a further point for each later set of packages.
+        for number, found in enumerate(by_packages(store, of_our_cases(by_tree[commit.tree]))):
+            later = f" (packages {number + 1})" * bool(number)
+            point = replace(commit, subject=commit.subject + later)
+            sides[point] = read(side(commit.id[:7] + later, found))
     if not sides:
         what = "this suite's command" if suite else "any command"
         raise UserError(
@@ -70,51 +78,51 @@ def history(
     oldest, newest = next(iter(sides.values())), next(reversed(sides.values()))
     baseline = baseline or (DEFAULT_BASELINE if store.tagged(DEFAULT_BASELINE) else None)
     if baseline:
-        if not (named := side(baseline, store.named(baseline))):
+        if not (named := by_packages(store, of_our_cases(store.named(baseline)))):
             raise UserError(
                 f"The runs of {baseline!r} are of other commands. Name another --baseline."
             )
-        oldest = read(named)
+        oldest = read(side(baseline, named[0]))
     if log[-1] not in sides:
-        findings.append(Finding("head_has_no_runs", newest=newest.label))
-    findings += [Finding("damaged", message=message) for message in store.damaged.values()]
-    rule = rule_for(oldest, newest)
-    moves = _moves(sides, list(cases), rule)
+        noted.append(notes.head_has_no_runs(newest=newest.label))
+    noted += [notes.damaged(message=message) for message in store.damaged.values()]
+    policy = policy_for(oldest, newest)
+    moves = _moves(sides, list(cases), policy)
     return History(
         commits=list(sides),
         envs={case: points for case in cases if (points := _points(case, sides, moves))},
         env_ids={name: case.env_id for name, case in cases.items()},
         metrics={case: found[0] for side in sides.values() for case, found in side.metrics.items()},
-        findings=findings,
-        against_baseline=compare_sides(oldest, newest, rule)
+        notes=noted,
+        against_baseline=judge(oldest, noting_packages(oldest, newest), policy)
         if baseline or len(sides) > 1
         else None,
     )
 
 
-def _usual_cases(runs: list[Manifest]) -> tuple[dict[str, Case], list[Finding]]:
+def _usual_cases(runs: list[RunRecord]) -> tuple[dict[str, Case], list[Note]]:
     """Without a suite, each case has the command that was run on the most commits."""
     trees: dict[str, dict[str, set]] = defaultdict(lambda: defaultdict(set))
     for run in runs:
-        trees[run.case][run.command].add(run.code)
+        trees[run.case][run.spec.command].add(run.spec.tree_hash)
     chosen = {c: max(reversed(found), key=lambda k: len(found[k])) for c, found in trees.items()}
     cases = {
         run.case: Case(
-            run.command_name,
-            run.env_id,
-            tuple(shlex.split(run.command)),
+            run.spec.command_name,
+            run.spec.env_id,
+            tuple(shlex.split(run.spec.command)),
             run.scored_by,
-            run.step_key,
-            run.watched,
+            run.scoring.step_key,
+            run.scoring.watched,
         )
         for run in runs
-        if chosen[run.case] == run.command
+        if chosen[run.case] == run.spec.command
     }
     # A command that was given a name since is still the same case.
     named = {(case.env_id, case.command) for case in cases.values() if case.command_name}
     cases = {n: c for n, c in cases.items() if c.command_name or (c.env_id, c.command) not in named}
     others = sum(not run.in_case_among(cases.values()) for run in runs)
-    return cases, [Finding("other_commands", runs=others)] if others else []
+    return cases, [notes.other_commands(runs=others)] if others else []
 
 
 def _only(side: Side, case: str) -> Side:
@@ -123,20 +131,20 @@ def _only(side: Side, case: str) -> Side:
     return Side(side.label, runs, {case: side.metrics.get(case, ())[:1]})
 
 
-def _moves(sides: dict[Commit, Side], cases: list[str], rule: Rule) -> Moves:
+def _moves(sides: dict[Commit, Side], cases: list[str], policy: Policy) -> Moves:
     steps = [
         (case, commit, _only(sides[previous], case), _only(sides[commit], case))
         for case in cases
         for previous, commit in pairwise(c for c, side in sides.items() if _only(side, case).runs)
     ]
     # All steps share the false alarms, or a long history would be marked all over.
-    rule = replace(rule, false_alarms=rule.false_alarms / max(1, len(steps)))
+    policy = replace(policy, false_alarms=policy.false_alarms / max(1, len(steps)))
     moves: Moves = {}
     for case, commit, before, after in steps:
         is_max = after.metrics[case][0].goal == "max"
-        if compare_sides(before, after, rule).verdict == "regression":
+        if judge(before, after, policy).verdict == "regression":
             moves[case, commit] = "down" if is_max else "up"
-        elif compare_sides(after, before, rule).verdict == "regression":
+        elif judge(after, before, policy).verdict == "regression":
             moves[case, commit] = "up" if is_max else "down"
     return moves
 

@@ -12,23 +12,32 @@ from typing import Any, NamedTuple
 from harness.base import redaction
 from harness.base.cases import with_seeds
 from harness.base.errors import UserError
-from harness.base.files import log_tail
 from harness.base.git import Repository
 from harness.base.metrics import Metric, MetricChoice
+from harness.base.runs import log_tail
 from harness.base.suite import Suite
 from harness.base.suite_file import load_suite
 from harness.base.text import listing
-from harness.running.checkout import LOG_FOLDERS, checked_out
-from harness.running.launcher import Progress, run_sweeps
+from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
-from harness.running.trace import logs_elsewhere
 from harness.sources.options import ReadOptions
-from harness.sources.stored import Survey, logged_keys, survey_run
-from harness.store.manifest import Manifest, latest_attempts
+from harness.sources.stored import Survey, survey_run, with_logs_read
+from harness.store.record import RunRecord
 from harness.store.store import Store
+from harness.store.trace import logs_elsewhere
+from harness.workspace.checkout import LOG_FOLDERS, checked_out
 
 # The keys that are written only if a flag gave them, or the trial showed a need.
-OPTIONAL_KEYS = ("step_key", "restarts", "log_pattern", "log_dir", "setup", "timeout", "margin")
+OPTIONAL_KEYS = (
+    "step_key",
+    "restarts",
+    "log_pattern",
+    "log_dir",
+    "share",
+    "setup",
+    "timeout",
+    "margin",
+)
 RUN_IS_KEPT = "the run is kept, and reused"
 REFUSED_ARGUMENTS = re.compile(
     r"unrecognized (argument|option)|no such option|unknown command line flag|usage:", re.I
@@ -36,7 +45,7 @@ REFUSED_ARGUMENTS = re.compile(
 
 
 class Trial(NamedTuple):
-    run: Manifest
+    run: RunRecord
     metric: str
     survey: Survey
 
@@ -48,11 +57,6 @@ def init(
     _require_free(path)
     suite = load_suite(None, flags, choice=choice)
     run = _run_one_seed(suite, store, progress)
-    if not suite.log_dir and (log_dir := _shared_log_folder(run, store)):
-        progress.say(f"It logs to {log_dir}/, which all runs would share. Trying with `log_dir`.")
-        flags = {**flags, "log_dir": log_dir}
-        suite = load_suite(None, flags, choice=choice)
-        run = _run_one_seed(suite, store, progress)
     if run.status != "finished":
         raise UserError(_why_it_failed(run, suite, store))
 
@@ -64,7 +68,7 @@ def init(
     options = replace(options, printed_as=metric)
     step_key = suite.step_key or _the_step(survey_run(folder, options, metric))
 
-    log_dir = suite.log_dir or _log_folder_to_be_shared(run, survey)
+    log_dir = suite.log_dir or _ignored_log_folder(run, survey)
     flags = {**flags, "step_key": step_key, "log_dir": log_dir}
     suite = load_suite(None, flags, choice=replace(choice, keys=keys))
     run = _run_one_seed(suite, store, progress)  # the same run, now scored as the suite will
@@ -91,51 +95,46 @@ def _require_free(path: Path) -> None:
         raise UserError(f"There is no folder {path.parent} for {path.name}. Create it first.")
 
 
-def _run_one_seed(suite: Suite, store: Store, progress: Progress) -> Manifest:
+def _run_one_seed(suite: Suite, store: Store, progress: Progress) -> RunRecord:
     """As `baseline` and `check` would run it, so that they can reuse it."""
     slot = next(iter(suite.cases())), suite.start_seed
-    tags = [] if Repository.around(Path.cwd()) else ["init"]
     with checked_out(suite, store) as checkout:
-        sweep = Sweep(checkout, logged_keys, tags, same_conditions=True)
-        # A sweep would repeat a finished run that lacks the metric. Here that is not yet a fault.
-        for run in reversed(sweep.attempts()):
-            if (run.case, run.seed) == slot and run.status == "finished":
-                is_in_doubt = sweep.conditions.doubts(run.with_(logged=None))
-                if not is_in_doubt and not (suite.log_dir and _shared_log_folder(run, store)):
-                    return sweep.settle(run)
+        sweep = Sweep(checkout, tags=[] if checkout.name else ["init"])
+        # It is stored without metrics: to lack one is no fault until one has been chosen.
+        scoring = sweep.scoring[slot[0]]
+        sweep.scoring[slot[0]] = replace(scoring, metrics=())
         run_sweeps([(sweep, [slot])], progress)
-        return latest_attempts(sweep.attempts())[slot]
+        run = sweep.select().runs[slot]
+    return with_logs_read(store.folder(run.id), run.with_(scoring=scoring))
 
 
-def _shared_log_folder(run: Manifest, store: Store) -> str | None:
-    return _folder_of(logs_elsewhere(run, store), run)
-
-
-def _log_folder_to_be_shared(run: Manifest, survey: Survey) -> str | None:
-    """One that git ignores: as soon as a run by hand creates it, all runs would share it."""
+def _ignored_log_folder(run: RunRecord, survey: Survey) -> str | None:
+    """One that git ignores. The logs of runs by hand gather there, and need not be copied."""
     repository = Repository.around(Path.cwd())
     logs = [log.relative_to("work") for log in survey.files if log.is_relative_to("work")]
     folder = _folder_of([log for log in logs if not repository or repository.ignores(log)], run)
     return None if folder in LOG_FOLDERS else folder
 
 
-def _folder_of(logs: list[Path], run: Manifest) -> str | None:
+def _folder_of(logs: list[Path], run: RunRecord) -> str | None:
     """The outermost folder around these logs that holds no code."""
     repository = Repository.around(Path.cwd())
     for log in logs:
-        if log.is_absolute() or not log.is_relative_to(run.directory):
+        if log.is_absolute() or not log.is_relative_to(run.spec.directory):
             continue
-        for folder in reversed(log.relative_to(run.directory).parents[:-1]):
+        for folder in reversed(log.relative_to(run.spec.directory).parents[:-1]):
             if not repository or not repository.paths("--", str(folder.absolute())):
                 return str(folder)
     return None
 
 
-def _why_it_failed(run: Manifest, suite: Suite, store: Store) -> str:
+def _why_it_failed(run: RunRecord, suite: Suite, store: Store) -> str:
     case, folder = suite.cases()[run.case], store.folder(run.id)
     argv = with_seeds(case.argv(run.seed, str(folder)), [run.seed])
     output = "\n".join(log_tail(folder, 100))
-    if REFUSED_ARGUMENTS.search(output):
+    if "share = " in str(run.outcome.reason):
+        advice = "Give `init` those paths with --share."
+    elif REFUSED_ARGUMENTS.search(output):
         advice = (
             "If the script has other names for the environment and the seed, say where they go: "
             '--command "python train.py --env {env_id} --seed {seed}"'
@@ -147,12 +146,12 @@ def _why_it_failed(run: Manifest, suite: Suite, store: Store) -> str:
     else:
         advice = "Make that command work by itself, and try again."
     return (
-        f"The run {run.reason}, so no suite was written. It was started as:\n"
+        f"The run {run.outcome.reason}, so no suite was written. It was started as:\n"
         f"    {shlex.join(argv)}\n{advice}"
     )
 
 
-def _the_return(survey: Survey, run: Manifest, store: Store) -> str:
+def _the_return(survey: Survey, run: RunRecord, store: Store) -> str:
     if survey.return_key:
         return survey.return_key
     if len(survey.return_candidates) == 1:
@@ -176,7 +175,7 @@ def _the_return(survey: Survey, run: Manifest, store: Store) -> str:
             f"The run logged to {elsewhere[0]}, outside its own folder. Hand it that folder with "
             '{run_dir}, as in: --command "python train.py {env_id} {seed} --logs {run_dir}"'
         )
-    if run.log_pattern:
+    if run.scoring.log_pattern:
         raise UserError(
             f"No line that the run printed matches --log-pattern. Correct it; {RUN_IS_KEPT}."
         )
@@ -208,7 +207,7 @@ def _suite_text(suite: Suite, optional: Mapping[str, Any]) -> str:
         "",
         f"# The command {how}.",
         f"command = {_toml(suite.command)}",
-        f"env_ids = [{', '.join(map(_toml, suite.env_ids))}]",
+        f"env_ids = {_toml(suite.env_ids)}",
         *([] if more else [f"metric = {_toml(main.key)}", *_goal(main)]),
         *(f"{key} = {_toml(value)}" for key, value in optional.items() if value is not None),
         "",
@@ -226,11 +225,13 @@ def _goal(metric: Metric) -> list[str]:
     return [] if metric.goal_is_default else [f"goal = {_toml(metric.goal)}"]
 
 
-def _toml(value: str | float) -> str:
+def _toml(value: str | float | list[str]) -> str:
     """The file is meant to be committed, so a secret stands in it only by its name."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
     if not isinstance(value, str):
         return repr(value)
-    text = redaction.hide(value)
+    text = redaction.without_known_secrets(value)
     if text.isprintable() and "'" not in text and ('"' in text or "\\" in text):
         return f"'{text}'"
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

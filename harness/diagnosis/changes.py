@@ -3,14 +3,14 @@
 import ast
 import contextlib
 import difflib
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from harness.running.snapshot import Snapshot
-from harness.running.trace import Lines
+from harness.store.trace import Lines, Trace
+from harness.workspace.machine import MAX_SOURCE_BYTES, parse_quietly
+from harness.workspace.snapshot import Snapshot
 
-MAX_SOURCE_BYTES = 2**20  # a larger file only counts as loaded or not
 BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
 
 
@@ -22,28 +22,70 @@ class Statement(NamedTuple):
     first: int
     last: int
     is_function: bool
+    opener: tuple[int, int] | None = None  # an earlier statement that always leads to this one
 
 
-def changed_files(old: Snapshot, new: Snapshot) -> list[str]:
-    return sorted(n for n in old.files | new.files if old.files.get(n) != new.files.get(n))
+@dataclass(frozen=True)
+class Change:
+    """Each Python file that can be parsed is in `lines`, with none if only comments changed."""
 
+    files: list[str]
+    lines: Lines  # of the head, which must run for every difference to have been tried
+    removed: Lines  # of the base: whole blocks, of which the head has nothing left to run
+    openers: dict[tuple[str, int], tuple[int, int]]  # of the head's statements, by their first line
+    same_syntax: set[str]
 
-def changed_statements(old: Snapshot, new: Snapshot) -> Lines:
-    """For each changed Python file that can be parsed. A change of comments leaves none."""
-    found = {}
-    for name in changed_files(old, new):
-        if name.endswith(".py") and name in new.files:
+    @classmethod
+    def between(cls, old: Snapshot, new: Snapshot) -> "Change":
+        files = sorted(n for n in old.files | new.files if old.files.get(n) != new.files.get(n))
+        change = cls(files, {}, {}, {}, set())
+        for name in (name for name in files if name.endswith(".py") and name in new.files):
             with contextlib.suppress(SyntaxError, ValueError, OSError, RecursionError):
-                found[name] = differing_spans(_source(old, name), _source(new, name))
-    return found
+                sources = _source(old, name), _source(new, name)
+                added, removed = differing_statements(*sources)
+                change.lines[name] = [(s.first, s.last) for s in added]
+                change.removed[name] = [(s.first, s.last) for s in removed]
+                change.openers.update({(name, s.first): s.opener for s in added if s.opener})
+                if len({ast.dump(parse_quietly(source)) for source in sources}) == 1:
+                    change.same_syntax.add(name)
+        return change
+
+    def unreached(self, traces: Sequence[Trace]) -> Lines:
+        """Of the head. Where tracing paused, a statement has run if its opener was seen to."""
+        sampled = _reached(trace for trace in traces if trace.was_sampled)
+        implied = {key for key, opener in self.openers.items() if (key[0], opener[0]) in sampled}
+        return _without(self.lines, _reached(traces) | implied)
+
+    def unreached_removed(self, traces: Sequence[Trace]) -> Lines:
+        return _without(self.removed, _reached(traces))
+
+    def with_openers(self, lines: Lines) -> Lines:
+        return {
+            name: sorted({*spans, *(o for s in spans if (o := self.openers.get((name, s[0]))))})
+            for name, spans in lines.items()
+        }
 
 
-def differing_spans(old_source: bytes, new_source: bytes) -> list[tuple[int, int]]:
-    """The statements of the new source that must run for every difference to have been tried."""
+def _reached(traces: Iterable[Trace]) -> set[tuple[str, int]]:
+    return {(name, line) for t in traces for name, found in t.reached.items() for line in found}
+
+
+def _without(lines: Lines, reached: set[tuple[str, int]]) -> Lines:
+    left = {
+        n: [span for span in spans if (n, span[0]) not in reached] for n, spans in lines.items()
+    }
+    return {name: spans for name, spans in left.items() if spans}
+
+
+def differing_statements(
+    old_source: bytes, new_source: bytes
+) -> tuple[list[Statement], list[Statement]]:
+    """What must run in the new source, and in the old, for every difference to have been tried."""
     old, new = _statements(old_source), _statements(new_source)
     matcher = difflib.SequenceMatcher(None, [s.text for s in old], [s.text for s in new])
     wanted: set[int] = set()
-    for kind, old_start, _, start, end in matcher.get_opcodes():
+    removed = []
+    for kind, old_start, old_end, start, end in matcher.get_opcodes():
         if kind == "equal":
             continue
         wanted.update(range(start, end))
@@ -51,9 +93,11 @@ def differing_spans(old_source: bytes, new_source: bytes) -> list[tuple[int, int
         wanted.update(index + 1 for index in range(start, end) if new[index].is_function)
         if kind == "delete":
             wanted.add(_neighbour(new, start, old[old_start].nesting))
-    return [
-        (new[index].first, new[index].last) for index in sorted(wanted) if 0 <= index < len(new)
-    ]
+        blocks_left = {s.nesting for s in new[max(0, start - 1) : end + 1]}
+        removed += [s for s in old[old_start:old_end] if s.nesting not in blocks_left]
+    moved = {new[i].text.removeprefix(new[i].nesting) for i in wanted if 0 <= i < len(new)}
+    removed = [s for s in removed if s.text.removeprefix(s.nesting) not in moved]
+    return [new[index] for index in sorted(wanted) if 0 <= index < len(new)], removed
 
 
 def _neighbour(statements: list[Statement], gap: int, nesting: str) -> int:
@@ -74,14 +118,13 @@ def _source(snapshot: Snapshot, name: str) -> bytes:
 
 
 def _statements(source: bytes) -> list[Statement]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return list(_flatten(ast.parse(source), ""))
+    return list(_flatten(parse_quietly(source), ""))
 
 
 def _flatten(parent: ast.AST, nesting: str) -> Iterator[Statement]:
     for block in BLOCKS:
         inner = f"{nesting}{getattr(parent, 'name', None) or type(parent).__name__}.{block}/"
+        opener = None
         for node in getattr(parent, block, ()):
             if _never_runs(node):
                 continue
@@ -96,10 +139,24 @@ def _flatten(parent: ast.AST, nesting: str) -> Iterator[Statement]:
                 texts = [ast.dump(part) if isinstance(part, ast.AST) else part for part in parts]
                 is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
                 text = f"{inner}{type(node).__name__}{texts}"
-                yield Statement(text, inner, first, max([first, *lines]), is_function)
+                yield Statement(text, inner, first, max([first, *lines]), is_function, opener)
+                opener = opener or (first, max([first, *lines]))
             elif isinstance(node, ast.Break | ast.Continue):
                 yield Statement(f"{inner}{type(node).__name__}", inner, first, first, False)
             yield from _flatten(node, inner)
+            if _may_leave(node) or isinstance(parent, ast.Try) or block in ("handlers", "cases"):
+                opener = None
+
+
+def _may_leave(node: ast.AST) -> bool:
+    """Whether the next statement may not follow, in a run that ends well."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return False
+    return any(
+        isinstance(below, ast.Return | ast.Break | ast.Continue | ast.Yield | ast.YieldFrom)
+        or getattr(below, "id", getattr(below, "attr", "")) in ("exit", "SystemExit", "quit")
+        for below in ast.walk(node)
+    )
 
 
 def _never_runs(node: ast.AST) -> bool:

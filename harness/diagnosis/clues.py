@@ -1,29 +1,64 @@
 """Where to look once there is a verdict. None of it can change the verdict."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
 
+from harness.base.cases import Case, with_seeds
 from harness.base.errors import UserError
-from harness.base.runs import Curve, Run, Side
+from harness.base.runs import Curve, Run, Side, log_tail
+from harness.diagnosis.differences import (
+    Discrepancy,
+    Throughput,
+    find_discrepancies,
+    find_throughput,
+)
 from harness.diagnosis.first_difference import FirstDifference, find_first_difference
 from harness.diagnosis.moved import MetricTest, Move, examine_metrics, find_moves
 from harness.judging.evidence import SideRuns
-from harness.judging.result import CaseJudgement, Judgement
+from harness.judging.result import CaseResult, Result
 from harness.judging.scores import FINAL
 
+RERUN_FOLDER = "rerun"
+MAX_LOGS = 10
 MAX_SEEDS = 40  # of a side; every series of every one of a case's runs is in memory at once
-
-Logs = dict[int, Mapping[str, Curve]]  # all series, by seed
 
 
 @dataclass(frozen=True)
-class Suspect:
-    """A run that deserves a look."""
+class RunDetails:
+    side: str  # "before" or "after"
+    case: str
+    seed: int
+    failure: str | None
+    log_tail: list[str]  # if it failed, and is in the store
+    command: str | None  # for a shell, in a checkout of that side
 
-    side: Literal["before", "after"]
-    run: Run
-    failure: str | None = None
+
+def _details(side: str, run: Run, failure: str | None = None, with_log: bool = True) -> RunDetails:
+    tail = log_tail(run.folder) if with_log and failure and run.folder else []
+    return RunDetails(side, run.case, run.seed, failure, tail, _command(run))
+
+
+def command_of(run: Run) -> str | None:
+    """With its placeholders. Only the store knows it."""
+    return run.facts.get("command", {}).get("command") if run.folder else None
+
+
+def _command(run: Run) -> str | None:
+    """This seed alone, and in a new folder, so that the stored run stays as it is."""
+    if not (template := command_of(run)):
+        return None
+    case = Case(run.command_name, run.env_id, tuple(shlex.split(template)), (), None, False)
+    variables = {**run.facts.get("variables", {}), "CURVEDIFF_RUN_DIR": RERUN_FOLDER}
+    settings = " ".join(
+        f'{name}="${name}"' if value.startswith("(secret ") else f"{name}={shlex.quote(value)}"
+        for name, value in variables.items()
+    )
+    argv = with_seeds(case.argv(run.seed, RERUN_FOLDER), [run.seed])
+    return f"mkdir -p {RERUN_FOLDER} && {settings} {shlex.join(argv)}"
+
+
+Logs = dict[int, Mapping[str, Curve]]  # all series, by seed
 
 
 @dataclass(frozen=True)
@@ -31,34 +66,43 @@ class Clues:
     moved: list[Move]
     metrics_tested: int
     first_difference: FirstDifference | None
-    failures: list[Suspect]
-    worst_run: Suspect | None
+    failures: list[RunDetails]
+    worst_run: RunDetails | None
+    differences: list[Discrepancy]
+    throughput: Throughput | None
+    commands: dict[str, list[str]]  # of "before" and "after"
 
 
-def find_clues(judgement: Judgement) -> Clues:
+def find_clues(result: Result) -> Clues:
     """Reads every series of every scored run, so it is for the last round only."""
-    main_rows: dict[str, CaseJudgement] = {}
-    for row in judgement.envs:
+    main_rows: dict[str, CaseResult] = {}
+    for row in result.rows:
         main_rows.setdefault(row.case, row)
 
     tests: list[MetricTest] = []
     first_difference = None
     for case, row in main_rows.items():
-        before = _read(judgement.sides[0], case, row.before)
-        after = _read(judgement.sides[1], case, row.after)
+        before = _read(result.sides[0], case, row.before)
+        after = _read(result.sides[1], case, row.after)
         first_difference = first_difference or _first_difference(case, before, after)
         if row.verdict == "identical":  # a stored baseline's further seeds would only add noise
             before = {seed: logs for seed, logs in before.items() if seed in after}
-        judged = {m.key for side in judgement.sides for m in side.metrics.get(case, ())}
+        judged = {m.key for side in result.sides for m in side.metrics.get(case, ())}
         tests += examine_metrics(case, [*before.values()], [*after.values()], judged)
 
-    failures = _failures(judgement)
+    failures = _failures(result)
     return Clues(
-        moved=find_moves(tests, judgement.rule.tail),
+        moved=find_moves(tests, result.policy.tail),
         metrics_tested=len({test.metric for test in tests}),
         first_difference=first_difference,
         failures=failures,
-        worst_run=failures[0] if failures else _lowest_run(judgement),
+        worst_run=failures[0] if failures else _lowest_run(result),
+        differences=find_discrepancies(*(side.runs for side in result.sides)),
+        throughput=find_throughput(*(side.runs for side in result.sides)),
+        commands={
+            name: list(dict.fromkeys(filter(None, map(command_of, side.runs))))
+            for name, side in zip(("before", "after"), result.sides, strict=True)
+        },
     )
 
 
@@ -86,22 +130,21 @@ def _runs(side: Side) -> dict[tuple[str, int], Run]:
     return {(run.case, run.seed): run for run in side.runs}
 
 
-def _failures(judgement: Judgement) -> list[Suspect]:
+def _failures(result: Result) -> list[RunDetails]:
     """The after side's first."""
-    before, after = map(_runs, judgement.sides)
-    found: dict[tuple[str, str, int], Suspect] = {}
-    for row in judgement.envs:
-        for seed, reason in row.after.failed.items():
-            found["after", row.case, seed] = Suspect("after", after[row.case, seed], reason)
-        for seed, reason in row.before.failed.items():
-            found["before", row.case, seed] = Suspect("before", before[row.case, seed], reason)
-    return sorted(found.values(), key=lambda suspect: suspect.side != "after")
+    found = {}
+    for name, side in (("after", result.sides[1]), ("before", result.sides[0])):
+        runs = _runs(side)
+        for row in result.rows:
+            for seed, reason in getattr(row, name).failed.items():
+                found[name, row.case, seed] = name, runs[row.case, seed], reason
+    return [_details(*run, with_log=i < MAX_LOGS) for i, run in enumerate(found.values())]
 
 
-def _lowest_run(judgement: Judgement) -> Suspect | None:
+def _lowest_run(result: Result) -> RunDetails | None:
     """The after side's worst seed, on the worst case."""
-    row = judgement.envs[0]
+    row = result.rows[0]
     if not len(finals := row.after.scores[:, FINAL]):
         return None
     seed = list(row.after.good)[(row.sign * finals).argmin()]
-    return Suspect("after", _runs(judgement.sides[1])[row.case, seed])
+    return _details("after", _runs(result.sides[1])[row.case, seed])

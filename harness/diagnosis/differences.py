@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from harness.base import redaction
 from harness.base.runs import Run
 from harness.base.text import listing
 
@@ -17,6 +16,7 @@ KIND_NAMES = {
     "command": "command",
     "variables": "variable",
     "flags": "setting",
+    "inputs": "input",
     "packages": "package",
     "hardware": "hardware",
 }
@@ -55,6 +55,10 @@ def find_discrepancies(before: list[Run], after: list[Run]) -> list[Discrepancy]
     for case in shared:
         for kind, label in KIND_NAMES.items():
             old, new = earlier[case][kind], later[case][kind]
+            if kind == "inputs":  # what only one side reads is part of the change
+                old, new = (
+                    {name: side[name] for name in old.keys() & new.keys()} for side in (old, new)
+                )
             if (old and new) or kind == "variables":  # else one side's are unknown
                 for difference in _differing(old, new):
                     cases[(label, *difference)].append(case)
@@ -64,8 +68,8 @@ def find_discrepancies(before: list[Run], after: list[Run]) -> list[Discrepancy]
         Discrepancy(
             kind,
             name,
-            redaction.hide(old),
-            redaction.hide(new),
+            old,
+            new,
             () if where == shared else tuple(where),
         )
         for (kind, name, old, new), where in cases.items()

@@ -1,89 +1,122 @@
 """What differs between the base and the head, but was not exercised by their runs."""
 
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 
-from harness.base.files import path_matcher
+from harness.base import notes
 from harness.base.git import Repository
-from harness.base.runs import Finding
-from harness.base.suite import Suite
-from harness.running.checkout import Checkout
-from harness.running.trace import Lines, Trace
+from harness.base.notes import Note
+from harness.base.suite import Suite, path_matcher
+from harness.diagnosis.changes import Change
+from harness.diagnosis.requirements import DEPENDENCY_FILES
+from harness.planning.reuse import Candidate, Selection
+from harness.probe.hooks import is_installed
+from harness.store.trace import EXTENSION, Trace
+from harness.workspace.checkout import Checkout
 
-DEPENDENCY_FILES = (
-    *("pyproject.toml", "setup.py", "setup.cfg", "*requirements*.txt", "**/requirements/*.txt"),
-    *("constraints*.txt", "environment*.y*ml", "Pipfile", "*.lock", "pylock*.toml"),
-)
+COMPILED_SOURCE = re.compile(r"\.([ch](c|pp|xx)?|cuh?|pyx|pxd|rs|f(90)?|go|zig)$")
 
 
 def runs_the_same(base: Checkout, head: Checkout) -> bool:
-    commands = [[case.words for case in side.cases.values()] for side in (base, head)]
-    settings = [(side.program, side.setup, side.suite.variables) for side in (base, head)]
-    return commands[0] == commands[1] and settings[0] == settings[1]
+    return base.code_hash == head.code_hash and _start_alike(base, head)
 
 
-def unreached(lines: Lines, traces: Iterable[Trace]) -> Lines:
-    reached = {(name, line) for t in traces for name, found in t.reached.items() for line in found}
-    left = {
-        name: [s for s in spans if (name, s[0]) not in reached] for name, spans in lines.items()
-    }
-    return {name: spans for name, spans in left.items() if spans}
+def _start_alike(base: Checkout, head: Checkout) -> bool:
+    old, new = (
+        (
+            [case.words for case in side.cases.values()],
+            side.setup,
+            side.suite.variables,
+            side.suite.python,
+        )
+        for side in (base, head)
+    )
+    return old == new
 
 
-def untested_code(
+def is_cosmetic(base: Checkout, head: Checkout, change: Change, traces: list[Trace]) -> bool:
+    """Whether all that the runs loaded has the same syntax tree on both sides."""
+    loaded = {name for trace in traces for name in trace.files}
+    is_seen = bool(traces) and all(t.is_complete and not t.python_unseen for t in traces)
+    code = {name for name in change.files if name in loaded or not head.is_ignored(name)}
+    if is_seen:  # a file of another kind may have been read by compiled code
+        code = {name for name in code if name in loaded or not name.endswith(".py")}
+    return _start_alike(base, head) and code <= change.same_syntax
+
+
+def what_was_not_run(
     base: Checkout,
     head: Checkout,
-    changed: list[str],
-    lines: Lines,
+    change: Change,
+    traces: tuple[list[Trace], list[Trace]],
+    cut_short: bool,
+) -> list[Note]:
+    """`cut_short`: a run failed, and left no record of how far it got."""
+    found = _untested_code(base, head, change, *traces)
+    unknown = (notes.never_loaded, notes.unreached_lines, notes.unreached_removed_lines)
+    found = [note for note in found if not (cut_short and note.is_a(*unknown))]
+    unverified = _unverified_code(base, head, change.files, traces[0] + traces[1])
+    return [*found, *filter(None, [unverified, _shared_extension(head, change, traces[1])])]
+
+
+def _untested_code(
+    base: Checkout,
+    head: Checkout,
+    change: Change,
     before: list[Trace],
     after: list[Trace],
-) -> list[Finding]:
+) -> list[Note]:
     ran = {name for trace in after for name in trace.code}
     loaded = _loaded(after) | (_loaded(before) - head.snapshot.files.keys())
-    is_dependency, left = path_matcher(DEPENDENCY_FILES), unreached(lines, after)
-    findings, never_loaded, dependencies = [], [], []
-    for name in changed:
+    is_dependency, lines = path_matcher(DEPENDENCY_FILES), change.lines
+    left, removed = change.unreached(after), change.unreached_removed(before)
+    noted, never_loaded, dependencies = [], [], []
+    for name in change.files:
         if name in ran and name in left:
-            findings.append(Finding("unreached_lines", file=name, spans=left[name]))
+            noted.append(notes.unreached_lines(file=name, spans=left[name]))
+        elif name in ran and name in removed:
+            noted.append(notes.unreached_removed_lines(file=name, spans=removed[name]))
         elif name in ran or lines.get(name) == [] or head.is_ignored(name):
             continue
         elif is_dependency(name):
-            dependencies += [] if head.suite.setup else [name]
+            dependencies += [name] if base.packages == head.packages and not head.setup else []
         elif name in lines or name not in loaded:  # to read Python is not to run it
             never_loaded.append(name)
-    findings += [Finding("never_loaded", files=never_loaded)] if never_loaded else []
-    findings += [Finding("dependencies", files=dependencies)] if dependencies else []
+    noted += [notes.never_loaded(files=never_loaded)] if never_loaded else []
+    noted += [notes.dependencies(files=dependencies)] if dependencies else []
     shared = _written_for(before, after) | _written_for(after, before)
     if shared and not runs_the_same(base, head):
         folders = sorted({str(Path(name).parent) for name in shared})
-        findings.append(Finding("shared_files", folders=folders, example=min(shared)))
-    return findings
+        noted.append(notes.shared_files(folders=folders, example=min(shared)))
+    return noted
 
 
-def untested_suite(earlier: Suite, suite: Suite, base_uses_its_own: bool) -> list[Finding]:
+def untested_suite(earlier: Suite, suite: Suite, base_uses_its_own: bool) -> list[Note]:
     old, new, as_earlier = earlier.cases(), suite.cases(), suite.as_run_by(earlier).cases()
-    changes = [
-        key for key in ("variables", "setup") if getattr(earlier, key) != getattr(suite, key)
-    ]
+    changes = ["variables"] if earlier.variables != suite.variables else []
     if any(as_earlier[name].words != case.words for name, case in new.items()):
         changes.insert(0, "command")
-    findings = [Finding("suite_changed", keys=changes)] if changes and not base_uses_its_own else []
+    noted = [notes.suite_changed(changes)] if changes else []
+    noted += [notes.setup_changed()] if earlier.setup != suite.setup else []
+    noted = [] if base_uses_its_own else noted
     # A single command that only got a name, or another, keeps its cases.
     one_command = len(earlier.named_commands()) == 1
     env_ids = {case.env_id for case in new.values()}
     dropped = [
         n for n, c in old.items() if n not in new and not (one_command and c.env_id in env_ids)
     ]
-    return findings + ([Finding("cases_dropped", cases=dropped)] if dropped else [])
+    return noted + ([notes.cases_dropped(cases=dropped)] if dropped else [])
 
 
-def unverified_code(
+def _unverified_code(
     base: Checkout, head: Checkout, changed: list[str], traces: list[Trace]
-) -> Finding | None:
+) -> Note | None:
     """Why it cannot be said that each side ran its own code, if there is such a reason."""
     is_python_changed = any(name.endswith(".py") and not head.is_ignored(name) for name in changed)
     if is_python_changed and any(trace.python_unseen for trace in traces):
-        return Finding("python_unseen")
+        return notes.python_unseen()
     origin = head.snapshot.origin
     for name in sorted({name for trace in traces for name in trace.code}):
         if Path(name).is_absolute() or name in head.snapshot.files or name in base.snapshot.files:
@@ -94,7 +127,20 @@ def unverified_code(
                 clone, file = Repository(origin / folder), str(origin / name)
                 is_untracked = f"{folder}/" in head.snapshot.clones
                 if is_untracked or clone.ask("status", "--porcelain", "--", file):
-                    return Finding("nested_clone", folder=str(folder), is_untracked=is_untracked)
+                    return notes.nested_clone(folder=str(folder), is_untracked=is_untracked)
+    return None
+
+
+def _shared_extension(head: Checkout, change: Change, traces: list[Trace]) -> Note | None:
+    """Its sources changed, and both sides loaded the one build that the working tree has."""
+    sources = [Path(name) for name in change.files if COMPILED_SOURCE.search(name)]
+    sources = [path for path in sources if not head.is_ignored(str(path))]
+    for name in sorted(filter(EXTENSION.search, _loaded(traces))) if sources else ():
+        is_installed_copy = is_installed(name) and not head.setup and head.is_own_module(name)
+        if (
+            head.is_local_input(name) and not name.startswith(("/usr/", "/lib"))
+        ) or is_installed_copy:
+            return notes.shared_extension(name)
     return None
 
 
@@ -107,3 +153,47 @@ def _written_for(writers: list[Trace], readers: list[Trace]) -> set[str]:
     return {
         name for trace in readers for name in written if trace.wrote.get(name, name in trace.files)
     }
+
+
+def notes_on_reuse(label: str, side: Selection, used: Collection[str]) -> list[Note]:
+    """What became of the stored runs that were in doubt. `used` are ids."""
+    carried: Counter[notes.Changes] = Counter()
+    refuted: Counter[notes.Changes] = Counter()
+    for found in side.candidates:
+        if found.repeats:
+            carried[found.changes] += sum(run.id in used for run in found.runs.values())
+        elif _was_refuted_now(found, side):
+            refuted[found.changes] += len(found.runs)
+    return [
+        *(notes.carried_over(label, runs, changes) for changes, runs in carried.items() if runs),
+        *(notes.not_carried_over(label, runs, changes) for changes, runs in refuted.items()),
+    ]
+
+
+def notes_on_changed_inputs(base: Selection, checkout: Checkout) -> list[Note]:
+    """Edited files outside the code, which may be why the stored runs no longer repeat."""
+    edited: set[str] = set()
+    seeds = 0
+    for found in base.candidates:
+        trace = Trace.named(found.runs[found.good_seeds[0]].fingerprint.trace, checkout.store)
+        if trace and (found in base.stale_baselines() or _was_refuted_now(found, base)):
+            names = {name for kind, name in found.changes if kind == "file"}
+            edited |= (names & trace.files.keys()) - trace.wrote.keys()
+            seeds = max(seeds, len(found.runs))
+    files = sorted(filter(checkout.is_local_input, edited))
+    rebuilt = [notes.shared_extension(name) for name in files if EXTENSION.search(name)]
+    return rebuilt or ([notes.changed_inputs(files, seeds)] if files else [])
+
+
+def note_on_no_change(base: Selection) -> Note:
+    """The default base is the head itself. Its stored baseline may show what has changed."""
+    for found in base.stale_baselines():
+        commit = next(iter(found.runs.values())).spec.commit if found.is_of_other_code else None
+        return notes.stale_baseline(found.changes, commit, len(found.runs))
+    return notes.base_is_the_head()
+
+
+def _was_refuted_now(candidate: Candidate, side: Selection) -> bool:
+    is_largest = candidate is side.largest_candidate(candidate.case)
+    retried = (side.runs[candidate.case, seed] for seed in candidate.retried)
+    return candidate.repeats is False and is_largest and all(map(side.is_new, retried))

@@ -12,7 +12,7 @@ import numpy as np
 RESAMPLES = 5_000
 CONFIDENCE = 0.95
 
-Scores = Sequence[np.ndarray]
+ByTask = Sequence[np.ndarray]
 
 
 class Bootstrapped(NamedTuple):
@@ -23,7 +23,7 @@ class Bootstrapped(NamedTuple):
     high: np.ndarray
 
 
-def resampled_weights(scores: Scores, rng: np.random.Generator) -> list[np.ndarray]:
+def resampled_weights(scores: ByTask, rng: np.random.Generator) -> list[np.ndarray]:
     """The stratified bootstrap: seeds are drawn again within each task.
 
     For each task, [1 + RESAMPLES, seeds] shares that sum to 1. Row 0 is the sample itself.
@@ -35,7 +35,7 @@ def resampled_weights(scores: Scores, rng: np.random.Generator) -> list[np.ndarr
     return weights
 
 
-def interquartile_mean(scores: Scores, weights: Sequence[np.ndarray]) -> Bootstrapped:
+def interquartile_mean(scores: ByTask, weights: Sequence[np.ndarray]) -> Bootstrapped:
     """The mean of the middle half of all runs."""
     values = np.concatenate(scores)
     order = values.argsort()
@@ -45,7 +45,7 @@ def interquartile_mean(scores: Scores, weights: Sequence[np.ndarray]) -> Bootstr
 
 
 def performance_profile(
-    scores: Scores, weights: Sequence[np.ndarray], thresholds: np.ndarray
+    scores: ByTask, weights: Sequence[np.ndarray], thresholds: np.ndarray
 ) -> Bootstrapped:
     """The share of runs that score above each threshold."""
     is_above = np.concatenate(scores)[:, None] > thresholds
@@ -53,9 +53,9 @@ def performance_profile(
 
 
 def probability_of_improvement(
-    scores: Scores,
+    scores: ByTask,
     weights: Sequence[np.ndarray],
-    other_scores: Scores,
+    other_scores: ByTask,
     other_weights: Sequence[np.ndarray],
 ) -> Bootstrapped:
     """That a run beats one of the other's, on a task drawn at random. A tie counts half."""

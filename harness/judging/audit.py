@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.base import notes
 from harness.base.keys import ScoreRange
 from harness.base.metrics import Metric, with_score_range
-from harness.base.runs import Finding, Run, Side
-from harness.base.suite import Gate
+from harness.base.notes import Note
+from harness.base.runs import Run, Side
+from harness.base.suite import Gate, Policy
 from harness.judging.cost import DEFAULT_MAX_SEEDS, cases_to_watch, seeds_to_catch, seeds_to_pass
 from harness.judging.evidence import CaseEvidence, SideRuns, gather_evidence
 from harness.judging.inference import Difference
-from harness.judging.policy import MAIN, Evidence, Rule
-from harness.judging.rounds import SEEDS_AT_EACH_LOOK, rule_for_rounds
-from harness.judging.scores import FINAL, start_and_end
+from harness.judging.rounds import SEEDS_AT_EACH_LOOK, policy_for_rounds
+from harness.judging.scores import FINAL, MAIN, Scores, start_and_end
 from harness.judging.sides import row_name
-from harness.judging.verdict import FEWEST_HEAD_RUNS
+from harness.judging.verdict import FEWEST_HEAD_SEEDS
 
 AUDITED_DROP = 0.2
 ENOUGH_BASELINE = 20
@@ -62,14 +63,14 @@ class CaseAudit:
 class Audit:
     label: str
     cases: Sequence[CaseAudit]
-    rule: Rule
+    policy: Policy
     drop: float  # the one that `to_catch` is about
     gate: Gate  # these two are recommended
     watch: Sequence[str]
     is_followed: bool  # the suite already says all that is recommended
     to_pass_now: Cost | None  # the whole suite, as it is
     to_pass: Cost | None  # as recommended
-    findings: Sequence[Finding]
+    notes: Sequence[Note]
 
     @property
     def score_ranges(self) -> dict[str, ScoreRange]:
@@ -78,13 +79,13 @@ class Audit:
 
 class _Row(NamedTuple):
     audit: CaseAudit
-    scores: Evidence  # against themselves, under the recommended score range
+    scores: Scores  # against themselves, under the recommended score range
     present_range: float | None
 
 
-def audit_baseline(side: Side, repeats: Mapping[str, bool], rule: Rule) -> Audit:
+def audit_baseline(side: Side, repeats: Mapping[str, bool], policy: Policy) -> Audit:
     """`repeats` says, by case, whether a rerun of one seed repeated exactly."""
-    rule = rule_for_rounds(rule, DEFAULT_MAX_SEEDS)
+    policy = policy_for_rounds(policy, DEFAULT_MAX_SEEDS)
     by_case = side.by_case()
     seconds = {case: _mean_seconds(runs) for case, runs in by_case.items()}
     rows = [
@@ -96,32 +97,32 @@ def audit_baseline(side: Side, repeats: Mapping[str, bool], rule: Rule) -> Audit
     usable = {row.audit.name: row for row in rows if row.scores.testable}
     now = {
         name: replace(
-            row.scores, score_range=row.present_range, watched=row.audit.case in side.watch
+            row.scores, score_range=row.present_range, watched=row.audit.case in policy.watch
         )
         for name, row in usable.items()
     }
     ranged = {name: row.scores for name, row in usable.items()}
-    watch = cases_to_watch(ranged, rule)
+    watch = cases_to_watch(ranged, policy)
     advised = {name: replace(env, watched=env.case in watch) for name, env in ranged.items()}
 
     gates: tuple[Gate, ...] = ("each", "suite")  # the first promises more, so it wins a tie
-    costs = {gate: _cost_of_pass(advised, replace(rule, gate=gate), seconds) for gate in gates}
+    costs = {gate: _cost_of_pass(advised, replace(policy, gate=gate), seconds) for gate in gates}
     gate = min(gates, key=lambda gate: costs[gate].runs)
-    cases = [_with_costs(row, len(usable), rule, seconds) for row in rows]
-    has_gate = gate == rule.gate or costs["each"] == costs["suite"]
+    cases = [_with_costs(row, len(usable), policy, seconds) for row in rows]
+    has_gate = gate == policy.gate or costs["each"] == costs["suite"]
     has_ranges = not any(case.score_range for case in cases)
     can_pass_now = any(not env.watched for env in now.values())
     return Audit(
         label=side.label,
         cases=cases,
-        rule=rule,
+        policy=policy,
         drop=AUDITED_DROP,
-        gate=rule.gate if has_gate else gate,
+        gate=policy.gate if has_gate else gate,
         watch=watch,
-        is_followed=has_gate and has_ranges and set(watch) == set(side.watch),
-        to_pass_now=_cost_of_pass(now, rule, seconds) if can_pass_now else None,
+        is_followed=has_gate and has_ranges and set(watch) == set(policy.watch),
+        to_pass_now=_cost_of_pass(now, policy, seconds) if can_pass_now else None,
         to_pass=costs[gate] if usable else None,
-        findings=[*side.findings, *_findings(cases, costs[gate])],
+        notes=[*side.notes, *_notes(cases, costs[gate])],
     )
 
 
@@ -142,7 +143,7 @@ def _audit_row(
             score_range=_range_seen(found.before.curves) if needs_range else None,
         )
     oriented = metric.sign * found.before.scores
-    scores = Evidence(
+    scores = Scores(
         oriented,
         oriented,
         score_range=metric.with_(score_range=audit.score_range).range_width,
@@ -183,13 +184,15 @@ def _mean_seconds(runs: list[Run]) -> float | None:
     return float(np.mean(seconds)) if seconds else None
 
 
-def _with_costs(row: _Row, rows: int, rule: Rule, seconds: Mapping[str, float | None]) -> CaseAudit:
+def _with_costs(
+    row: _Row, rows: int, policy: Policy, seconds: Mapping[str, float | None]
+) -> CaseAudit:
     audit, scores = row.audit, row.scores
     if not scores.testable or not scores.scales.all():
         return audit
-    to_pass = seeds_to_pass({audit.name: scores}, replace(rule, gate="each"))[audit.name]
-    to_catch = seeds_to_catch(scores, AUDITED_DROP, rows, rule)
-    fewest = FEWEST_HEAD_RUNS if rows == 1 else SEEDS_AT_EACH_LOOK[0]
+    to_pass = seeds_to_pass({audit.name: scores}, replace(policy, gate="each"))[audit.name]
+    to_catch = seeds_to_catch(scores, AUDITED_DROP, rows, policy)
+    fewest = FEWEST_HEAD_SEEDS if rows == 1 else SEEDS_AT_EACH_LOOK[0]
     return replace(
         audit,
         spreads=tuple(scores.spreads),
@@ -199,13 +202,13 @@ def _with_costs(row: _Row, rows: int, rule: Rule, seconds: Mapping[str, float | 
 
 
 def _cost_of_pass(
-    evidence: Mapping[str, Evidence], rule: Rule, seconds: Mapping[str, float | None]
+    evidence: Mapping[str, Scores], policy: Policy, seconds: Mapping[str, float | None]
 ) -> Cost:
     seeds = {env.case: SEEDS_AT_EACH_LOOK[0] for env in evidence.values()}
-    for name, count in seeds_to_pass(evidence, rule).items():
+    for name, count in seeds_to_pass(evidence, policy).items():
         seeds[evidence[name].case] = max(seeds[evidence[name].case], count)
     gated = list(dict.fromkeys(env.case for env in evidence.values() if not env.watched))
-    while gated and sum(seeds[case] for case in gated) < FEWEST_HEAD_RUNS:
+    while gated and sum(seeds[case] for case in gated) < FEWEST_HEAD_SEEDS:
         seeds[min(gated, key=seeds.__getitem__)] += 1
     return _cost(seeds, seconds)
 
@@ -216,23 +219,23 @@ def _cost(seeds: Mapping[str, int], seconds: Mapping[str, float | None]) -> Cost
     return Cost(sum(seeds.values()), None if math.isnan(minutes) else minutes, most)
 
 
-def _findings(cases: Sequence[CaseAudit], to_pass: Cost) -> list[Finding]:
+def _notes(cases: Sequence[CaseAudit], to_pass: Cost) -> list[Note]:
     names = {
-        "baseline_failed": [case.name for case in cases if case.runs.failed],
-        "seed_ignored": [case.name for case in cases if case.runs.copies],
-        "baseline_learned_nothing": [case.name for case in cases if case.learned is False],
-        "baseline_does_not_repeat": [case.case for case in cases if case.repeats is False],
-        "baseline_two_peaks": [case.name for case in cases if case.peaks],
-        "baseline_small": [
+        notes.baseline_failed: [case.name for case in cases if case.runs.failed],
+        notes.seed_ignored: [case.name for case in cases if case.runs.copies],
+        notes.baseline_learned_nothing: [case.name for case in cases if case.learned is False],
+        notes.baseline_does_not_repeat: [case.case for case in cases if case.repeats is False],
+        notes.baseline_two_peaks: [case.name for case in cases if case.peaks],
+        notes.baseline_small: [
             case.name
             for case in cases
             if len(case.runs.good) + len(case.runs.failed) + len(case.runs.copies) < ENOUGH_BASELINE
         ],
     }
-    findings = [Finding(kind, cases=list(dict.fromkeys(n))) for kind, n in names.items() if n]
+    noted = [make(list(dict.fromkeys(n))) for make, n in names.items() if n]
     if to_pass.most_seeds > DEFAULT_MAX_SEEDS:
-        findings.append(Finding("pass_out_of_reach", max_seeds=DEFAULT_MAX_SEEDS))
-    return findings
+        noted.append(notes.pass_out_of_reach(max_seeds=DEFAULT_MAX_SEEDS))
+    return noted
 
 
 def two_peaks(scores: np.ndarray) -> Peaks | None:

@@ -5,46 +5,50 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.base.runs import Finding
+from harness.base import notes
+from harness.base.notes import Note
+from harness.base.suite import Policy
 from harness.judging.inference import MOST_SEEDS, seeds_to_resolve, unseen_rate
-from harness.judging.policy import MEASURES, Evidence, Rule
-from harness.judging.scores import FINAL
+from harness.judging.scores import FINAL, MEASURES, Scores
 from harness.judging.significance import MEASURE_SHARES, level_for_each
-from harness.judging.verdict import Decision, allowed_drop, averaged_rows, judge
+from harness.judging.verdict import Decision, allowed_drop, averaged_rows, decide, different_seeds
 
 DEFAULT_MAX_SEEDS = 20
 RELIABLY = 0.9
 SURELY = 0.975  # for each of several cases, since a pass needs all of them at once
 
 
-def seeds_to_pass(evidence: Mapping[str, Evidence], rule: Rule) -> dict[str, int]:
+def seeds_to_pass(evidence: Mapping[str, Scores], policy: Policy) -> dict[str, int]:
     """By row that is not watched: the head's seeds with which each interval reliably clears."""
     gated = {name: env for name, env in evidence.items() if not env.watched}
     power = SURELY if len(gated) > 1 else RELIABLY
     seeds = {
-        name: max(_seeds(env, allowed_drop(env, rule), m, rule.tail, power) for m in MEASURES)
+        name: max(
+            _seeds(env, env.drops(allowed_drop(env, policy))[m], m, policy.tail, power)
+            for m in MEASURES
+        )
         for name, env in gated.items()
     }
-    for rows in averaged_rows(evidence).values() if rule.gate == "suite" else ():
+    for rows in averaged_rows(evidence).values() if policy.gate == "suite" else ():
         spreads = np.array([env.spreads for env in rows.values()])  # [rows, measures]
         margin = float(np.mean([env.margin for env in rows.values()]))
         baseline = min(len(env.before) for env in rows.values())
         deviation = np.linalg.norm(spreads, axis=0).max() / len(rows)
-        most = seeds_to_resolve(margin, deviation, rule.tail, baseline, RELIABLY)
+        most = seeds_to_resolve(margin, deviation, policy.tail, baseline, RELIABLY)
         for name, share in zip(rows, shares_of_seeds(spreads.max(1)), strict=True):
             seeds[name] = max(seeds[name], int(np.ceil(share * most)))
     return seeds
 
 
-def seeds_to_catch(env: Evidence, drop: float, rows: int, rule: Rule) -> int:
+def seeds_to_catch(env: Scores, drop: float, rows: int, policy: Policy) -> int:
     """The head's seeds that reliably show a drop of this share on one of so many rows."""
-    levels = level_for_each(rows, rule) * MEASURE_SHARES
-    return min(_seeds(env, drop, m, levels[m], RELIABLY) for m in MEASURES)
+    levels = level_for_each(rows, policy) * MEASURE_SHARES
+    return min(_seeds(env, drop * env.scales[m], m, levels[m], RELIABLY) for m in MEASURES)
 
 
-def _seeds(env: Evidence, drop: float, measure: int, level: float, power: float) -> int:
+def _seeds(env: Scores, drop: float, measure: int, level: float, power: float) -> int:
     deviation = env.before[:, measure].std(ddof=1)
-    return seeds_to_resolve(drop * env.scales[measure], deviation, level, len(env.before), power)
+    return seeds_to_resolve(drop, deviation, level, len(env.before), power)
 
 
 def shares_of_seeds(spreads: np.ndarray) -> np.ndarray:
@@ -52,30 +56,30 @@ def shares_of_seeds(spreads: np.ndarray) -> np.ndarray:
     return spreads / (spreads.max() or 1)
 
 
-def cases_to_watch(evidence: Mapping[str, Evidence], rule: Rule) -> list[str]:
+def cases_to_watch(evidence: Mapping[str, Scores], policy: Policy) -> list[str]:
     """The noisiest cases, as few as bring a pass within reach, and never more than half."""
-    rule = replace(rule, gate="suite")
+    policy = replace(policy, gate="suite")
     gated = {name: env for name, env in evidence.items() if not env.watched}
     noisiest_first = sorted(gated.values(), key=lambda env: -env.spreads.max())
     candidates = list(dict.fromkeys(env.case for env in noisiest_first))
     costs = []
     for count in range(len(candidates) // 2 + 1):
         kept = {name: env for name, env in gated.items() if env.case not in candidates[:count]}
-        costs.append(max(seeds_to_pass(kept, rule).values(), default=0))
-        if costs[-1] <= (rule.max_seeds or DEFAULT_MAX_SEEDS):
+        costs.append(max(seeds_to_pass(kept, policy).values(), default=0))
+        if costs[-1] <= (policy.max_seeds or DEFAULT_MAX_SEEDS):
             return candidates[:count]
     # Nothing is enough, so a case is given up only where that halves the cost.
     return candidates[: int(np.argmin([cost * 2**count for count, cost in enumerate(costs)]))]
 
 
 def advise(
-    evidence: Mapping[str, Evidence], decision: Decision, rule: Rule, can_store: bool
-) -> Iterator[Finding]:
+    evidence: Mapping[str, Scores], decision: Decision, policy: Policy, can_store: bool
+) -> Iterator[Note]:
     """`can_store`: the before side is code, of which `baseline` could run more seeds."""
-    runs = decision.head_runs.values()
-    if decision.verdict in ("pass", "improvement") and rule.max_seeds and min(runs, default=0):
-        rate, on_one = unseen_rate(sum(runs)), unseen_rate(min(runs))
-        yield Finding("collapse_unseen", runs=sum(runs), rate=rate, on_one=on_one)
+    fewest = min(map(len, decision.head_seeds.values()), default=0)
+    if decision.verdict in ("pass", "improvement") and policy.max_seeds and fewest:
+        seeds = different_seeds(decision.head_seeds)
+        yield notes.collapse_unseen(seeds, unseen_rate(seeds), unseen_rate(fewest))
 
     gated = {name: env for name, env in evidence.items() if not env.watched}
     changed = {name: env for name, env in gated.items() if env.testable}
@@ -85,20 +89,20 @@ def advise(
     stored = min(len(env.before) for env in changed.values())
     if can_store and stored < decision.seeds_needed * 2 and decision.seeds_needed < MOST_SEEDS:
         wanted = max(DEFAULT_MAX_SEEDS, 2 * stored)
-        yield Finding("baseline_would_help", stored=stored, wanted=wanted)
+        yield notes.baseline_would_help(stored=stored, wanted=wanted)
 
     # Asking less of a case that may have fallen would only hide that.
     fallen = {env.case for env in changed.values() if _has_fallen_far(env)}
-    if rule.gate == "each" and not fallen and len({env.case for env in gated.values()}) > 1:
-        by_mean = judge(evidence, replace(rule, gate="suite"))
+    if policy.gate == "each" and not fallen and len({env.case for env in gated.values()}) > 1:
+        by_mean = decide(evidence, replace(policy, gate="suite"))
         if (by_mean.seeds_needed or 0) < decision.seeds_needed:
             passes = by_mean.verdict != "inconclusive"
-            yield Finding("suite_gate_would_help", passes=passes, guard=rule.guard)
+            yield notes.suite_gate_would_help(passes=passes, guard=policy.guard)
 
-    if noisy := [case for case in cases_to_watch(changed, rule) if case not in fallen]:
-        yield Finding("watching_would_help", cases=noisy)
+    if noisy := [case for case in cases_to_watch(changed, policy) if case not in fallen]:
+        yield notes.watching_would_help(cases=noisy)
 
 
-def _has_fallen_far(env: Evidence) -> bool:
+def _has_fallen_far(env: Scores) -> bool:
     final = env.differences[FINAL]
     return bool(final.estimate < -max(env.margin * env.scales[FINAL], 1.5 * final.error))

@@ -1,12 +1,16 @@
 """From one environment's runs to evidence: which can be trusted, and how each scored."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from harness.base import notes
 from harness.base.metrics import Metric, missing_metric
-from harness.base.runs import Curve, Finding, Run
+from harness.base.notes import Note
+from harness.base.runs import Curve, Run
+from harness.judging.inference import Difference
 from harness.judging.sameness import equal, is_copy, likeness
 from harness.judging.scores import (
     BINS,
@@ -19,13 +23,7 @@ from harness.judging.scores import (
     shared_steps,
     start_and_end,
 )
-from harness.judging.window import (
-    FULL_LENGTH,
-    Budgets,
-    compare_budgets,
-    median_end,
-    what_is_left_out,
-)
+from harness.judging.window import FULL_LENGTH, Budgets, compare_budgets, median_end, steps_left_out
 
 ENOUGH_SEEDS = 3  # with these finished, a side does not wait for seeds that were cancelled
 LEAST_RISE, CLEAR_FALL = 0.02, 0.2  # from a curve's start to its end, as shares of the larger
@@ -65,9 +63,9 @@ class CaseEvidence:
     after: SideRuns
     span: tuple[float, float] | None  # the steps that were scored
     metric: Metric
-    failure: Finding | None
+    failure: Note | None
     equal_curves: bool
-    pass_blocker: Finding | None  # what, apart from the scores, stands in the way of a pass
+    pass_blocker: Note | None  # what, apart from the scores, stands in the way of a pass
     differing_metrics: list[str]  # other logged metrics that differ, though the curves are equal
 
     @property
@@ -77,6 +75,10 @@ class CaseEvidence:
     @functools.cached_property
     def near_zero(self) -> bool:
         return self.scored and not self.metric.score_range and _is_near_zero(self.before)
+
+    @functools.cached_property
+    def gain(self) -> float | None:
+        return clear_gain(self.before, self.metric)
 
     @property
     def learned_nothing(self) -> bool:
@@ -100,6 +102,7 @@ def gather_evidence(
     keys: tuple[str, str],
     metric: Metric,
     in_rounds: bool,
+    is_main: bool = True,
 ) -> CaseEvidence:
     """`keys` are the sides' names for the metric.
 
@@ -120,34 +123,54 @@ def gather_evidence(
         _score(before, *span)
         _score(after, *span)
 
-    failure = None if after_runs else Finding("missing_after")
+    failure = None if after_runs else notes.missing_after()
     if after_runs and (before.failed or after.failed):
-        failure = Finding("failed_seeds", before=before.failed, after=after.failed)
-    equal_curves, differing, blocker = _same_curves(before, after, in_rounds), [], None
+        failure = notes.failed_seeds(before=before.failed, after=after.failed)
+    equal_curves, differing, is_telling = _same_curves(before, after, in_rounds), list[str](), True
     if equal_curves:
         seed = min(before.good.keys() & after.good.keys())
-        alike = likeness(
-            *(next(r for r in runs if r.seed == seed) for runs in (before_runs, after_runs))
-        )
-        differing = alike.differing
-        is_flat = all((curve.values == curves[0].values[0]).all() for curve in curves)
-        if is_flat and (differing or (in_rounds and not alike.is_telling)):
-            equal_curves, blocker = False, Finding("flat_curves", others_differ=bool(differing))
-    if before.awaited or after.awaited:
-        blocker = Finding("unfinished_seeds", before=before.awaited, after=after.awaited)
-    elif not span:
-        blocker = Finding("no_shared_steps")
-    elif before.good and after.good and not equal_curves and not blocker:
-        blocker = what_is_left_out(
-            [*before.good.values()], [*after.good.values()], span, metric, budgets
-        )
-    if not equal_curves and any(side.copies and len(side.good) == 1 for side in (before, after)):
-        blocker = Finding("one_curve")
+        twins = (next(r for r in runs if r.seed == seed) for runs in (before_runs, after_runs))
+        differing, is_telling = likeness(*twins)
+    is_flat = equal_curves and all((c.values == curves[0].values[0]).all() for c in curves)
+    is_only_flat = is_flat and bool(differing or (in_rounds and not is_telling))
+    equal_curves = equal_curves and not is_only_flat
+
+    def obstacles_to_a_pass() -> Iterator[Note]:
+        """Besides the scores. The first is reported."""
+        if not equal_curves and any(s.copies and len(s.good) == 1 for s in (before, after)):
+            yield notes.one_curve()
+        if before.awaited or after.awaited:
+            yield notes.unfinished_seeds(before.awaited, after.awaited)
+        if not span:
+            yield notes.no_shared_steps()
+        if is_only_flat:
+            yield notes.flat_curves(others_differ=bool(differing))
+        if span and before.good and after.good and not equal_curves:
+            old, new = list(before.good.values()), list(after.good.values())
+            yield from steps_left_out(old, new, span, metric, budgets)
+            if is_main and (gain := clear_gain(before, metric)):
+                change = Difference.between(
+                    *(metric.sign * s.scores[:, FINAL] for s in (before, after))
+                )
+                if change.estimate <= -gain / 2 and change.interval(0.025)[1] < -gain / 4:
+                    yield notes.lost_what_was_learned(gain, -change.estimate)
+
+    blocker = next(obstacles_to_a_pass(), None)
     if equal_curves and in_rounds and span:
         # Beside the mean of a whole baseline, one equal seed would look like a change.
         before.good = {seed: curve for seed, curve in before.good.items() if seed in after.good}
         _score(before, *span)
     return CaseEvidence(before, after, span, metric, failure, equal_curves, blocker, differing)
+
+
+def clear_gain(side: SideRuns, metric: Metric) -> float | None:
+    """How much better a side ends than it starts, if that stands well out of its seeds' spread."""
+    if len(side.scores) < 2 or metric.timing:
+        return None
+    starts, ends = metric.sign * start_and_end(side.curves)
+    gain = Difference.between(ends, starts)
+    is_clear = gain.p_drop() < 0.01 and -gain.estimate > 2 * ends.std(ddof=1)
+    return -gain.estimate if is_clear else None
 
 
 def _fairly_timed(runs: list[Run]) -> list[Run]:

@@ -1,7 +1,8 @@
 """Differences between two samples of seeds. The seed is the unit of evidence."""
 
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,10 +43,14 @@ class Difference:
         return cls._from_parts(estimate if abs(estimate) > rounding else 0.0, variances, sizes - 1)
 
     @classmethod
-    def mean_of(cls, parts: Sequence["Difference"]) -> "Difference":
+    def mean_of(cls, parts: Sequence["Difference"], shared: "Correlation") -> "Difference":
         estimate = float(np.mean([part.estimate for part in parts]))
         variances = np.square([part.error / len(parts) for part in parts])
-        return cls._from_parts(estimate, variances, np.array([part.freedom for part in parts]))
+        freedoms = [part.freedom for part in parts]
+        if shared.design_effect > 1:
+            variances = np.r_[variances, (shared.design_effect - 1) * variances.sum()]
+            freedoms.append(shared.freedom)
+        return cls._from_parts(estimate, variances, np.array(freedoms))
 
     @classmethod
     def _from_parts(
@@ -73,18 +78,56 @@ class Difference:
         return float(stdtrit(self.freedom, 1 - level) + stdtrit(self.freedom, POWER)) * self.error
 
 
+@dataclass(frozen=True)
+class Correlation:
+    """What sharing seeds does to a sum of several cases' differences."""
+
+    design_effect: float  # its variance, against that of independent cases; at least 1
+    freedom: float  # of that estimate
+
+    @classmethod
+    def of(
+        cls, pairs: Sequence[tuple[np.ndarray, np.ndarray]], units: Sequence[Sequence[Hashable]]
+    ) -> "Correlation":
+        """Each case has [n] and [m] scores, and names each run's side and seed.
+
+        This is the cluster-robust variance, with the seed as the cluster.
+        """
+        sums: dict[Hashable, float] = defaultdict(float)
+        squares: dict[Hashable, float] = defaultdict(float)
+        for pair, names in zip(pairs, units, strict=True):
+            residuals = np.concatenate([(side - side.mean()) / len(side) for side in pair])
+            for name, residual in zip(names, residuals.tolist(), strict=True):
+                sums[name] += residual
+                squares[name] += residual**2
+        independent = sum(squares.values())
+        effect = sum(total**2 for total in sums.values()) / independent if independent else 1
+        return cls(max(effect, 1), max(len(sums) - 2, 1))
+
+    def widening(self, level: float) -> float:
+        """How much further out a sum must lie, to be as rare as this."""
+        uncertain = 1 - 1 / self.design_effect
+        freedom = self.freedom / max(uncertain**2, 1e-9)
+        return float(self.design_effect**0.5 * stdtrit(freedom, level) / ndtri(level))
+
+
 def pooled_p_values(
-    pairs: Sequence[tuple[np.ndarray, np.ndarray]], weights: np.ndarray
+    pairs: Sequence[tuple[np.ndarray, np.ndarray]],
+    weights: np.ndarray,
+    units: Sequence[Sequence[Hashable]],
+    level: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A permutation test of "down (or up) across cases", for each column of scores.
 
     `pairs` has the [n, K] and [m, K] scores of each case. Seeds are shuffled between the sides
     within each, and each counts in units of its own spread, times its [K] `weights`. Returns two
     [K] arrays. A column is held against the most extreme column of each shuffle, so all K together
-    keep to the level.
+    keep to the level. The shuffles take the cases as independent, so where they share seeds, what
+    was observed is shrunk by as much as their correlation calls for.
     """
     rng = np.random.default_rng(0)  # so that the same runs always get the same verdict
     shuffled, observed = np.zeros((weights.shape[1], PERMUTATIONS)), np.zeros(weights.shape[1])
+    standardized = []
     for (before, after), weight in zip(pairs, weights, strict=True):
         scores = np.vstack([before, after])
         spread = scores.std(0)
@@ -93,6 +136,12 @@ def pooled_p_values(
         sums = standard.T @ _shuffles(len(before), len(after))
         shuffled += sums.take(rng.permutation(PERMUTATIONS), axis=1)
         observed += standard[len(before) :].sum(0)
+        standardized.append(
+            np.split(standard * len(before) * len(after) / len(scores), [len(before)])
+        )
+    for column in range(len(observed)):
+        columns = [(old[:, column], new[:, column]) for old, new in standardized]
+        observed[column] /= Correlation.of(columns, units).widening(level)
     unit = np.maximum(shuffled.std(1, keepdims=True), 1e-100)
     shuffled, observed = shuffled / unit, observed[:, None] / unit
     as_low = (shuffled.min(0) <= observed + 1e-9).sum(1)

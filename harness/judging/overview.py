@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.metrics import Metric
-from harness.base.runs import Curve, Finding, Side
+from harness.base.notes import Note
+from harness.base.runs import Curve, Side
 from harness.base.text import listing
 from harness.judging.aggregates import (
     Bootstrapped,
@@ -73,7 +75,7 @@ class Overview:
     cases: list[CaseOverview]
     aggregates: Aggregates | None
     is_wall_time: bool  # the curves' steps are seconds
-    findings: list[Finding]
+    notes: list[Note]
 
 
 def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
@@ -84,7 +86,7 @@ def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
             f"There are {len(metrics):,} environments ({listing(metrics, 3)}), and a plot holds "
             f"{MAX_CASES}. Check that the env id is the same for every seed."
         )
-    cases, findings = [], [finding for side in sides for finding in side.findings]
+    cases, noted = [], [note for side in sides for note in side.notes]
     for case, found in sorted(metrics.items()):
         for position, metric in enumerate(found):
             name = row_name(case, metric, len(found))
@@ -93,16 +95,16 @@ def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
                 good, left_out = _usable_curves(side, case, position, is_wall_time)
                 runs |= {side.label: good} if good else {}
                 if left_out:
-                    findings.append(Finding("not_drawn", side=side.label, case=name, runs=left_out))
+                    noted.append(notes.not_drawn(side=side.label, case=name, runs=left_out))
             if runs:
                 cases.append(_case_overview(name, case, metric, position == 0, runs))
     if not cases:
-        reasons = [run for f in findings if f.kind == "not_drawn" for run in f.facts["runs"]]
-        raise UserError(f"No run has a curve to draw: {listing(reasons, 2)}. Check the sides.")
+        reasons = [note.text for note in noted if note.is_a(notes.not_drawn)]
+        raise UserError(" ".join(["No run has a curve to draw.", *reasons[:2], "Check the sides."]))
 
     shared = [c for c in cases if c.is_main and c.span and len(c.sides) == len(sides)]
     aggregates = _aggregate(shared, [side.label for side in sides]) if shared else None
-    return Overview(sides, cases, aggregates, is_wall_time, findings + _findings(cases, shared))
+    return Overview(sides, cases, aggregates, is_wall_time, noted + _notes(cases, shared))
 
 
 def _usable_curves(
@@ -156,17 +158,17 @@ def _aggregate(cases: list[CaseOverview], labels: list[str]) -> Aggregates:
     )
 
 
-def _findings(cases: list[CaseOverview], shared: list[CaseOverview]) -> list[Finding]:
-    findings = []
+def _notes(cases: list[CaseOverview], shared: list[CaseOverview]) -> list[Note]:
+    noted = []
     seeds = [len(side.seeds) for case in shared for side in case.sides.values()]
     if seeds and min(seeds) < FEWEST_FOR_BOOTSTRAP:
-        findings.append(Finding("few_seeds", seeds=min(seeds), enough=FEWEST_FOR_BOOTSTRAP))
+        noted.append(notes.few_seeds(seeds=min(seeds), enough=FEWEST_FOR_BOOTSTRAP))
     names = {case.name for case in shared}
     if apart := [case.name for case in cases if case.is_main and case.name not in names]:
-        findings.append(Finding("not_aggregated", cases=apart))
+        noted.append(notes.not_aggregated(cases=apart))
     if cut := [case.name for case in cases if _is_cut_short(case)]:
-        findings.append(Finding("scored_where_shortest_ends", cases=cut))
-    return findings
+        noted.append(notes.scored_where_shortest_ends(cases=cut))
+    return noted
 
 
 def _is_cut_short(case: CaseOverview) -> bool:

@@ -1,76 +1,62 @@
-"""What a verdict is decided from: the rule's settings, and each case's scores."""
+"""By which settings two sides are judged. A change cannot loosen its own gate."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
-from harness.base.metrics import DEFAULT_MARGIN
-from harness.base.suite import DEFAULT_GUARD, Gate
-from harness.judging.inference import Difference
-from harness.judging.scores import AREA, FINAL
-
-MAIN = ""  # the group of each case's first metric
-MEASURES = (FINAL, AREA)
-
-
-@dataclass(frozen=True)
-class Rule:
-    margin: float  # of the main metric
-    false_alarms: float = 0.05  # for all tests together
-    tail: float = 0.025  # of an interval, on each side
-    gate: Gate = "each"
-    guard: float = DEFAULT_GUARD
-    max_seeds: int | None = None  # set where seeds are added in rounds
+from harness.base import notes
+from harness.base.metrics import Metric
+from harness.base.runs import Side
+from harness.base.suite import Policy, Suite
+from harness.judging.evidence import sort_runs
+from harness.judging.scores import final_score
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """One case in one metric. Scores are [seeds, 2], final and area, and higher is better."""
+def policy_for(before: Side, after: Side) -> Policy:
+    """As the sides' suites say, the later one first."""
+    main = next(iter({**before.metrics, **after.metrics}.values()))[0]
+    return replace(after.policy or before.policy or Policy(), margin=main.margin)
 
-    before: np.ndarray
-    after: np.ndarray
-    score_range: float | None = None
-    broken: bool = False
-    identical: bool = False
-    pass_blocked: bool = False  # something other than the scores forbids a pass
-    margin: float = DEFAULT_MARGIN
-    group: str = MAIN  # the cases of a group have the same metric, and are tested together
-    watched: bool = False
-    near_zero: bool = False  # so a percentage of it means nothing
-    case: str = ""  # its other metrics come from the same runs
 
-    @property
-    def scored(self) -> bool:
-        return bool(len(self.before) and len(self.after))
+def no_looser_than(earlier: Suite | None, before: Side, after: Side) -> Side:
+    """The after side, with each setting as the stricter of its own suite and this one has it."""
+    if not earlier or not after.policy:
+        return after
+    cases, ours, theirs = earlier.cases(), after.policy, earlier.policy
+    by_env = (
+        {case.env_id: case for case in cases.values()} if len(earlier.named_commands()) == 1 else {}
+    )
+    olds = {run.case: cases.get(run.case) or by_env.get(run.env_id) for run in after.runs}
+    policy = replace(
+        ours,
+        gate="each" if "each" in (ours.gate, theirs.gate) else "suite",
+        guard=min(ours.guard, theirs.guard),
+        watch=tuple(case for case in ours.watch if not (old := olds.get(case)) or old.watched),
+    )
+    loosened = [key for key in ("gate", "guard", "watch") if vars(policy)[key] != vars(ours)[key]]
 
-    @property
-    def testable(self) -> bool:
-        return min(len(self.before), len(self.after)) > 1 and not self.identical
+    def stricter(case: str, position: int, metric: Metric) -> Metric:
+        old_case = olds[case]
+        known = {m.key: m for m in old_case.metrics} if old_case else {}
+        old = known.get(metric.key) or (
+            old_case.metrics[0] if old_case and not position else metric
+        )
+        key = before.metrics.get(case, after.metrics[case])[position].key
+        good = sort_runs(before.by_case().get(case, []), key).good.values()
+        score = abs(np.mean([final_score(c, c.steps[0], c.steps[-1]) for c in good] or [0]))
+        narrower = min((metric, old), key=lambda m: m.range_width or score)
+        keeps_goal = old.key == metric.key and not old.goal_is_default
+        changes = {
+            "margin": min(metric.margin, old.margin),
+            "score_range": narrower.score_range,
+            "goal": old.goal if keeps_goal else metric.goal,
+        }
+        loosened.extend(name for name, value in changes.items() if value != getattr(metric, name))
+        return metric.model_copy(update=changes)
 
-    @functools.cached_property
-    def scales(self) -> np.ndarray:
-        """[2]: what 100% is. An area can be near zero just because the curve crosses it."""
-        if self.score_range:
-            return np.full(2, self.score_range)
-        return np.maximum.accumulate(np.abs(self.before.mean(0)))
-
-    @functools.cached_property
-    def spreads(self) -> np.ndarray:
-        """[2]: the baseline's standard deviations, as shares of that."""
-        return self.before.std(0, ddof=1) / np.maximum(self.scales, 1e-100)
-
-    @functools.cached_property
-    def differences(self) -> tuple[Difference, ...]:
-        """By measure; empty if a side has nothing to score."""
-        if self.scored and self.identical:  # the same seeds leave no sampling error
-            return (Difference(0, 0, 1),) * len(MEASURES)
-        return self.as_independent() if self.scored else ()
-
-    def as_independent(self) -> tuple[Difference, ...]:
-        return tuple(Difference.between(self.before[:, m], self.after[:, m]) for m in MEASURES)
-
-    def deviation(self, measure: int) -> float:
-        """How far seeds spread, as the interval takes it."""
-        error = self.differences[measure].error
-        return error / (1 / len(self.before) + 1 / len(self.after)) ** 0.5
+    metrics = {
+        case: tuple(stricter(case, *numbered) for numbered in enumerate(found))
+        for case, found in after.metrics.items()
+    }
+    noted = [notes.judged_by_the_stricter_suite(list(dict.fromkeys(loosened)))] if loosened else []
+    return replace(after, policy=policy, metrics=metrics, notes=[*after.notes, *noted])

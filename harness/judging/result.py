@@ -1,18 +1,20 @@
 """What was found, as data."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from harness.base.git import Commit
 from harness.base.metrics import Goal, Metric
-from harness.base.runs import Finding, Side
-from harness.diagnosis.differences import Discrepancy, Throughput
+from harness.base.notes import Note, Role
+from harness.base.runs import Side
+from harness.base.suite import Policy
+from harness.base.text import number, percent
+from harness.base.verdicts import Verdict
 from harness.judging.evidence import SideRuns
-from harness.judging.policy import Rule
-from harness.judging.significance import PooledDrop
-from harness.judging.verdict import Verdict, verdict_without_pass
+from harness.judging.scores import FINAL, MAIN
+from harness.judging.verdict import Decision
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,21 @@ class Estimate:
     def has_interval(self) -> bool:
         return math.isfinite(self.low)
 
+    @property
+    def interval_text(self) -> str:
+        ends = f"{self.show(self.low)} to {self.show(self.high)}"
+        return ends if self.has_interval else "no interval"
+
+    def show(self, value: float, sign: str = "+") -> str:
+        """In percent where that means something, else in the metric's units."""
+        return percent(value / self.scale, sign) if self.scale else number(value, sign)
+
+    def __str__(self) -> str:
+        return f"{self.show(self.estimate)} ({self.interval_text})"
+
 
 @dataclass(frozen=True)
-class CaseJudgement:
+class CaseResult:
     """One case in one metric."""
 
     name: str  # the case, and the metric if the case has several
@@ -40,7 +54,7 @@ class CaseJudgement:
     metric: str
     goal: Goal
     margin: float
-    group: str  # as in `Evidence`
+    group: str  # as in `Scores`
     watched: bool
     verdict: Verdict
     before: SideRuns
@@ -51,9 +65,14 @@ class CaseJudgement:
     seeds_needed: int | None
     detectable_drop: float | None
     could_be_luck: bool
-    problem: Finding | None  # why it is broken, or why it cannot pass
+    problem: Note | None  # why it is broken, or why it cannot pass
     holds_up_pass: bool  # an inconclusive case need not, if it is watched or within the guard
     differing_metrics: Sequence[str]  # logged ones that differ, though these curves are equal
+
+    @property
+    def change(self) -> Estimate | None:
+        """In the measure that decided."""
+        return self.changes[self.measure] if self.changes else None
 
     @property
     def sign(self) -> int:
@@ -62,7 +81,7 @@ class CaseJudgement:
 
 
 @dataclass(frozen=True)
-class MeanJudgement:
+class MeanResult:
     """The mean of the percentages of one metric's cases, but for those that are watched."""
 
     group: str
@@ -73,48 +92,32 @@ class MeanJudgement:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class Result:
     verdict: Verdict
-    change: Estimate | None  # of the final score, in the main metric's mean
-    envs: Sequence[CaseJudgement]  # worst first
-    before: str
-    after: str
-    metric: str
-    rule: Rule
-    pooled_drop: PooledDrop | None
-    findings: list[Finding]
-    differences: list[Discrepancy]
-    throughput: Throughput | None
+    rows: Sequence[CaseResult]  # worst first
+    means: Sequence[MeanResult]  # the main metric's first
+    notes: Sequence[Note]
     sides: tuple[Side, Side]
-    means: Sequence[MeanJudgement]  # the main metric's first
-    head_runs: Mapping[str, int]  # these three are as in `Decision`
-    runs_missing: int
-    seeds_needed: int | None
-    not_exercised: Sequence[Finding] = field(default=(), kw_only=True)  # though it differs
-    changed_files: Sequence[str] = field(default=(), kw_only=True)
-    pass_blocker: Finding | None = field(default=None, kw_only=True)  # see `block_pass`
+    metric: str  # the main one
+    policy: Policy
+    decision: Decision
 
     @property
-    def runs(self) -> dict[str, int]:
-        """How many were `new`, and how many `reused`. A run that both sides share counts once."""
-        runs = {run.folder or id(run): run.is_new for side in self.sides for run in side.runs}
-        return {"new": sum(runs.values()), "reused": len(runs) - sum(runs.values())}
+    def change(self) -> Estimate | None:
+        """Of the final score, in the main metric's mean."""
+        return next((mean.changes[FINAL] for mean in self.means if mean.group == MAIN), None)
 
     @property
     def margin_open(self) -> list[str]:
         """The rows, of those not watched, whose own margin is neither shown nor ruled out."""
-        return [env.name for env in self.envs if env.verdict == "inconclusive" and not env.watched]
+        return [row.name for row in self.rows if row.verdict == "inconclusive" and not row.watched]
 
-    def noting(self, *findings: Finding) -> "Judgement":
-        return replace(self, findings=[*self.findings, *findings])
+    def notes_of(self, *roles: Role) -> list[Note]:
+        return list(dict.fromkeys(note for note in self.notes if note.role in roles))
 
-
-def block_pass(judgement: Judgement, reason: Finding) -> Judgement:
-    """What would exit 0 becomes inconclusive, for this reason. Any other verdict stands."""
-    verdict = verdict_without_pass(judgement.verdict)
-    if verdict == judgement.verdict:
-        return judgement
-    return replace(judgement, verdict=verdict, pass_blocker=reason)
+    def noting(self, note: Note) -> "Result":
+        assert note.role not in (Role.UNTESTED, Role.BLOCKER), "the verdict has been decided"
+        return replace(self, notes=[*self.notes, note])
 
 
 @dataclass(frozen=True)
@@ -134,5 +137,5 @@ class History:
     envs: dict[str, list[Point]]
     env_ids: dict[str, str]  # by case
     metrics: dict[str, Metric]  # each case's main one
-    findings: list[Finding]
-    against_baseline: Judgement | None  # None if there is only one commit
+    notes: list[Note]
+    against_baseline: Result | None  # None if there is only one commit

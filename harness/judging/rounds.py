@@ -1,18 +1,19 @@
 """Adding seeds in rounds until there is a verdict, for `check`, `bisect` and their calibration."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
+from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.runs import Side
+from harness.base.suite import Policy
 from harness.judging.cost import shares_of_seeds
-from harness.judging.policy import Rule
-from harness.judging.result import CaseJudgement, Estimate, Judgement
-from harness.judging.sides import compare_sides, rule_for
+from harness.judging.policy import policy_for
+from harness.judging.result import CaseResult, Estimate, Result
+from harness.judging.sides import judge
 
 SEEDS_AT_EACH_LOOK = (3, 5, 8, 12, 20, 35, 60, 100)
 MAX_SEEDS = 1_000
@@ -21,22 +22,7 @@ REPEATED_TAIL = 0.0125
 SUSPICION = 2 / 3  # of the way from no change to an interval that excludes it
 
 
-class Seeds(NamedTuple):
-    """How many each side is to have. The before side may bring more, if it has them stored."""
-
-    before: int
-    after: int
-
-
-SeedCounts = dict[str, Seeds]  # by case
-
-
-@dataclass(frozen=True)
-class Round:
-    number: int
-    judgement: Judgement
-    seeds: SeedCounts
-    upcoming: SeedCounts | None  # None if this round is the last
+SeedCounts = dict[str, int]  # by case
 
 
 def looks(max_seeds: int, min_seeds: int = 1) -> list[int]:
@@ -51,64 +37,65 @@ def looks(max_seeds: int, min_seeds: int = 1) -> list[int]:
     return [seeds for seeds in counts if max(min_seeds, 2) <= seeds <= max_seeds]
 
 
-def rule_for_rounds(rule: Rule, max_seeds: int, min_seeds: int = 1) -> Rule:
+class Rounds:
+    """One seed first, which can only show the sides identical or broken; then each look."""
+
+    def __init__(self, cases: list[str], max_seeds: int, min_seeds: int = 1) -> None:
+        self.max_seeds, self.min_seeds = max_seeds, min_seeds
+        self.later_looks = [seeds for seeds in looks(max_seeds, min_seeds) if seeds > min_seeds]
+        self.seeds: SeedCounts = dict.fromkeys(cases, min_seeds)  # of the round that is to be run
+        self.is_over = False
+
+    def judge(self, before: Side, after: Side, strict: bool = False) -> Result:
+        """Judge the round that has been run, and set `seeds` for the next, if there is one."""
+        policy = replace(policy_for(before, after), strict=strict)
+        policy = policy_for_rounds(policy, self.max_seeds, self.min_seeds)
+        result = judge(before, after, policy, in_rounds=True)
+        upcoming = _next_seeds(
+            result, self.seeds, self.later_looks.pop(0) if self.later_looks else 0
+        )
+        self.is_over, self.seeds = upcoming == self.seeds, upcoming
+        return result
+
+
+def policy_for_rounds(policy: Policy, max_seeds: int, min_seeds: int = 1) -> Policy:
     """Each look gets an equal share of the false alarms, whether or not it is reached."""
-    rule = replace(rule, max_seeds=max_seeds)
+    policy = replace(policy, max_seeds=max_seeds)
     count = len(looks(max_seeds, min_seeds))
     if count <= 1:
-        return rule
-    return replace(rule, false_alarms=rule.false_alarms / count, tail=REPEATED_TAIL)
+        return policy
+    return replace(policy, false_alarms=policy.false_alarms / count, tail=REPEATED_TAIL)
 
 
-def play_rounds(
-    get_sides: Callable[[SeedCounts], tuple[Side, Side]],
-    cases: list[str],
-    max_seeds: int,
-    min_seeds: int = 1,
-) -> Iterator[Round]:
-    """One seed first, which can only show the sides identical or broken; then each look.
+def _next_seeds(result: Result, seeds: SeedCounts, look: int) -> SeedCounts:
+    """How many each case is to have at this look, after a round in which it had `seeds`.
 
     Both sides are asked for the same count. A further seed narrows an interval most on the side
     that has fewer, so a stored baseline grows only once the head has caught up with it.
     """
-    later_looks = [seeds for seeds in looks(max_seeds, min_seeds) if seeds > min_seeds]
-    seeds = dict.fromkeys(cases, Seeds(min_seeds, min_seeds))
-    for number, look in enumerate([*later_looks, None], start=1):
-        before, after = get_sides(seeds)
-        rule = rule_for_rounds(rule_for(before, after), max_seeds, min_seeds)
-        judgement = compare_sides(before, after, rule, in_rounds=True)
-        upcoming = _next_seeds(judgement, seeds, look) if look else seeds
-        if upcoming == seeds:
-            yield Round(number, judgement, seeds, None)
-            return
-        yield Round(number, judgement, seeds, upcoming)
-        seeds = upcoming
-
-
-def _next_seeds(judgement: Judgement, seeds: SeedCounts, look: int) -> SeedCounts:
-    if judgement.verdict in ("broken", "regression", "identical"):
+    if result.verdict in ("broken", "regression", "identical"):
         return seeds
-    counts = {case: count.after for case, count in seeds.items()}
-    envs = [env for env in judgement.envs if env.case in counts and _can_use_seeds(env)]
+    counts = dict(seeds)
+    envs = [env for env in result.rows if env.case in counts and _can_use_seeds(env)]
     wishes = [
         *((env.case, look) for env in envs if counts[env.case] == 1 or _is_undecided(env)),
-        *_wishes_of_means(judgement, [env for env in envs if not env.problem], look),
+        *_wishes_of_means(result, [env for env in envs if not env.problem], look),
     ]
-    if judgement.runs_missing:
-        cases = {env.case for env in envs if not env.problem} & judgement.head_runs.keys()
-        more = math.ceil(judgement.runs_missing / max(len(cases), 1))
+    if result.decision.seeds_missing:
+        cases = {env.case for env in envs if not env.problem} & result.decision.head_seeds.keys()
+        more = math.ceil(result.decision.seeds_missing / max(len(cases), 1))
         wishes += [(case, counts[case] + more) for case in cases]
     for case, wish in wishes:
         counts[case] = max(counts[case], min(wish, look))
-    return {case: Seeds(count, count) for case, count in counts.items()}
+    return counts
 
 
-def _can_use_seeds(env: CaseJudgement) -> bool:
-    ignores_seed = env.problem is not None and env.problem.kind == "one_curve"
+def _can_use_seeds(env: CaseResult) -> bool:
+    ignores_seed = env.problem is not None and env.problem.is_a(notes.one_curve)
     return env.verdict != "identical" and bool(env.changes) and not ignores_seed
 
 
-def _is_undecided(env: CaseJudgement) -> bool:
+def _is_undecided(env: CaseResult) -> bool:
     """Whether more seeds of this case could end in a pass, or may well end in a regression."""
     if env.holds_up_pass and env.problem:
         return any(-env.sign * change.estimate > change.margin for change in env.changes)
@@ -123,17 +110,17 @@ def _looks_worse(change: Estimate, sign: int) -> bool:
 
 
 def _wishes_of_means(
-    judgement: Judgement, envs: list[CaseJudgement], look: int
+    result: Result, envs: list[CaseResult], look: int
 ) -> Iterator[tuple[str, int]]:
     """While a mean is open, its cases get seeds in proportion to how far their seeds spread."""
-    for mean in judgement.means if judgement.rule.gate == "suite" else ():
+    for mean in result.means if result.policy.gate == "suite" else ():
         members = [env for env in envs if env.name in mean.names and env.changes[0].has_interval]
         if members and not mean.ruled_out:
             shares = shares_of_seeds(np.array([_spread(env) for env in members]))
             yield from ((e.case, math.ceil(s * look)) for e, s in zip(members, shares, strict=True))
 
 
-def _spread(env: CaseJudgement) -> float:
+def _spread(env: CaseResult) -> float:
     """The widest standard deviation of either side and either measure, as a share."""
     deviations = np.maximum(env.before.scores.std(0, ddof=1), env.after.scores.std(0, ddof=1))
     return float((deviations / [change.scale for change in env.changes]).max())

@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base.metrics import TIMING
+from harness.base.metrics import TIMING, words_of
 from harness.base.runs import Curve, Run
 
-CLOCKS = re.compile(
-    r"sps|fps|time(?!_?(out|limit))|timing|elapsed|duration|memory|^_"
-    r"|(^|[\W_])(secs?|seconds?|ms|mem|rss|cpu|gpu|pid)($|[\W_])",
-    re.I,
+# A clock is named by one of these words, and by none of the next.
+CLOCK_WORDS = re.compile(
+    r"(wall|run|up)?(time|clock)(r|rs|s|stamp)?|timings?|elapsed|duration|latency|dt|sps|fps|"
+    r"secs?|seconds?|ms|mem|memory|rss|ram|cpu|gpu|pid|perf|profile|sys|system"
+)
+TASK_WORDS = re.compile(
+    r"loss(es)?|error|return|rewards?|score|accuracy|success|survival|alive|goal|limit|out|horizon|"
+    r"lap|finish|completion|contact|air|penalty|bonus|cost|entropy|value|length"
 )
 SCHEDULES = re.compile(
     r"learning_?rate|(^|[/_])lr$|epsilon|step|iter|update|epoch|clip_range", re.I
@@ -21,7 +25,10 @@ SCHEDULES = re.compile(
 
 def is_clock(key: str) -> bool:
     """Whether it may differ between two runs of one seed, for no reason to do with learning."""
-    return bool(CLOCKS.search(key) or TIMING.search(key))
+    words = words_of(key)
+    if key.startswith("_") or TIMING.search(key):
+        return True
+    return any(map(CLOCK_WORDS.fullmatch, words)) and not any(map(TASK_WORDS.fullmatch, words))
 
 
 def equal(first: Curve, second: Curve) -> bool:
@@ -34,23 +41,14 @@ class Likeness(NamedTuple):
     differing: list[str]
     is_telling: bool  # something that depends on learning varies, and does so equally in both
 
-    @property
-    def repeats(self) -> bool:
-        return self.is_telling and not self.differing
-
 
 def likeness(first: Run, second: Run) -> Likeness:
-    old, new = ({**run.series(None), **run.curves} for run in (first, second))
+    old, new = ({**run.all_curves, **run.curves} for run in (first, second))
     keys = sorted(key for key in old.keys() & new.keys() if not is_clock(key))
     differing = [key for key in keys if not equal(old[key], new[key])]
     # Schedules and counters would be equal in any case.
     telling = (key for key in keys if key not in differing and not SCHEDULES.search(key))
     return Likeness(differing, any(_distinct_values(old[key]) > 1 for key in telling))
-
-
-def runs_repeat(first: Run, rerun: Run) -> bool:
-    """Whether two runs of one seed logged the same, but for clocks."""
-    return not (first.failure or rerun.failure or likeness(first, rerun).differing)
 
 
 def is_copy(run: Run, curve: Curve, other_seeds: Mapping[int, Curve], runs: list[Run]) -> bool:

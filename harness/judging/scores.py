@@ -1,13 +1,21 @@
-"""From curves to the two numbers that stand for a run: its final score, and its area."""
+"""From curves to the two numbers that stand for a run, and those of both sides of a case."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from harness.base.metrics import DEFAULT_MARGIN
 from harness.base.runs import Curve
+from harness.judging.inference import Difference
 
 BINS = 100
 LARGEST_VALUE = 1e100  # beyond it, a variance overflows
 FINAL_SHARE = 0.1  # the final score is the mean over this last part of the steps
 FINAL, AREA = 0, 1  # the columns of a score array
+MAIN = ""  # the group of each case's first metric
+MEASURES = (FINAL, AREA)
 
 
 def final_window(start: float, end: float) -> float:
@@ -58,3 +66,68 @@ def reach(curve: Curve) -> float:
     gaps = np.diff(curve.steps)
     on_schedule = len(gaps) == 0 or gaps.min() == gaps.max()
     return float(curve.steps[-1] + (0 if on_schedule else gaps.max()))
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One case in one metric. Scores are [seeds, 2], final and area, and higher is better."""
+
+    before: np.ndarray
+    after: np.ndarray
+    score_range: float | None = None
+    broken: bool = False
+    identical: bool = False
+    pass_blocked: bool = False  # something other than the scores forbids a pass
+    margin: float = DEFAULT_MARGIN
+    group: str = MAIN  # the cases of a group have the same metric, and are tested together
+    watched: bool = False
+    near_zero: bool = False  # so a percentage of it means nothing
+    case: str = ""  # its other metrics come from the same runs
+    # Of each side. Cases that share a seed may be correlated. By default none is shared.
+    seeds: tuple[Sequence[Hashable], Sequence[Hashable]] | None = None
+    gain: float | None = None  # what training clearly adds to the baseline's score
+
+    def drops(self, share: float) -> np.ndarray:
+        """[2]: so large a share of the score, but never more than half of what is learned."""
+        return np.minimum(share * self.scales, [self.gain / 2 if self.gain else np.inf, np.inf])
+
+    @property
+    def units(self) -> list[Hashable]:
+        """For each run, before and after: its side and its seed."""
+        runs = [
+            [(self.case or id(self), n) for n in range(len(s))] for s in (self.before, self.after)
+        ]
+        return [(side, seed) for side, seeds in enumerate(self.seeds or runs) for seed in seeds]
+
+    @property
+    def scored(self) -> bool:
+        return bool(len(self.before) and len(self.after))
+
+    @property
+    def testable(self) -> bool:
+        return min(len(self.before), len(self.after)) > 1 and not self.identical
+
+    @functools.cached_property
+    def scales(self) -> np.ndarray:
+        """[2]: what 100% is. An area can be near zero just because the curve crosses it."""
+        if self.score_range:
+            return np.full(2, self.score_range)
+        return np.maximum.accumulate(np.abs(self.before.mean(0)))
+
+    @functools.cached_property
+    def spreads(self) -> np.ndarray:
+        """[2]: the baseline's standard deviations, as shares of that."""
+        return self.before.std(0, ddof=1) / np.maximum(self.scales, 1e-100)
+
+    @functools.cached_property
+    def differences(self) -> tuple[Difference, ...]:
+        """By measure; empty if a side has nothing to score."""
+        if self.scored and self.identical:  # the same seeds leave no sampling error
+            return (Difference(0, 0, 1),) * len(MEASURES)
+        measures = MEASURES if self.scored else ()
+        return tuple(Difference.between(self.before[:, m], self.after[:, m]) for m in measures)
+
+    def deviation(self, measure: int) -> float:
+        """How far seeds spread, as the interval takes it."""
+        error = self.differences[measure].error
+        return error / (1 / len(self.before) + 1 / len(self.after)) ** 0.5

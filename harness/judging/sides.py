@@ -1,24 +1,29 @@
-"""Two sides in, one `Judgement` out."""
+"""Two sides in, one `Result` out."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
+from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.metrics import Goal, Metric
-from harness.base.runs import Finding, Run, Side
-from harness.base.suite import DEFAULT_GUARD
+from harness.base.notes import Note
+from harness.base.runs import Run, Side
+from harness.base.suite import Policy
 from harness.base.text import listing
-from harness.diagnosis.differences import find_discrepancies, find_throughput
+from harness.base.verdicts import WORST_FIRST
 from harness.judging.cost import advise
 from harness.judging.evidence import CaseEvidence, gather_evidence
-from harness.judging.policy import MAIN, Evidence, Rule
-from harness.judging.result import CaseJudgement, Estimate, Judgement, MeanJudgement
-from harness.judging.scores import FINAL, reach
-from harness.judging.verdict import WORST_FIRST, CaseDecision, MeanDecision, judge
+from harness.judging.result import CaseResult, Estimate, MeanResult, Result
+from harness.judging.scores import FINAL, MAIN, Scores, reach
+from harness.judging.verdict import CaseDecision, MeanDecision, decide
 from harness.judging.window import FULL_LENGTH
 
 MAX_CASES = 200
+WIDE_SPREAD = 0.25  # the standard deviation of a score's logarithm
 
 
 class Row(NamedTuple):
@@ -32,54 +37,37 @@ class Row(NamedTuple):
     evidence: CaseEvidence
 
 
-def rule_for(before: Side, after: Side) -> Rule:
-    """As the sides' suites say, the later one first."""
-    main = next(iter({**after.metrics, **before.metrics}.values()))[0]
-    gate, guard = after.gate or before.gate or "each", after.guard or before.guard or DEFAULT_GUARD
-    return Rule(main.margin, gate=gate, guard=guard)
+def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) -> Result:
+    """The sides' `metrics` pair up by position, and their runs have those curves.
 
-
-def compare_sides(before: Side, after: Side, rule: Rule, in_rounds: bool = False) -> Judgement:
-    """The sides' `metrics` pair up by position, and their runs have those curves."""
-    rows, only_after = _rows(before, after, in_rounds)
-    evidence = {name: _as_scores(row) for name, row in rows.items()}
-    decision = judge(evidence, rule)
-    envs = [
-        _result(name, row, evidence[name], decision.envs[name], rule) for name, row in rows.items()
+    Their notes say what else is known of them, which may stand in the way of a pass.
+    """
+    rows, only_after = _rows(before, after, policy, in_rounds)
+    scores = {name: _as_scores(row) for name, row in rows.items()}
+    known = [*before.notes, *after.notes]
+    decision = decide(scores, policy, known)
+    cases = [
+        _result(name, row, scores[name], decision.envs[name], policy) for name, row in rows.items()
     ]
-
-    main = [env for env in envs if env.group == MAIN]
-    means = [_mean(group, mean, rows, rule) for group, mean in decision.means.items()]
-    findings = [
-        *before.findings,
-        *after.findings,
-        *_findings(rows, only_after),
-        *advise(evidence, decision, rule, can_store=bool(before.work) or in_rounds),
-    ]
-    return Judgement(
+    main = [case for case in cases if case.group == MAIN]
+    advice = advise(scores, decision, policy, can_store=bool(before.experiment_hash) or in_rounds)
+    return Result(
         verdict=decision.verdict,
-        change=next((mean.changes[FINAL] for mean in means if mean.group == MAIN), None),
-        envs=sorted(envs, key=_severity),
-        before=before.label,
-        after=after.label,
-        metric=(main or envs)[0].metric,
-        rule=rule,
-        pooled_drop=decision.pooled_drop,
-        findings=findings,
-        differences=find_discrepancies(before.runs, after.runs),
-        throughput=find_throughput(before.runs, after.runs),
+        rows=sorted(cases, key=_severity),
+        means=[_mean(group, mean, rows, policy) for group, mean in decision.means.items()],
+        notes=[*known, *_notes(rows, only_after), *advice],
         sides=(before, after),
-        means=means,
-        head_runs=decision.head_runs,
-        runs_missing=decision.runs_missing,
-        seeds_needed=decision.seeds_needed,
+        metric=(main or cases)[0].metric,
+        policy=policy,
+        decision=decision,
     )
 
 
-def _rows(before: Side, after: Side, in_rounds: bool) -> tuple[dict[str, Row], list[str]]:
+def _rows(
+    before: Side, after: Side, policy: Policy, in_rounds: bool
+) -> tuple[dict[str, Row], list[str]]:
     """The rows by name, and the names of those that only the after side has."""
     earlier, later = _by_case(before), _by_case(after)
-    watch = after.watch if after.gate else before.watch
     rows, only_after = {}, []
     for case, runs in (earlier | later).items():
         old = before.metrics.get(case) or after.metrics[case]
@@ -88,7 +76,7 @@ def _rows(before: Side, after: Side, in_rounds: bool) -> tuple[dict[str, Row], l
             name = row_name(case, metric, len(new))
             keys = first.key, metric.key
             found = gather_evidence(
-                earlier.get(case, []), later.get(case, []), keys, metric, in_rounds
+                earlier.get(case, []), later.get(case, []), keys, metric, in_rounds, not position
             )
             # What is new has nothing to be judged against, but a failed run there still counts.
             is_new = not any(first.key in run.curves for run in earlier.get(case, []))
@@ -97,7 +85,7 @@ def _rows(before: Side, after: Side, in_rounds: bool) -> tuple[dict[str, Row], l
                 if not found.after.failed:
                     continue
             group = metric.key if position else MAIN
-            rows[name] = Row(case, runs[0].env_id, keys, group, case in watch, found)
+            rows[name] = Row(case, runs[0].env_id, keys, group, case in policy.watch, found)
     return rows, only_after
 
 
@@ -115,11 +103,15 @@ def _by_case(side: Side) -> dict[str, list[Run]]:
     return runs
 
 
-def _as_scores(row: Row) -> Evidence:
+def _as_scores(row: Row) -> Scores:
     found, metric = row.evidence, row.evidence.metric
-    return Evidence(
-        metric.sign * found.before.scores,
-        metric.sign * found.after.scores,
+    before, after = found.before.scores, found.after.scores
+    if is_logarithmic := _is_logarithmic(found):
+        centre = np.exp(np.log(before).mean(0))  # so that a difference is a share of this
+        before, after = (centre * (1 + np.log(side / centre)) for side in (before, after))
+    return Scores(
+        metric.sign * before,
+        metric.sign * after,
         score_range=metric.range_width,
         broken=bool(found.failure),
         identical=found.equal_curves,
@@ -127,23 +119,43 @@ def _as_scores(row: Row) -> Evidence:
         margin=metric.margin,
         group=row.group,
         watched=row.watched,
-        near_zero=found.near_zero,
+        near_zero=found.near_zero and not is_logarithmic,
         case=row.case,
+        seeds=(list(found.before.good)[: len(before)], list(found.after.good)[: len(after)]),
+        gain=found.gain if row.group == MAIN and not is_logarithmic else None,
     )
 
 
+def _is_logarithmic(found: CaseEvidence) -> bool:
+    """A loss whose seeds lie multiples apart is compared by its ratio, or nothing would show."""
+    sides, metric = (found.before.scores, found.after.scores), found.metric
+    if metric.goal == "max" or metric.score_range or found.equal_curves:
+        return False
+    is_positive = all(len(side) > 1 and side.min() > 0 for side in sides)
+    return is_positive and max(np.log(side[:, FINAL]).std(ddof=1) for side in sides) > WIDE_SPREAD
+
+
+def _from_logarithms(change: Estimate, centre: float) -> Estimate:
+    estimate, low, high = centre * np.expm1(
+        np.clip(np.array([change.estimate, change.low, change.high]) / centre, -50, 50)
+    )
+    return replace(change, estimate=float(estimate), low=float(low), high=float(high))
+
+
 def _result(
-    name: str, row: Row, scores: Evidence, decided: CaseDecision, rule: Rule
-) -> CaseJudgement:
+    name: str, row: Row, scores: Scores, decided: CaseDecision, policy: Policy
+) -> CaseResult:
     found, metric = row.evidence, row.evidence.metric
     changes = []
     for measure, oriented in enumerate(scores.differences):
         difference, scale = oriented / metric.sign, float(scores.scales[measure])
-        shown_scale = None if found.near_zero else scale
-        interval = difference.interval(rule.tail)
+        shown_scale = None if scores.near_zero else scale
+        interval = difference.interval(policy.tail)
         changes.append(Estimate(difference.estimate, *interval, shown_scale, metric.margin * scale))
+    if _is_logarithmic(found):
+        changes = list(map(_from_logarithms, changes, np.abs(scores.before.mean(0))))
     old_key, new_key = row.keys
-    return CaseJudgement(
+    return CaseResult(
         name=name,
         case=row.case,
         env_id=row.env_id,
@@ -167,23 +179,25 @@ def _result(
     )
 
 
-def _mean(group: str, decided: MeanDecision, rows: Mapping[str, Row], rule: Rule) -> MeanJudgement:
+def _mean(group: str, decided: MeanDecision, rows: Mapping[str, Row], policy: Policy) -> MeanResult:
     sign = max(rows[name].evidence.metric.sign for name in decided.names)
     changes = tuple(
-        Estimate(difference.estimate, *difference.interval(rule.tail), 1.0, decided.margin)
+        Estimate(difference.estimate, *difference.interval(policy.tail), 1.0, decided.margin)
         for difference in (oriented / sign for oriented in decided.differences)
     )
+    if all(_is_logarithmic(rows[name].evidence) for name in decided.names):
+        changes = tuple(_from_logarithms(change, 1) for change in changes)
     goal: Goal = "max" if sign > 0 else "min"
-    return MeanJudgement(group, goal, decided.names, changes, decided.ruled_out)
+    return MeanResult(group, goal, decided.names, changes, decided.ruled_out)
 
 
-def _severity(env: CaseJudgement) -> tuple[int, float, str]:
+def _severity(env: CaseResult) -> tuple[int, float, str]:
     change = env.changes[env.measure] if env.changes else None
     gain = env.sign * change.estimate / change.scale if change and change.scale else 0
     return WORST_FIRST.index(env.verdict), gain, env.name
 
 
-def _findings(rows: Mapping[str, Row], only_after: list[str]) -> list[Finding]:
+def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
     budgets, names = defaultdict(list), defaultdict(list)
     for name, row in rows.items():
         found = row.evidence
@@ -195,18 +209,20 @@ def _findings(rows: Mapping[str, Row], only_after: list[str]) -> list[Finding]:
                 budgets[tuple(float(f"{end:.2g}") for end in ends)].append(name)
         goal_is_doubtful = found.metric.goal_is_default and found.both_get_worse
         kinds = {
-            "seed_ignored": bool(found.before.copies or found.after.copies),
-            "cancelled_seeds": bool(found.before.given_up or found.after.given_up),
-            "near_zero": found.near_zero,
-            "curves_fall": goal_is_doubtful,
-            "learned_nothing": row.group == MAIN and found.learned_nothing and not goal_is_doubtful,
+            notes.seed_ignored: bool(found.before.copies or found.after.copies),
+            notes.cancelled_seeds: bool(found.before.given_up or found.after.given_up),
+            notes.near_zero: found.near_zero and not _is_logarithmic(found),
+            notes.curves_fall: goal_is_doubtful,
+            notes.learned_nothing: row.group == MAIN
+            and found.learned_nothing
+            and not goal_is_doubtful,
         }
-        for kind in filter(kinds.get, kinds):
-            names[kind].append(name)
+        for make in filter(kinds.__getitem__, kinds):
+            names[make].append(name)
     watched = list(dict.fromkeys(row.case for row in rows.values() if row.watched))
     return [
-        *([Finding("only_after", cases=only_after)] if only_after else []),
-        *(Finding("different_budgets", cases=cases, ends=ends) for ends, cases in budgets.items()),
-        *(Finding(kind, cases=cases) for kind, cases in names.items()),
-        *([Finding("watched", cases=watched)] if watched else []),
+        *([notes.only_after(cases=only_after)] if only_after else []),
+        *(notes.different_budgets(cases=cases, ends=ends) for ends, cases in budgets.items()),
+        *(make(cases) for make, cases in names.items()),
+        *([notes.watched(cases=watched)] if watched else []),
     ]

@@ -1,4 +1,4 @@
-"""Which changes are more than seed noise. All tests together keep to `Rule.false_alarms`."""
+"""Which changes are more than seed noise. All tests together keep to `Policy.false_alarms`."""
 
 import math
 from collections import defaultdict
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.base.suite import Policy
 from harness.judging.inference import Difference, false_discovery_cutoff, pooled_p_values, ranks
-from harness.judging.policy import MEASURES, Evidence, Rule
-from harness.judging.scores import AREA, FINAL
+from harness.judging.scores import AREA, FINAL, MEASURES, Scores
 
 MEASURE_SHARES = np.array([0.75, 0.25])  # of the false alarms that one case's tests may raise
 # Of all false alarms. What they leave is slack for scores that are far from normal.
@@ -37,24 +37,26 @@ class Significance:
     pooled_gain: bool
 
 
-def level_for_each(rows: int, rule: Rule) -> float:
-    return rule.false_alarms * (CASES_SHARE / rows if rows > 1 else LONE_SHARE)
+def level_for_each(rows: int, policy: Policy) -> float:
+    return policy.false_alarms * (CASES_SHARE / rows if rows > 1 else LONE_SHARE)
 
 
-def find_changes(evidence: Mapping[str, Evidence], rule: Rule) -> Significance:
+def find_changes(evidence: Mapping[str, Scores], policy: Policy) -> Significance:
     tested = {name: env for name, env in evidence.items() if env.testable}
-    level = level_for_each(len(tested), rule)
+    level = level_for_each(len(tested), policy)
     drops = {name: _p_of_drop(env) for name, env in tested.items()}
     gains = {name: _p_of_gain(env) for name, env in tested.items()}
-    pooled_drop, pooled_gain = _pooled_by_group(tested, rule)
+    pooled_drop, pooled_gain = _pooled_by_group(tested, policy)
 
     suspects = {name for name, p in drops.items() if p.min() <= level}
-    lucky = {n for n in suspects if _could_be_luck(n, int(drops[n].argmin()), tested, level, rule)}
+    lucky = {
+        n for n in suspects if _could_be_luck(n, int(drops[n].argmin()), tested, level, policy)
+    }
     fallen, cutoff = suspects - lucky, 0.0
     if fallen or pooled_drop:
         # The alarm is already raised, so naming the cases behind it cannot raise another.
         cutoff = false_discovery_cutoff([p.min() for p in drops.values()], NAMING_RATE)
-        cutoff = min(cutoff, rule.tail / MEASURE_SHARES[FINAL])
+        cutoff = min(cutoff, policy.tail / MEASURE_SHARES[FINAL])
         fallen |= {name for name, p in drops.items() if p.min() <= cutoff}
 
     return Significance(
@@ -67,14 +69,14 @@ def find_changes(evidence: Mapping[str, Evidence], rule: Rule) -> Significance:
     )
 
 
-def _p_of_drop(env: Evidence) -> np.ndarray:
+def _p_of_drop(env: Scores) -> np.ndarray:
     """[2], each scaled by its share so that the smaller stands for both."""
     is_large = np.array([d.estimate for d in env.differences]) <= -env.margin / 2 * env.scales
     p = np.array([difference.p_drop() for difference in env.differences])
     return np.where(is_large, p / MEASURE_SHARES, 1)
 
 
-def _p_of_gain(env: Evidence) -> np.ndarray:
+def _p_of_gain(env: Scores) -> np.ndarray:
     return np.array([(difference / -1).p_drop() for difference in env.differences]) / MEASURE_SHARES
 
 
@@ -83,23 +85,25 @@ def _clearest(p: np.ndarray, level: float) -> int:
     return FINAL if p[FINAL] <= max(level, p[AREA]) else AREA
 
 
-def _pooled_by_group(tested: Mapping[str, Evidence], rule: Rule) -> tuple[PooledDrop | None, bool]:
+def _pooled_by_group(
+    tested: Mapping[str, Scores], policy: Policy
+) -> tuple[PooledDrop | None, bool]:
     """What fell across cases, if anything, and whether anything rose."""
     groups = defaultdict(list)
     for name in sorted(tested):
         groups[tested[name].group].append(tested[name])
     pools = {group: envs for group, envs in groups.items() if len(envs) > 1}
     results = {
-        group: _pooled(envs, rule.false_alarms * POOLED_SHARE / len(pools))
+        group: _pooled(envs, policy.false_alarms * POOLED_SHARE / len(pools))
         for group, envs in pools.items()
     }
     drops = [PooledDrop(group, fell) for group, (fell, _) in results.items() if fell is not None]
     return next(iter(drops), None), any(rose for _, rose in results.values())
 
 
-def _pooled(envs: list[Evidence], level: float) -> tuple[int | None, bool]:
+def _pooled(envs: list[Scores], level: float) -> tuple[int | None, bool]:
     pairs, weights = zip(*map(_scores_and_ranks, envs), strict=True)
-    p_values = pooled_p_values(pairs, np.array(weights))
+    p_values = pooled_p_values(pairs, np.array(weights), [env.units for env in envs], level)
     p_down, p_up = (p.reshape(-1, len(MEASURES)).min(0) for p in p_values)
     changes = np.array([[difference.estimate for difference in env.differences] for env in envs])
     relative = (changes / np.maximum([env.scales for env in envs], 1e-100)).clip(-1, 1)
@@ -109,7 +113,7 @@ def _pooled(envs: list[Evidence], level: float) -> tuple[int | None, bool]:
     return (int(fell.argmax()) if fell.any() else None), bool((p_up <= level).any())
 
 
-def _scores_and_ranks(env: Evidence) -> tuple[list[np.ndarray], np.ndarray]:
+def _scores_and_ranks(env: Scores) -> tuple[list[np.ndarray], np.ndarray]:
     """Each side's [seeds, 4] for the pooled test, and the [4] weights.
 
     Scores show that some seeds collapsed. Ranks show that all of them slipped, even where one
@@ -123,7 +127,7 @@ def _scores_and_ranks(env: Evidence) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def _could_be_luck(
-    name: str, measure: int, tested: Mapping[str, Evidence], level: float, rule: Rule
+    name: str, measure: int, tested: Mapping[str, Scores], level: float, policy: Policy
 ) -> bool:
     """Whether so few seeds may just have landed on two peaks, one side on each.
 
@@ -142,9 +146,9 @@ def _could_be_luck(
         split = Difference.between(best, worst)
         if split.p_drop() <= level and -split.estimate >= drop / 2 * _size(other, measure):
             chance += 1 / math.comb(len(scores), len(worst))
-    return chance > LUCKY_SPLIT_SHARE * rule.false_alarms
+    return chance > LUCKY_SPLIT_SHARE * policy.false_alarms
 
 
-def _size(env: Evidence, measure: int) -> float:
+def _size(env: Scores, measure: int) -> float:
     """What 100% is, whichever side has the higher scores."""
     return env.score_range or np.abs(np.r_[env.before[:, measure], env.after[:, measure]]).max()

@@ -1,25 +1,21 @@
 """The one place that decides a verdict. docs/statistics.md gives the reasons."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
-from harness.judging.inference import Difference, seeds_to_resolve
-from harness.judging.policy import MEASURES, Evidence, Rule
-from harness.judging.scores import FINAL
+from harness.base import notes
+from harness.base.notes import Note, Role
+from harness.base.suite import Policy
+from harness.base.verdicts import Verdict
+from harness.judging.inference import Correlation, Difference, seeds_to_resolve
+from harness.judging.scores import FINAL, MEASURES, Scores
 from harness.judging.significance import MEASURE_SHARES, PooledDrop, Significance, find_changes
 
-Verdict = Literal["broken", "regression", "inconclusive", "improvement", "pass", "identical"]
-WORST_FIRST: tuple[Verdict, ...] = (
-    "broken", "regression", "inconclusive", "improvement", "pass", "identical",
-)  # fmt: skip
-PASSES: tuple[Verdict, ...] = ("improvement", "pass", "identical")
-
 FEWEST_USEFUL_SEEDS = 5
-FEWEST_HEAD_RUNS = 8  # if a third of seeds collapse, eight runs miss that one time in 25
+FEWEST_HEAD_SEEDS = 8  # if a third of seeds collapse, eight runs miss that one time in 25
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class CaseDecision:
 
 @dataclass(frozen=True)
 class MeanDecision:
-    """The mean of the percentages of a group's cases, but for those that are watched."""
+    """The mean of the percentages of a group's cases, but for the watched and the identical."""
 
     names: list[str]
     differences: tuple[Difference, ...]  # by measure, as shares
@@ -50,47 +46,67 @@ class Decision:
     envs: dict[str, CaseDecision]
     means: dict[str, MeanDecision]  # by group
     pooled_drop: PooledDrop | None
-    head_runs: dict[str, int]  # by case: the runs in which a collapse would have shown
-    runs_missing: int  # of those, before a pass
+    head_seeds: dict[str, set[Hashable]]  # by case: those in which a collapse would have shown
+    seeds_missing: int  # different ones, before a pass
     seeds_needed: int | None  # to settle all that holds up a pass
+    blocker: Note | None  # what stopped a pass that the scores would have allowed
 
 
-def judge(evidence: Mapping[str, Evidence], rule: Rule) -> Decision:
-    changes = find_changes(evidence, rule)
+def decide(evidence: Mapping[str, Scores], policy: Policy, known: Sequence[Note] = ()) -> Decision:
+    """`known` is what was noted apart from the scores."""
+    changes = find_changes(evidence, policy)
     envs = {}
     for name, env in evidence.items():
-        case = _decide_case(name, env, changes, rule)
-        envs[name] = replace(case, holds_up_pass=_holds_up_pass(env, case.verdict, rule))
-    means = {group: _decide_mean(rows, rule) for group, rows in averaged_rows(evidence).items()}
-    head_runs = _head_runs(evidence)
-    runs_missing = _runs_missing(head_runs, rule)
+        case = _decide_case(name, env, changes, policy)
+        envs[name] = replace(case, holds_up_pass=_holds_up_pass(env, case.verdict, policy))
+    means = {group: _decide_mean(rows, policy) for group, rows in averaged_rows(evidence).items()}
+    head_seeds = _head_seeds(evidence)
+    seeds_missing = _seeds_missing(head_seeds, policy)
 
     holding = [name for name, case in envs.items() if case.holds_up_pass]
-    open_means = [mean for mean in means.values() if rule.gate == "suite" and not mean.ruled_out]
-    all_watched = all(env.watched for env in evidence.values())
+    open_means = [mean for mean in means.values() if policy.gate == "suite" and not mean.ruled_out]
     verdicts = {case.verdict for case in envs.values()}
+    is_identical = verdicts == {"identical"}
+    blocker = _blocker(known, policy)
+
+    # The conditions for a pass. Identical runs need only the last.
+    each_case_is_cleared = not holding
+    each_mean_is_cleared = not open_means
+    some_case_is_gated = not all(env.watched for env in evidence.values())
+    a_collapse_would_show = not seeds_missing
+    the_change_was_run = not blocker
+    scores_pass = is_identical or all(
+        [each_case_is_cleared, each_mean_is_cleared, some_case_is_gated, a_collapse_would_show]
+    )
+
     verdict: Verdict
     if "broken" in verdicts:
         verdict = "broken"
     elif "regression" in verdicts or changes.pooled_drop:
         verdict = "regression"
-    elif verdicts == {"identical"}:
-        verdict = "identical"
-    elif holding or open_means or runs_missing or all_watched:
+    elif not (scores_pass and the_change_was_run):
         verdict = "inconclusive"
-    elif "improvement" in verdicts or changes.pooled_gain:
-        verdict = "improvement"
+    elif is_identical:
+        verdict = "identical"
     else:
-        verdict = "pass"
+        verdict = "improvement" if "improvement" in verdicts or changes.pooled_gain else "pass"
 
     needed = [
-        *(_seeds_for_gate(evidence[name], envs[name], changes.level, rule) for name in holding),
-        *(_seeds_for_mean(mean, evidence, rule) for mean in open_means),
+        *(_seeds_for_gate(evidence[name], envs[name], changes.level, policy) for name in holding),
+        *(_seeds_for_mean(mean, evidence, policy) for mean in open_means),
     ]
     seeds_needed = max(filter(None, needed), default=None) if verdict == "inconclusive" else None
+    blocker = blocker if verdict == "inconclusive" and scores_pass else None
     return Decision(
-        verdict, envs, means, changes.pooled_drop, head_runs, runs_missing, seeds_needed
+        verdict, envs, means, changes.pooled_drop, head_seeds, seeds_missing, seeds_needed, blocker
     )
+
+
+def _blocker(known: Sequence[Note], policy: Policy) -> Note | None:
+    blockers = [note for note in known if note.role is Role.BLOCKER]
+    if policy.strict and any(note.role is Role.UNTESTED for note in known):
+        blockers.append(notes.strict())
+    return next(iter(blockers), None)
 
 
 def verdict_of_search(confirmation: Verdict, suspects: int) -> Verdict:
@@ -98,30 +114,29 @@ def verdict_of_search(confirmation: Verdict, suspects: int) -> Verdict:
     return "regression" if confirmation == "regression" and suspects == 1 else "inconclusive"
 
 
-def verdict_without_pass(verdict: Verdict) -> Verdict:
-    """For when something outside the runs forbids exit 0."""
-    return "inconclusive" if verdict in PASSES else verdict
-
-
-def allowed_drop(env: Evidence, rule: Rule) -> float:
+def allowed_drop(env: Scores, policy: Policy) -> float:
     """What the gate must rule out on this case alone. One that is in no mean keeps its margin."""
-    return rule.guard if rule.gate == "suite" and _is_averaged(env) else env.margin
+    return policy.guard if policy.gate == "suite" and _is_averaged(env) else env.margin
 
 
-def averaged_rows(evidence: Mapping[str, Evidence]) -> dict[str, dict[str, Evidence]]:
+def averaged_rows(evidence: Mapping[str, Scores]) -> dict[str, dict[str, Scores]]:
     """By group, then by name."""
-    groups: dict[str, dict[str, Evidence]] = defaultdict(dict)
+    groups: dict[str, dict[str, Scores]] = defaultdict(dict)
     for name, env in evidence.items():
         if _is_averaged(env):
             groups[env.group][name] = env
-    return dict(sorted(groups.items()))
+    # Cases that a change does not touch would only dilute it.
+    return {
+        group: {name: env for name, env in rows.items() if not env.identical} or rows
+        for group, rows in sorted(groups.items())
+    }
 
 
-def _is_averaged(env: Evidence) -> bool:
+def _is_averaged(env: Scores) -> bool:
     return env.scored and not env.watched and not env.near_zero and bool(env.scales.all())
 
 
-def _decide_case(name: str, env: Evidence, changes: Significance, rule: Rule) -> CaseDecision:
+def _decide_case(name: str, env: Scores, changes: Significance, policy: Policy) -> CaseDecision:
     if env.broken:
         return CaseDecision("broken")
     if env.identical:
@@ -132,12 +147,12 @@ def _decide_case(name: str, env: Evidence, changes: Significance, rule: Rule) ->
         return CaseDecision(
             "inconclusive", seeds_needed=FEWEST_USEFUL_SEEDS if env.scored else None
         )
-    if still_open := _open_measures(env.differences, env.margin * env.scales, rule):
+    if still_open := _open_measures(env.differences, env.drops(env.margin), policy):
         measure = still_open[0]
         return CaseDecision(
             "inconclusive",
             measure,
-            _seeds_for_case(env, env.margin, changes.level, rule),
+            _seeds_for_case(env, env.margin, changes.level, policy),
             env.differences[measure].detectable(changes.level * MEASURE_SHARES[measure]),
             could_be_luck=name in changes.could_be_luck,
         )
@@ -148,65 +163,72 @@ def _decide_case(name: str, env: Evidence, changes: Significance, rule: Rule) ->
     return CaseDecision("pass")
 
 
-def _holds_up_pass(env: Evidence, verdict: Verdict, rule: Rule) -> bool:
+def _holds_up_pass(env: Scores, verdict: Verdict, policy: Policy) -> bool:
     if verdict in ("broken", "regression"):
         return True
     if env.watched or verdict == "identical":
         return False
     if env.pass_blocked or not env.testable:
         return True
-    return bool(_open_measures(env.differences, allowed_drop(env, rule) * env.scales, rule))
+    return bool(_open_measures(env.differences, env.drops(allowed_drop(env, policy)), policy))
 
 
-def _decide_mean(rows: Mapping[str, Evidence], rule: Rule) -> MeanDecision:
-    # Where it decides nothing, the mean of equal counts of seeds takes all sides as independent.
-    is_only_shown = rule.gate == "each" and not all(env.identical for env in rows.values())
-    shares = []
-    for env in rows.values():
-        is_even = len(env.before) == len(env.after) > 1
-        parts = env.as_independent() if is_only_shown and is_even else env.differences
-        shares.append([part / scale for part, scale in zip(parts, env.scales, strict=True)])
-    differences = tuple(map(Difference.mean_of, zip(*shares, strict=True)))
+def _decide_mean(rows: Mapping[str, Scores], policy: Policy) -> MeanDecision:
+    shares = [
+        [part / scale for part, scale in zip(env.differences, env.scales, strict=True)]
+        for env in rows.values()
+    ]
+    units, differences = [env.units for env in rows.values()], []
+    for m, of_measure in enumerate(zip(*shares, strict=True)):
+        pairs = [(e.before[:, m] / e.scales[m], e.after[:, m] / e.scales[m]) for e in rows.values()]
+        differences.append(Difference.mean_of(of_measure, Correlation.of(pairs, units)))
     margin = round(float(np.mean([env.margin for env in rows.values()])), 10)
-    still_open = _open_measures(differences, np.full(len(MEASURES), margin), rule)
-    return MeanDecision(list(rows), differences, margin, ruled_out=not still_open)
+    still_open = _open_measures(differences, np.full(len(MEASURES), margin), policy)
+    return MeanDecision(list(rows), tuple(differences), margin, ruled_out=not still_open)
 
 
-def _open_measures(differences: Sequence[Difference], drops: np.ndarray, rule: Rule) -> list[int]:
+def _open_measures(
+    differences: Sequence[Difference], drops: np.ndarray, policy: Policy
+) -> list[int]:
     """Those whose interval reaches beyond such a drop."""
-    return [m for m in MEASURES if differences[m].interval(rule.tail)[0] < -drops[m]]
+    return [m for m in MEASURES if differences[m].interval(policy.tail)[0] < -drops[m]]
 
 
-def _head_runs(evidence: Mapping[str, Evidence]) -> dict[str, int]:
+def _head_seeds(evidence: Mapping[str, Scores]) -> dict[str, set[Hashable]]:
     """Identical runs say nothing of what changed. Watched ones count if nothing else changed."""
     changed = {name: env for name, env in evidence.items() if not env.identical}
     gated = {name: env for name, env in changed.items() if not env.watched}
-    runs: dict[str, int] = {}
+    seeds = defaultdict(set)
     for name, env in (gated or changed).items():
-        runs[env.case or name] = max(len(env.after), runs.get(env.case or name, 0))
-    return runs
+        seeds[env.case or name].update(env.units[len(env.before) :])
+    return dict(seeds)
 
 
-def _runs_missing(head_runs: Mapping[str, int], rule: Rule) -> int:
-    if rule.max_seeds is None:
+def _seeds_missing(head_seeds: Mapping[str, set[Hashable]], policy: Policy) -> int:
+    """A seed that collapses may do so on every case, so it counts once."""
+    if policy.max_seeds is None:
         return 0
-    required = min(FEWEST_HEAD_RUNS, rule.max_seeds * len(head_runs))
-    return max(0, required - sum(head_runs.values()))
+    required = min(FEWEST_HEAD_SEEDS, policy.max_seeds * len(head_seeds))
+    return max(0, required - different_seeds(head_seeds))
 
 
-def _seeds_for_gate(env: Evidence, case: CaseDecision, level: float, rule: Rule) -> int | None:
+def different_seeds(by_case: Mapping[str, set[Hashable]]) -> int:
+    return len(set().union(*by_case.values()))
+
+
+def _seeds_for_gate(env: Scores, case: CaseDecision, level: float, policy: Policy) -> int | None:
     if env.testable:
-        return _seeds_for_case(env, allowed_drop(env, rule), level, rule)
+        return _seeds_for_case(env, allowed_drop(env, policy), level, policy)
     return case.seeds_needed
 
 
-def _seeds_for_case(env: Evidence, drop: float, level: float, rule: Rule) -> int | None:
+def _seeds_for_case(env: Scores, drop: float, level: float, policy: Policy) -> int | None:
     """If the estimates hold, the seeds that would rule out this drop or show a regression."""
     to_pass, to_alarm = [], []
-    for m in _open_measures(env.differences, drop * env.scales, rule):
+    for m in _open_measures(env.differences, env.drops(drop), policy):
         estimate, deviation = env.differences[m].estimate, env.deviation(m)
-        room = drop * env.scales[m] + min(estimate, 0)
-        to_pass.append(seeds_to_resolve(room, deviation, rule.tail, len(env.before)))
+        room = env.drops(drop)[m] + min(estimate, 0)
+        to_pass.append(seeds_to_resolve(room, deviation, policy.tail, len(env.before)))
         if estimate <= -env.margin / 2 * env.scales[m]:
             alarm_level = level * MEASURE_SHARES[m]
             to_alarm.append(seeds_to_resolve(-estimate, deviation, alarm_level, len(env.before)))
@@ -215,18 +237,20 @@ def _seeds_for_case(env: Evidence, drop: float, level: float, rule: Rule) -> int
     return max(min([max(to_pass), *to_alarm]), min(len(env.before), len(env.after)) + 2)
 
 
-def _seeds_for_mean(mean: MeanDecision, evidence: Mapping[str, Evidence], rule: Rule) -> int | None:
+def _seeds_for_mean(
+    mean: MeanDecision, evidence: Mapping[str, Scores], policy: Policy
+) -> int | None:
     """If the estimate holds, the seeds on each case that would settle it either way."""
     changed = [evidence[name] for name in mean.names if not evidence[name].identical]
     if not all(env.testable for env in changed):
         return None
     baseline = min(len(env.before) for env in changed)
     needed = [min(len(env.after) for env in changed) + 2]
-    for m in _open_measures(mean.differences, np.full(len(MEASURES), mean.margin), rule):
+    for m in _open_measures(mean.differences, np.full(len(MEASURES), mean.margin), policy):
         deviations = [env.deviation(m) / env.scales[m] for env in changed]
         deviation = float(np.linalg.norm(deviations)) / len(mean.names)
         drop = max(-mean.differences[m].estimate, 0)
         needed.append(
-            seeds_to_resolve(max(mean.margin - drop, drop), deviation, rule.tail, baseline)
+            seeds_to_resolve(max(mean.margin - drop, drop), deviation, policy.tail, baseline)
         )
     return max(needed)

@@ -1,14 +1,16 @@
 """Whether the steps that every run covers show enough of learning to pass on."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Literal
 
 import numpy as np
 
+from harness.base import notes
 from harness.base.metrics import Metric
-from harness.base.runs import Curve, Finding, Run
+from harness.base.notes import Note
+from harness.base.runs import Curve, Run
 from harness.judging.scores import final_score, reach
 
 FULL_LENGTH = 0.9  # a run that got less far than this share of the median run stopped early
@@ -17,6 +19,8 @@ ENOUGH_BUDGET = 0.25  # of the baseline's steps
 LONGEST_GAP = 0.5  # of the scored steps, without a value
 LONGEST_UNSEEN_END = 0.05  # of the baseline's steps
 
+BUDGET_NAME = re.compile(r"step|frame|iter|epoch|episode|update|sample|budget|after -n$", re.I)
+
 Span = tuple[float, float]
 Budgets = Literal["same", "changed", "unclear", "unknown"]
 
@@ -24,19 +28,17 @@ Budgets = Literal["same", "changed", "unclear", "unknown"]
 def compare_budgets(before: Run, after: Run, ends: Span) -> Budgets:
     """What the sides were told, from their commands and settings. `ends` are their last steps.
 
-    A name such as max_grad_norm says nothing, so a budget is known by its value: a setting that
-    is each side's last step.
+    A budget is a setting that is named like one, and whose value is each side's last step.
     """
     old, new = _told(before), _told(after)
     if not old or not new:
         return "unknown"
-    changes = [
-        (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)
-    ]
+    changes = {name: (old.get(name), new.get(name)) for name in old | new}
+    changes = {name: pair for name, pair in changes.items() if pair[0] != pair[1]}
     if not changes:
         return "same"
     # A flag that only one side has replaces a default that we may not know.
-    for pair in changes:
+    for pair in (pair for name, pair in changes.items() if BUDGET_NAME.search(name)):
         if all(v is None or _is_about(v, end) for v, end in zip(pair, ends, strict=True)):
             return "changed"
     return "unclear"
@@ -67,24 +69,24 @@ def median_end(curves: Iterable[Curve]) -> float:
     return float(np.median([curve.steps[-1] for curve in curves]))
 
 
-def what_is_left_out(
+def steps_left_out(
     before: list[Curve], after: list[Curve], span: Span, metric: Metric, budgets: Budgets
-) -> Finding | None:
+) -> Iterator[Note]:
     start, end = span
     old_end, new_end = median_end(before), median_end(after)
     too_few = not _covers_enough(before, after, span, min(old_end, new_end))
     if too_few or new_end < ENOUGH_BUDGET * old_end:
-        return Finding("too_few_steps", start=start, end=end, of=old_end)
+        yield notes.too_few_steps(start=start, end=end, of=old_end)
 
     shortest = min(after, key=reach)
     if budgets in ("same", "unclear") and reach(shortest) < (1 - LONGEST_UNSEEN_END) * old_end:
-        return Finding("ends_sooner", before=old_end, after=shortest.steps[-1])
+        yield notes.ends_sooner(before=old_end, after=shortest.steps[-1])
 
     old_gap, new_gap = (
         max(np.diff(c.steps).max(initial=0) for c in side) for side in (before, after)
     )
     if new_gap > LONGEST_GAP * (end - start) > 2 * old_gap:
-        return Finding("gap", steps=new_gap, of=end - start)
+        yield notes.gap(steps=new_gap, of=end - start)
 
     if max(curve.steps[-1] for curve in after) > end + 0.02 * (end - start):
         has_same_budget = new_end >= FULL_LENGTH * old_end
@@ -93,8 +95,7 @@ def what_is_left_out(
         )
         scale = metric.range_width or abs(np.mean([final_score(c, *span) for c in before]))
         if metric.sign * change < -metric.margin / 2 * scale:
-            return Finding("worse_beyond", end=end)
-    return None
+            yield notes.worse_beyond(end=end)
 
 
 def _covers_enough(before: list[Curve], after: list[Curve], span: Span, usual_end: float) -> bool:

@@ -14,7 +14,6 @@ from harness.judging.inference import MOST_SEEDS
 from harness.judging.scores import FINAL
 from harness.report import sections
 from harness.report.drawing import MUTED, Canvas, draw_seeds_and_mean, house_style, label_ticks
-from harness.report.findings import word
 from harness.report.tables import COLOURS
 from harness.report.terminal import print_block
 
@@ -40,7 +39,7 @@ def print_audit(audit: Audit, console: Console) -> None:
         "time one after another. A check often stops sooner; past the size of the baseline, it "
         "runs the base too.",
         headline(audit),
-        *map(word, audit.findings),
+        *(note.text for note in audit.notes),
     ]
     for block in blocks:
         print_block(block, console)

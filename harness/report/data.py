@@ -8,9 +8,9 @@ from typing import Any
 from harness.diagnosis.first_difference import FirstDifference
 from harness.diagnosis.moved import Move
 from harness.judging.evidence import SideRuns
-from harness.judging.result import Estimate, MeanJudgement
+from harness.judging.result import Estimate, MeanResult
 from harness.judging.scores import AREA, FINAL
-from harness.report.comparison import Comparison, EnvResult
+from harness.report.content import EnvResult, Report
 from harness.report.tables import mean_final
 
 FORMAT_VERSION = 1
@@ -62,7 +62,7 @@ def _env(env: EnvResult, figure: str) -> dict[str, Any]:
     }
 
 
-def _mean(mean: MeanJudgement, main_metric: str) -> dict[str, Any]:
+def _mean(mean: MeanResult, main_metric: str) -> dict[str, Any]:
     return {
         "metric": mean.group or main_metric,
         "goal": mean.goal,
@@ -88,34 +88,34 @@ def to_json(data: Mapping[str, Any]) -> str:
     return json.dumps(finite, indent=2, ensure_ascii=False) + "\n"
 
 
-def render_json(comparison: Comparison, figures: Mapping[str, str]) -> str:
-    speed = comparison.throughput
-    report = {
+def render_json(report: Report, figures: Mapping[str, str]) -> str:
+    speed = report.clues.throughput
+    data = {
         "format_version": FORMAT_VERSION,
-        "verdict": comparison.verdict,
-        "sentence": comparison.sentence,
-        "before": comparison.before,
-        "after": comparison.after,
-        "metric": comparison.metric,
-        "margin": comparison.rule.margin,
-        "gate": comparison.rule.gate,
-        "guard": comparison.rule.guard,
-        "confidence": 1 - 2 * comparison.rule.tail,
-        "change": _change(comparison.change),
-        "envs": [_env(env, figures[env.name]) for env in comparison.envs],
-        "means": [_mean(mean, comparison.metric) for mean in comparison.means],
-        "margin_open": comparison.margin_open,
-        "seeds_needed": comparison.seeds_needed,
-        "differences": [asdict(difference) for difference in comparison.differences],
+        "verdict": report.verdict,
+        "sentence": report.sentence,
+        "before": report.before,
+        "after": report.after,
+        "metric": report.result.metric,
+        "margin": report.result.policy.margin,
+        "gate": report.result.policy.gate,
+        "guard": report.result.policy.guard,
+        "confidence": 1 - 2 * report.result.policy.tail,
+        "change": _change(report.change),
+        "envs": [_env(env, figures[env.name]) for env in report.envs],
+        "means": [_mean(mean, report.result.metric) for mean in report.result.means],
+        "margin_open": report.result.margin_open,
+        "seeds_needed": report.result.decision.seeds_needed,
+        "differences": [asdict(difference) for difference in report.clues.differences],
         "throughput": speed and asdict(speed) | {"change": speed.change},
-        "notes": comparison.notes,
-        "untested": comparison.untested,
-        "changed_files": comparison.changed_files,
-        "runs": comparison.runs,
-        "commands": comparison.commands,
-        "moved": list(map(_move, comparison.moved)),
-        "first_difference": _first_difference(comparison.first_difference),
-        "failures": list(map(asdict, comparison.failures)),
-        "worst_run": comparison.worst_run and asdict(comparison.worst_run),
+        "notes": report.notes,
+        "untested": report.untested,
+        "changed_files": report.changed_files,
+        "runs": report.runs,
+        "commands": report.clues.commands,
+        "moved": list(map(_move, report.clues.moved)),
+        "first_difference": _first_difference(report.clues.first_difference),
+        "failures": list(map(asdict, report.clues.failures)),
+        "worst_run": report.clues.worst_run and asdict(report.clues.worst_run),
     }
-    return to_json(report)
+    return to_json(data)

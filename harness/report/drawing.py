@@ -19,11 +19,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from harness.base.text import counted, number, shorten, shorten_apart
+from harness.base.verdicts import SYMBOLS
 from harness.judging.evidence import SideRuns
 from harness.judging.scores import final_window
-from harness.report.comparison import Comparison, EnvResult
+from harness.report.content import EnvResult, Report
 from harness.report.sentences import MEASURE_NAMES
-from harness.report.tables import COLOURS, SYMBOLS, goal_remark, step_noun
+from harness.report.tables import COLOURS, goal_remark, step_noun
 
 INK, MUTED, BEFORE, SHADE = "#1f2328", "#57606a", "#6e7781", "#eceff2"
 DASHES = (0, (3.2, 1.6))
@@ -136,7 +137,7 @@ def _seed_count(side: SideRuns) -> str:
     return counted(len(side.good), "seed") + (f", {len(side.failed)} failed" if side.failed else "")
 
 
-def env_figure(comparison: Comparison, env: EnvResult) -> bytes:
+def env_figure(report: Report, env: EnvResult) -> bytes:
     """5:3, with type sized for 500x300 and pixels for twice that."""
     colour, goal = COLOURS[env.verdict], goal_remark(env.goal)
     title = shorten(env.name, 44 - len(goal)) + goal
@@ -151,9 +152,9 @@ def env_figure(comparison: Comparison, env: EnvResult) -> bytes:
         axes = canvas.axes(0.68, 0.6, 4.1, 1.68)
         draw_curves(axes, env)
         axes.set_ylabel(shorten(env.metric.rpartition("/")[2], 22), labelpad=2)
-        canvas.text(4.78, 2.5, f"{step_noun(comparison.findings)}s", color=MUTED, ha="right")
+        canvas.text(4.78, 2.5, f"{step_noun(report.result.notes)}s", color=MUTED, ha="right")
         handles = [Line2D([], [], **BEFORE_MEAN), Line2D([], [], color=colour, **AFTER_MEAN)]
-        before, after = shorten_apart([comparison.before, comparison.after], 30)
+        before, after = shorten_apart([report.before, report.after], 30)
         labels = [
             f"before: {before} ({_seed_count(env.before)})",
             f"after: {after} ({_seed_count(env.after)})",

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from harness.base.files import digest, safe_name, write_atomically
-from harness.report.comparison import Comparison
+from harness.report.content import Report
 from harness.report.data import render_json
 from harness.report.drawing import env_figure
 from harness.report.markdown import render_markdown
@@ -13,17 +13,17 @@ from harness.report.page import render_fragment, render_page
 from harness.report.summary import summary_figure
 
 
-def write_report(comparison: Comparison, folder: Path) -> None:
+def write_report(report: Report, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    names = _figure_names([env.name for env in comparison.envs])
-    summary = summary_figure(comparison)
-    pictures = {env.name: env_figure(comparison, env) for env in comparison.envs}
+    names = _figure_names([env.name for env in report.envs])
+    summary = summary_figure(report)
+    pictures = {env.name: env_figure(report, env) for env in report.envs}
     files = {
         "summary.png": summary,
         **{names[row]: png for row, png in pictures.items()},
-        "report.md": render_markdown(comparison).encode(errors="replace"),
-        "report.html": render_page(comparison, summary, pictures).encode(errors="replace"),
-        "report.json": render_json(comparison, names).encode(errors="replace"),
+        "report.md": render_markdown(report).encode(errors="replace"),
+        "report.html": render_page(report, summary, pictures).encode(errors="replace"),
+        "report.json": render_json(report, names).encode(errors="replace"),
     }
     # An earlier report's pictures of other environments would pass for this one's.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -45,5 +45,5 @@ def _figure_names(rows: list[str]) -> dict[str, str]:
     return names
 
 
-def render_for_notebook(comparison: Comparison) -> str:
-    return render_fragment(comparison, summary_figure(comparison))
+def render_for_notebook(report: Report) -> str:
+    return render_fragment(report, summary_figure(report))

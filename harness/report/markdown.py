@@ -5,11 +5,19 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from harness.base.text import shorten, shorten_apart
+from harness.base.verdicts import PICTURE
 from harness.report import tables
-from harness.report.comparison import Comparison
-from harness.report.reasons import reasons
-from harness.report.sections import Block, Code, Items, Section, Table, all_sections, left_out
-from harness.services.comment import PICTURE
+from harness.report.content import Report
+from harness.report.sections import (
+    Block,
+    Code,
+    Items,
+    Section,
+    Table,
+    all_sections,
+    left_out,
+    reasons,
+)
 
 LONGEST_REPORT = 50_000  # characters; a GitHub comment takes 65,536
 LONGEST_BLOCK, LONGEST_LINE = 8_000, 900
@@ -32,21 +40,21 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(_table_lines(columns, rows))
 
 
-def render_markdown(comparison: Comparison) -> str:
+def render_markdown(report: Report) -> str:
     """The verdict, the figure and a few lines of why. The rest is folded."""
-    verdict = comparison.verdict
-    before, after = shorten_apart([comparison.before, comparison.after], 200)
-    untested = [f"> **Not tested:** {_line(text)}\n>" for text in comparison.untested]
+    verdict = report.verdict
+    before, after = shorten_apart([report.before, report.after], 200)
+    untested = [f"> **Not tested:** {_line(text)}\n>" for text in report.untested]
     parts = [
         f"## {tables.SYMBOLS[verdict]} curvediff: {verdict}",
-        f"**{_line(comparison.sentence)}** {_line(tables.overall_line(comparison))}",
+        f"**{_line(report.sentence)}** {_line(tables.overall_line(report))}",
         _within(["> [!WARNING]", *untested], LONGEST_BLOCK).removesuffix("\n>") if untested else "",
         f"Before: {code(before)}. After: {code(after)}.",
         PICTURE,
-        "\n".join(f"- **{label}:** {_line(text)}" for label, text in reasons(comparison)),
-        _within([f"> {_line(text)}\n" for text in tables.warnings(comparison)], LONGEST_BLOCK),
+        "\n".join(f"- **{label}:** {_line(text)}" for label, text in reasons(report)),
+        _within([f"> {_line(text)}\n" for text in tables.warnings(report)], LONGEST_BLOCK),
     ]
-    sections = all_sections(comparison)
+    sections = all_sections(report)
     room = LONGEST_REPORT - sum(map(len, parts))
     # The scores come first and can be the longest, so they get what the others leave.
     others = [_folded(section, room // (len(sections) + 1)) for section in sections[1:]]

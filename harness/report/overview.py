@@ -11,6 +11,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from harness.base import notes
 from harness.base.files import write_atomically
 from harness.base.text import number, shorten, shorten_apart, wrap
 from harness.judging.aggregates import Bootstrapped
@@ -26,7 +27,6 @@ from harness.report.drawing import (
     house_style,
     label_ticks,
 )
-from harness.report.findings import word
 from harness.report.sections import Table
 from harness.report.tables import goal_remark, step_noun
 
@@ -57,7 +57,7 @@ def overview_tables(overview: Overview) -> list[Table]:
 
 
 def overview_notes(overview: Overview) -> list[str]:
-    return list(dict.fromkeys(map(word, overview.findings)))
+    return list(dict.fromkeys(note.text for note in overview.notes))
 
 
 def write_overview(overview: Overview, folder: Path) -> list[str]:
@@ -239,7 +239,7 @@ def profile_figure(overview: Overview, aggregates: Aggregates) -> bytes:
 def _x_unit(overview: Overview) -> tuple[str, int]:
     """Its name, and how many steps or seconds make one."""
     if not overview.is_wall_time:
-        return f"{step_noun(overview.findings)}s", 1
+        return f"{step_noun(overview.notes)}s", 1
     longest = max(side.steps[-1] for case in overview.cases for side in case.sides.values())
     units = (("hours", 3600), ("minutes", 60))
     name, seconds = next((unit for unit in units if longest >= 3 * unit[1]), ("seconds", 1))
@@ -276,5 +276,5 @@ def _draw_intervals(
 
 
 def _caption(overview: Overview, marks: str) -> list[str]:
-    warnings = (word(finding) for finding in overview.findings if finding.kind == "few_seeds")
+    warnings = (note.text for note in overview.notes if note.is_a(notes.few_seeds))
     return wrap(" ".join([f"{marks} are 95% stratified bootstrap intervals.", *warnings]), 140, 3)

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from harness.report import tables
-from harness.report.comparison import Comparison
-from harness.report.reasons import reasons
-from harness.report.sections import Block, Code, Items, Table, all_sections
+from harness.report.content import Report
+from harness.report.sections import Block, Code, Items, Table, all_sections, reasons
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
@@ -54,30 +53,30 @@ def _folded(title: str, parts: Iterable[str]) -> str:
     return "\n".join([f"<details><summary>{escape(title)}</summary>", *parts, "</details>"])
 
 
-def render_fragment(comparison: Comparison, summary: bytes) -> str:
+def render_fragment(report: Report, summary: bytes) -> str:
     """The picture, why, and the folded details, with no style that could leak into a host page."""
-    why = (f"<strong>{label}:</strong> {escape(text)}" for label, text in reasons(comparison))
+    why = (f"<strong>{label}:</strong> {escape(text)}" for label, text in reasons(report))
     parts = [
         *(
             f'<p class="untested"><strong>Not tested:</strong> {escape(text)}</p>'
-            for text in comparison.untested
+            for text in report.untested
         ),
-        f"<p>Before: <code>{escape(comparison.before)}</code>. After: "
-        f"<code>{escape(comparison.after)}</code>.<br>{escape(tables.overall_line(comparison))}</p>",
-        _image(summary, f"{comparison.verdict}: {comparison.sentence}"),
+        f"<p>Before: <code>{escape(report.before)}</code>. After: "
+        f"<code>{escape(report.after)}</code>.<br>{escape(tables.overall_line(report))}</p>",
+        _image(summary, f"{report.verdict}: {report.sentence}"),
         f"<ul>{''.join(f'<li>{line}</li>' for line in why)}</ul>",
-        *(f'<p class="note">{escape(text)}</p>' for text in tables.warnings(comparison)),
-        *(_folded(title, map(_block, blocks)) for title, blocks in all_sections(comparison)),
+        *(f'<p class="note">{escape(text)}</p>' for text in tables.warnings(report)),
+        *(_folded(title, map(_block, blocks)) for title, blocks in all_sections(report)),
     ]
     return "\n".join(parts)
 
 
-def render_page(comparison: Comparison, summary: bytes, pictures: Mapping[str, bytes]) -> str:
-    verdict = comparison.verdict
+def render_page(report: Report, summary: bytes, pictures: Mapping[str, bytes]) -> str:
+    verdict = report.verdict
     figures = "".join(
         f"<figure>{_image(pictures[env.name], env.name)}"
         f"<figcaption>{escape(env.sentence)}</figcaption></figure>"
-        for env in comparison.envs
+        for env in report.envs
     )
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -85,9 +84,9 @@ def render_page(comparison: Comparison, summary: bytes, pictures: Mapping[str, b
         f"<title>curvediff: {verdict}</title><style>{STYLE}</style>",
         f'<h1 style="color: {tables.COLOURS[verdict]}">',
         f"{tables.SYMBOLS[verdict]} curvediff: {verdict}</h1>",
-        f'<p class="lead">{escape(comparison.sentence)}</p>',
-        render_fragment(comparison, summary),
-        _folded(f"Each {tables.case_noun(comparison)}", [f'<div class="envs">{figures}</div>']),
+        f'<p class="lead">{escape(report.sentence)}</p>',
+        render_fragment(report, summary),
+        _folded(f"Each {tables.case_noun(report)}", [f'<div class="envs">{figures}</div>']),
         "</html>",
     ]
     return "\n".join(parts) + "\n"

@@ -1,17 +1,142 @@
-"""The details of a report, as blocks that the terminal, Markdown and HTML each draw their way."""
+"""What a report says under its verdict: a few reasons, and the details as blocks to be drawn."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from harness.base.text import counted, listing, number, shorten, shorten_apart
-from harness.diagnosis.moved import FALSE_DISCOVERY_RATE
+from harness.diagnosis.clues import RunDetails
+from harness.diagnosis.differences import NOT_SET, Discrepancy
+from harness.diagnosis.first_difference import FirstDifference
+from harness.diagnosis.moved import FALSE_DISCOVERY_RATE, Move
 from harness.report import tables
-from harness.report.comparison import Comparison
-from harness.report.reasons import MAX_FILES, change_text, run_name, telling_first
-from harness.report.suspects import RunDetails
+from harness.report.content import Report
+from harness.report.tables import step_noun
 
+MAX_REASONS, MAX_MOVES, MAX_FILES = 5, 3, 3
+LONGEST_NAME, LONGEST_VALUE = 60, 30
+LEAST_TELLING_LAST = ("setting", "command", "variable", "input", "package", "hardware")
+NOT_TRAINING = re.compile(r"^\.|(^|/)(docs?/|tests?[/_])|\.(md|rst|png|ipynb)$")
 MAX_ROWS, MAX_LOGS = 25, 3
 LONGEST_CELL = 80
+
+
+class Reason(NamedTuple):
+    label: str
+    text: str
+
+
+def reasons(report: Report) -> list[Reason]:
+    first = [*_failed(report), *_changed(report)]
+    last = []
+    if difference := report.clues.first_difference:
+        last = [Reason("First difference", _first_difference(difference, report))]
+    room = min(MAX_MOVES, MAX_REASONS - len(first) - len(last))
+    return [*first, *_moved(report, room), *last]
+
+
+def moves_by_metric(report: Report) -> list[list[Move]]:
+    """Clearest first, both the metrics and each metric's cases."""
+    groups = defaultdict(list)
+    for move in report.clues.moved:
+        groups[move.metric].append(move)
+    return list(groups.values())
+
+
+def change_text(move: Move) -> str:
+    """Past tenfold, a factor reads better than a percentage."""
+    if move.change.scale and move.after / move.before >= 10:
+        return f"{number(move.after / move.before)}-fold"
+    return move.change.show(move.change.estimate)
+
+
+def steps_text(move: Move, report: Report) -> str:
+    start = f"from {step_noun(report.result.notes)} {number(move.from_step)}"
+    lasts_to_the_end = move.to_step >= move.steps[-len(move.steps) // 10]
+    return start if lasts_to_the_end else f"{start} to {number(move.to_step)}"
+
+
+def run_name(run: RunDetails) -> str:
+    return f"seed {run.seed} of {shorten(run.case, LONGEST_NAME)} ({run.side})"
+
+
+def telling_first(differences: list[Discrepancy]) -> list[Discrepancy]:
+    def rank(difference: Discrepancy) -> tuple[bool, bool, int]:
+        is_label = difference.name.endswith(("name", "dir", "path", "tags"))
+        # Between two libraries, most settings exist on one side only.
+        is_one_sided = difference.kind == "setting" and NOT_SET in vars(difference).values()
+        return is_label, is_one_sided, LEAST_TELLING_LAST.index(difference.kind)
+
+    return sorted(differences, key=rank)
+
+
+def _failed(report: Report) -> list[Reason]:
+    run = next((run for run in report.clues.failures if run.log_tail), None)
+    if not run:
+        return []
+    last_line = shorten(run.log_tail[-1], 160)
+    return [Reason("Failed", f"the log of {run_name(run)} ends with: {last_line}")]
+
+
+def _changed(report: Report) -> list[Reason]:
+    def setting(difference: Discrepancy) -> str:
+        before, after = shorten_apart([difference.before, difference.after], LONGEST_VALUE)
+        return f"{shorten(difference.name, LONGEST_VALUE)} {before} → {after}"
+
+    code_first = sorted(report.changed_files, key=lambda name: bool(NOT_TRAINING.search(name)))
+    files = listing(shorten_apart(code_first[:MAX_FILES], LONGEST_NAME))
+    if (more := len(report.changed_files) - MAX_FILES) > 0:
+        files += f" and {counted(more, 'more file')}"
+    settings = listing(map(setting, telling_first(report.clues.differences)), 3)
+    text = "; ".join(filter(None, [settings, files]))
+    return [Reason("Changed", f"{text}.")] if text else []
+
+
+def _moved(report: Report, room: int) -> list[Reason]:
+    groups = moves_by_metric(report)
+    lines = [_move(moves, report) for moves in groups[:room]]
+    if (more := len(groups) - room) > 0:
+        lines[-1] += f" {counted(more, 'other metric')} moved too."
+    if not groups and report.clues.metrics_tested and report.verdict != "identical":
+        others = counted(report.clues.metrics_tested, "other metric")
+        lines = [f"nothing beyond seed noise, in {others}."]
+    return [Reason("Moved", line) for line in lines]
+
+
+def _move(moves: list[Move], report: Report) -> str:
+    move = moves[0]
+    where = _where(move.case, report)
+    others = f"; it moved on {counted(len(moves) - 1, 'other case')} too" if len(moves) > 1 else ""
+    return (
+        f"{shorten(move.metric, LONGEST_NAME)} {'rose' if move.after > move.before else 'fell'} "
+        f"from {number(move.before)} to {number(move.after)} ({change_text(move)}){where}, "
+        f"{steps_text(move, report)}{others}."
+    )
+
+
+def _first_difference(first: FirstDifference, report: Report) -> str:
+    size = (
+        f"by {first.size:.0e} of its size, as rounding would (but so can a bug at first)"
+        if first.is_rounding
+        else "{} against {}, which is more than rounding".format(*_apart(first.before, first.after))
+    )
+    return (
+        f"seed {first.seed}{_where(first.case, report)}, at {step_noun(report.result.notes)} "
+        f"{number(first.step)}, in {shorten(first.metric, LONGEST_NAME)}: {size}."
+    )
+
+
+def _apart(first: float, second: float) -> tuple[str, str]:
+    """With enough digits to differ."""
+    if number(first) != number(second):
+        return number(first), number(second)
+    return f"{first:.6g}", f"{second:.6g}"
+
+
+def _where(case: str, report: Report) -> str:
+    is_only_case = all(env.case == case for env in report.envs)
+    return "" if is_only_case else f" on {shorten(case, LONGEST_NAME)}"
 
 
 class Table(NamedTuple):
@@ -35,31 +160,31 @@ class Section(NamedTuple):
     blocks: list[Block]  # none if there is nothing to show
 
 
-def scores(comparison: Comparison) -> Section:
-    envs = comparison.envs
-    rows = [*tables.mean_rows(comparison), *map(tables.env_row, envs)]
-    blocks: list[Block] = [Table(tables.columns(comparison), rows)]
+def scores(report: Report) -> Section:
+    envs = report.envs
+    rows = [*tables.mean_rows(report), *map(tables.env_row, envs)]
+    blocks: list[Block] = [Table(tables.columns(report), rows)]
     if len(envs) > 1:
         blocks.append(Items([f"{env.name}: {env.sentence}" for env in envs]))
     return Section("Scores", blocks)
 
 
-def what_changed(comparison: Comparison) -> Section:
+def what_changed(report: Report) -> Section:
     rows = []
-    for difference in telling_first(comparison.differences):
+    for difference in telling_first(report.clues.differences):
         where = f" ({listing(difference.cases, 2)})" if difference.cases else ""
         name = shorten(f"{difference.kind} {difference.name}{where}", LONGEST_CELL)
         rows.append([name, *shorten_apart([difference.before, difference.after], LONGEST_CELL)])
     blocks = _capped_table(("What differs", "Before", "After"), rows)
-    if len(files := comparison.changed_files) > MAX_FILES:  # else a line above has them all
+    if len(files := report.changed_files) > MAX_FILES:  # else a line above has them all
         blocks.append(f"Files: {listing((shorten(f, LONGEST_CELL) for f in files), MAX_ROWS)}")
     return Section("What changed", blocks)
 
 
-def what_moved(comparison: Comparison) -> Section:
-    if not comparison.moved:
+def what_moved(report: Report) -> Section:
+    if not report.clues.moved:
         return Section("What moved", [])
-    case, steps = tables.columns(comparison)[0], f"{tables.step_noun(comparison.findings)}s".title()
+    case, steps = tables.columns(report)[0], f"{tables.step_noun(report.result.notes)}s".title()
     columns = ("Metric", case, "Before", "After", "Change", steps, "p")
     rows = [
         [
@@ -69,20 +194,21 @@ def what_moved(comparison: Comparison) -> Section:
             f"{number(move.from_step)} to {number(move.to_step)}",
             f"{move.p_value:.1g}" if move.p_value >= 1e-9 else "<1e-09",
         ]
-        for move in comparison.moved
+        for move in report.clues.moved
     ]
     method = (
-        f"Of {counted(comparison.metrics_tested, 'other metric')}, at a {FALSE_DISCOVERY_RATE:.0%} "
+        f"Of {counted(report.clues.metrics_tested, 'other metric')}, at a "
+        f"{FALSE_DISCOVERY_RATE:.0%} "
         "false discovery rate. Means are over the steps where the sides are apart. This is "
         "advice, and no part of the verdict."
     )
     return Section("What moved", [*_capped_table(columns, rows), method])
 
 
-def failed_runs(comparison: Comparison) -> Section:
+def failed_runs(report: Report) -> Section:
     """One log for each way of failing."""
     by_ending: dict[str, RunDetails] = {}
-    for run in comparison.failures:
+    for run in report.clues.failures:
         if run.log_tail:
             by_ending.setdefault(f"{run.side} {run.failure}", run)
     blocks: list[Block] = []
@@ -92,26 +218,28 @@ def failed_runs(comparison: Comparison) -> Section:
     return Section("Failed runs", blocks)
 
 
-def reproduce(comparison: Comparison) -> Section:
-    title, run = "Reproduce the worst run", comparison.worst_run
+def reproduce(report: Report) -> Section:
+    title, run = "Reproduce the worst run", report.clues.worst_run
     if not run or not run.command:
         return Section(title, [])
-    label = shorten(getattr(comparison, run.side), 120)
+    label = shorten(getattr(report, run.side), 120)
     lead = f"To repeat the worst run, {run_name(run)}, with the code of {label}:"
     return Section(title, [lead, Code([run.command])])
 
 
-def method(comparison: Comparison) -> Section:
-    commands = list(dict.fromkeys([*comparison.commands["before"], *comparison.commands["after"]]))
-    blocks: list[Block] = [*tables.routine_remarks(comparison), tables.method_line(comparison)]
+def method(report: Report) -> Section:
+    commands = list(
+        dict.fromkeys([*report.clues.commands["before"], *report.clues.commands["after"]])
+    )
+    blocks: list[Block] = [*tables.routine_remarks(report), tables.method_line(report)]
     if commands:
         blocks.append(Code(shorten_apart(commands[:MAX_ROWS], 400)))
     return Section("How it was judged", blocks)
 
 
-def all_sections(comparison: Comparison) -> list[Section]:
+def all_sections(report: Report) -> list[Section]:
     makers = (scores, what_changed, what_moved, failed_runs, reproduce, method)
-    return [section for make in makers if (section := make(comparison)).blocks]
+    return [section for make in makers if (section := make(report)).blocks]
 
 
 def _capped_table(columns: Sequence[str], rows: list[list[str]]) -> list[Block]:

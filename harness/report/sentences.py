@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
+from harness.base.notes import Role
 from harness.base.text import counted, exact_percent, listing, number
 from harness.judging.inference import MOST_SEEDS
-from harness.judging.policy import MAIN
-from harness.judging.result import CaseJudgement, Judgement
-from harness.judging.scores import AREA
-from harness.report.findings import word
-from harness.report.numbers import Change
+from harness.judging.result import CaseResult, Result
+from harness.judging.scores import AREA, MAIN
+from harness.judging.verdict import different_seeds
 
+MOST_UNTESTED = 3
 MEASURE_NAMES = ("final score", "area under the curve")
 
 
@@ -23,14 +23,14 @@ def _harm(goal: str) -> str:
     return "drop" if goal == "max" else "rise"
 
 
-def case_sentence(case: CaseJudgement) -> str:
+def case_sentence(case: CaseResult) -> str:
     if case.verdict == "identical":
         shared = min(len(case.before.good), len(case.after.good))
         return f"The same {'seed' if shared == 1 else f'{shared} seeds'} gave {_sameness([case])}."
     if case.problem and case.verdict != "regression":
-        return word(case.problem)
+        return case.problem.text
 
-    change, name = Change(**vars(case.changes[case.measure])), MEASURE_NAMES[case.measure]
+    change, name = case.changes[case.measure], MEASURE_NAMES[case.measure]
     old, new = (number(side.scores[:, case.measure].mean()) for side in (case.before, case.after))
     harm, moved = _harm(case.goal), "rose" if change.estimate > 0 else "fell"
     if case.verdict in ("regression", "improvement"):
@@ -68,14 +68,14 @@ def case_sentence(case: CaseJudgement) -> str:
     )
 
 
-def _is_beyond_any_drop(case: CaseJudgement, drop: float) -> bool:
+def _is_beyond_any_drop(case: CaseResult, drop: float) -> bool:
     """Negative returns and losses can get worse by more than 100%. A positive score cannot."""
     scale = case.changes[case.measure].scale
     is_positive = case.before.scores[:, case.measure].mean() > 0
     return bool(case.goal == "max" and is_positive and scale and drop >= scale)
 
 
-def _sameness(envs: Sequence[CaseJudgement]) -> str:
+def _sameness(envs: Sequence[CaseResult]) -> str:
     differing = list(dict.fromkeys(key for env in envs for key in env.differing_metrics))
     if not differing:
         return "exactly the same curves"
@@ -83,12 +83,24 @@ def _sameness(envs: Sequence[CaseJudgement]) -> str:
     return f"equal scores, but {listing(differing, 3)} {verb}, so training did change"
 
 
-def overall_sentence(judgement: Judgement) -> str:
-    envs, verdict = judgement.envs, judgement.verdict
-    if judgement.pass_blocker:
-        return word(judgement.pass_blocker)
+def overall_sentence(result: Result) -> str:
+    """With what must be said in the same breath."""
+    parts = [_outcome(result)]
+    untested = [note.brief for note in result.notes_of(Role.UNTESTED)]
+    if untested and result.verdict not in ("regression", "broken"):
+        more = "; and more" if len(untested) > MOST_UNTESTED else ""
+        parts.append(
+            f"Part of the change is untested: {'; '.join(untested[:MOST_UNTESTED])}{more}."
+        )
+    return " ".join([*parts, *(note.text for note in result.notes_of(Role.CAVEAT))])
+
+
+def _outcome(result: Result) -> str:
+    envs, verdict = result.rows, result.verdict
+    if result.decision.blocker:
+        return result.decision.blocker.text
     if verdict == "inconclusive":
-        return _inconclusive(judgement)
+        return _inconclusive(result)
     if len(envs) == 1:
         return case_sentence(envs[0])
     named = [env for env in envs if env.verdict == verdict]
@@ -99,8 +111,8 @@ def overall_sentence(judgement: Judgement) -> str:
     if verdict == "regression" and named:
         subject = "Learning" if all(env.group == MAIN for env in named) else "Results"
         return f"{subject} got worse on {_among(named, envs)}."
-    if verdict == "regression" and judgement.pooled_drop:
-        group, measure = judgement.pooled_drop
+    if verdict == "regression" and result.decision.pooled_drop:
+        group, measure = result.decision.pooled_drop
         pooled = [env for env in envs if env.group == group and env.changes]
         worse = sum(env.sign * env.changes[measure].estimate < 0 for env in pooled)
         return (
@@ -113,31 +125,33 @@ def overall_sentence(judgement: Judgement) -> str:
         if any(env.differing_metrics for env in envs):
             return f"{_everywhere(envs).capitalize()}, the same seeds gave {_sameness(envs)}."
         return f"The same seeds gave {_sameness(envs)} {_everywhere(envs)}."
-    return _passed(judgement, named)
+    return _passed(result, named)
 
 
-def _passed(judgement: Judgement, named: Sequence[CaseJudgement]) -> str:
-    gated = [env for env in judgement.envs if not env.watched]
+def _passed(result: Result, named: Sequence[CaseResult]) -> str:
+    gated = [env for env in result.rows if not env.watched]
     where = _everywhere(gated)
-    if len(gated) < len(judgement.envs):
+    if len(gated) < len(result.rows):
         where = f"{where} that are not watched" if _count(gated) > 1 else f"on {gated[0].case}"
     claim = f"{_margin(gated)} or more is ruled out {where}"
-    if judgement.rule.gate == "suite" and _count(gated) > 1:
+    changed = [env for env in gated if env.verdict != "identical"]
+    if result.policy.gate == "suite" and _count(changed) > 1:
+        where = where if len(changed) == len(gated) else f"the {_count(changed)} that changed"
         claim = (
             f"{_margin(gated)} or more is ruled out in the mean over {where.removeprefix('on ')}, "
-            f"and one of {exact_percent(judgement.rule.guard)} on each"
+            f"and one of {exact_percent(result.policy.guard)} on each"
         )
-    if judgement.verdict == "improvement":
+    if result.verdict == "improvement":
         gain = f"on {_names(named, 5)}" if named else "across them"
         claim += f", and the gain {gain} is more than seed noise"
     if still_open := [env for env in gated if env.verdict == "inconclusive"]:
-        names = listing(judgement.margin_open, len(still_open))
+        names = listing(result.margin_open, len(still_open))
         return f"{claim}. {_margin(still_open)} is still open on {names}."
     return f"{claim}."
 
 
-def _inconclusive(judgement: Judgement) -> str:
-    envs, rule = judgement.envs, judgement.rule
+def _inconclusive(result: Result) -> str:
+    envs, policy = result.rows, result.policy
     if all(env.watched for env in envs):
         return "Every case is only watched, so nothing can earn a pass; take one out of `watch`."
     holding = [env for env in envs if env.holds_up_pass]
@@ -145,58 +159,56 @@ def _inconclusive(judgement: Judgement) -> str:
         return case_sentence(envs[0])
 
     clauses = []
-    open_means = [mean for mean in judgement.means if rule.gate == "suite" and not mean.ruled_out]
+    open_means = [mean for mean in result.means if policy.gate == "suite" and not mean.ruled_out]
     if open_means:
         averaged = [env for env in envs if any(env.name in mean.names for mean in open_means)]
-        metrics = f" of {listing({env.metric: None for env in averaged})}" * (
-            len(judgement.means) > 1
-        )
+        metrics = f" of {listing({env.metric: None for env in averaged})}" * (len(result.means) > 1)
         clauses.append(f"{_margin(averaged)} in the mean{metrics} is neither shown nor ruled out")
     if holding:
-        in_means = {name for mean in judgement.means for name in mean.names}
-        is_guard = rule.gate == "suite" and all(env.name in in_means for env in holding)
-        size = _margin(holding, rule.guard if is_guard else None)
+        in_means = {name for mean in result.means for name in mean.names}
+        is_guard = policy.gate == "suite" and all(env.name in in_means for env in holding)
+        size = _margin(holding, policy.guard if is_guard else None)
         if all(env.problem for env in holding):
             clauses.append(f"The runs do not allow a pass on {_among(holding, envs)}")
         else:
             clauses.append(f"{size} is neither shown nor ruled out on {_among(holding, envs)}")
     if not clauses:
-        runs = sum(judgement.head_runs.values())
+        seeds = different_seeds(result.decision.head_seeds)
         return (
-            f"No drop shows in {counted(runs, 'run')} of the head, but a pass needs "
-            f"{runs + judgement.runs_missing}, since a few can miss seeds that collapse."
+            f"No drop shows in {counted(seeds, 'seed')} of the head, but a pass needs "
+            f"{seeds + result.decision.seeds_missing}, since a few can miss seeds that collapse."
         )
     advice = ""
-    if judgement.seeds_needed:
+    if result.decision.seeds_needed:
         stored = min(len(env.before.good) for env in holding or envs)
-        advice = f"; {_seeds(judgement.seeds_needed, stored)} would tell"
+        advice = f"; {_seeds(result.decision.seeds_needed, stored)} would tell"
     return f"{'. '.join(clauses)}{advice}."
 
 
-def _count(envs: Sequence[CaseJudgement]) -> int:
+def _count(envs: Sequence[CaseResult]) -> int:
     return len({env.case for env in envs})
 
 
-def _noun(envs: Sequence[CaseJudgement]) -> str:
+def _noun(envs: Sequence[CaseResult]) -> str:
     return "environments" if all(env.case == env.env_id for env in envs) else "cases"
 
 
-def _names(envs: Sequence[CaseJudgement], limit: int) -> str:
+def _names(envs: Sequence[CaseResult], limit: int) -> str:
     return listing((env.name for env in envs), limit)
 
 
-def _among(named: Sequence[CaseJudgement], envs: Sequence[CaseJudgement]) -> str:
+def _among(named: Sequence[CaseResult], envs: Sequence[CaseResult]) -> str:
     if _count(envs) == 1:
         return _names(named, 5)
     return f"{_count(named)} of {_count(envs)} {_noun(envs)}: {_names(named, 5)}"
 
 
-def _everywhere(envs: Sequence[CaseJudgement]) -> str:
+def _everywhere(envs: Sequence[CaseResult]) -> str:
     total, noun = _count(envs), _noun(envs)
     return {1: "in every metric", 2: f"on both {noun}"}.get(total, f"on all {total} {noun}")
 
 
-def _margin(envs: Sequence[CaseJudgement], guard: float | None = None) -> str:
+def _margin(envs: Sequence[CaseResult], guard: float | None = None) -> str:
     sizes = {f"A {_harm(env.goal)} of {exact_percent(guard or env.margin)}" for env in envs}
     if len(sizes) == 1:
         return sizes.pop()

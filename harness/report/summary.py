@@ -10,11 +10,12 @@ from matplotlib.ticker import MaxNLocator
 
 from harness.base.metrics import Goal
 from harness.base.text import counted, exact_percent, number, percent, shorten, shorten_apart, wrap
+from harness.base.verdicts import SYMBOLS, Verdict
 from harness.diagnosis.moved import Move
+from harness.judging.result import Estimate
 from harness.judging.scores import FINAL
-from harness.judging.verdict import Verdict
 from harness.report import tables
-from harness.report.comparison import Comparison, EnvResult
+from harness.report.content import EnvResult, Report
 from harness.report.drawing import (
     AFTER_MEAN,
     BEFORE,
@@ -27,9 +28,8 @@ from harness.report.drawing import (
     house_style,
     label_ticks,
 )
-from harness.report.numbers import Change
-from harness.report.reasons import change_text, moves_by_metric, steps_text
-from harness.report.tables import COLOURS, SYMBOLS
+from harness.report.sections import change_text, moves_by_metric, steps_text
+from harness.report.tables import COLOURS
 
 WIDTH, EDGE = 9.0, 0.25
 MOST_WITH_CURVES, MOST_LINES = 6, 20
@@ -48,16 +48,16 @@ class Band(NamedTuple):
 class Bar(NamedTuple):
     """A row of the plot of changes."""
 
-    change: Change | None
+    change: Estimate | None
     goal: Goal
     margin: float
     colour: str
 
 
-def summary_figure(comparison: Comparison) -> bytes:
-    has_few = len(comparison.envs) <= MOST_WITH_CURVES
-    cases = [_rows(comparison)] if has_few else [_lines(comparison), _worst_curves(comparison)]
-    bands = [_header(comparison), *cases, *_moves(comparison), _footer(comparison)]
+def summary_figure(report: Report) -> bytes:
+    has_few = len(report.envs) <= MOST_WITH_CURVES
+    cases = [_rows(report)] if has_few else [_lines(report), _worst_curves(report)]
+    bands = [_header(report), *cases, *_moves(report), _footer(report)]
     with house_style():
         canvas, top = Canvas(WIDTH, sum(band.height for band in bands), dpi=120), 0.0
         for band in bands:
@@ -66,8 +66,8 @@ def summary_figure(comparison: Comparison) -> bytes:
         return canvas.png()
 
 
-def _header(comparison: Comparison) -> Band:
-    verdict, sentence = comparison.verdict, wrap(comparison.sentence, 100, 3)
+def _header(report: Report) -> Band:
+    verdict, sentence = report.verdict, wrap(report.sentence, 100, 3)
 
     def draw(canvas: Canvas, top: float) -> None:
         headline = f"{SYMBOLS[verdict]} {verdict.capitalize()}"
@@ -77,17 +77,17 @@ def _header(comparison: Comparison) -> Band:
     return Band(0.68 + 0.19 * len(sentence), draw)
 
 
-def _footer(comparison: Comparison) -> Band:
-    before, after = shorten_apart([comparison.before, comparison.after], 95)
+def _footer(report: Report) -> Band:
+    before, after = shorten_apart([report.before, report.after], 95)
     legend = (
-        f"{comparison.seeds_text}. Thin lines are seeds, and bold lines their means, of "
-        f"{shorten(tables.metrics(comparison), 70)} against "
-        f"{tables.step_noun(comparison.findings)}s; shaded is the final score's "
-        f"window. Bars are {tables.confidence(comparison)} intervals; shaded is the margin."
+        f"{report.seeds_text}. Thin lines are seeds, and bold lines their means, of "
+        f"{shorten(tables.metrics(report), 70)} against "
+        f"{tables.step_noun(report.result.notes)}s; shaded is the final score's "
+        f"window. Bars are {tables.confidence(report)} intervals; shaded is the margin."
     )
     lines = [f"Before (dashed grey): {before}", f"After (solid colour): {after}"]
-    if tables.has_guard(comparison):
-        guard = exact_percent(comparison.rule.guard)
+    if tables.has_guard(report):
+        guard = exact_percent(report.result.policy.guard)
         legend += f" The mean is held to the margin, and each row to {guard}."
     lines += wrap(legend, 128, 3)
 
@@ -100,12 +100,12 @@ def _footer(comparison: Comparison) -> Band:
 # The changes
 
 
-def _mean_row(comparison: Comparison) -> tuple[str, Bar] | None:
-    rows = tables.main_rows(comparison)
-    if not comparison.change or len(rows) < 2:
+def _mean_row(report: Report) -> tuple[str, Bar] | None:
+    rows = tables.main_rows(report)
+    if not report.change or len(rows) < 2:
         return None
-    name = f"Mean of {counted(len(rows), tables.case_noun(comparison))}"
-    return name, Bar(comparison.change, comparison.means[0].goal, comparison.change.margin, INK)
+    name = f"Mean of {counted(len(rows), tables.case_noun(report))}"
+    return name, Bar(report.change, report.result.means[0].goal, report.change.margin, INK)
 
 
 def _bar(env: EnvResult) -> Bar:
@@ -145,15 +145,15 @@ def _draw_bars(axes: Axes, bars: list[tuple[float, Bar]], top: float, bottom: fl
     axes.spines["left"].set_visible(False)
 
 
-def _shares(change: Change) -> list[float]:
+def _shares(change: Estimate) -> list[float]:
     """The estimate, then the interval's ends if it has any."""
     ends = [change.low, change.high] if change.has_interval else []
     return [x / (change.scale or 1) for x in (change.estimate, *ends)]
 
 
-def _rows(comparison: Comparison) -> Band:
+def _rows(report: Report) -> Band:
     """For a few cases: curves, each seed's score, and the change."""
-    envs, mean = comparison.envs, _mean_row(comparison)
+    envs, mean = report.envs, _mean_row(report)
     row = {1: 2.5, 2: 1.7, 3: 1.4, 4: 1.15}.get(len(envs), 0.95)
     first = 0.5 if mean else 0
     height = first + row * len(envs)
@@ -161,7 +161,7 @@ def _rows(comparison: Comparison) -> Band:
     def draw(canvas: Canvas, top: float) -> None:
         bars = []
         if mean:
-            metric = shorten(tables.main_metric(comparison), 30)
+            metric = shorten(tables.main_metric(report), 30)
             canvas.text(EDGE, top + 0.04, f"{mean[0]}, final {metric}", size=11, weight="bold")
             canvas.text(5.75, top + 0.04, str(mean[1].change), size=10.5, weight="bold")
             bars.append((top + 0.36, mean[1]))
@@ -209,15 +209,15 @@ def _draw_scores(axes: Axes, env: EnvResult) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def _lines(comparison: Comparison) -> Band:
+def _lines(report: Report) -> Band:
     """For many cases: a line for each."""
-    envs = comparison.envs[:MOST_LINES]
+    envs = report.envs[:MOST_LINES]
     names = shorten_apart([env.name for env in envs], 32)
     lines = [
         (name, tables.verdict_text(env), _change_words(env), _bar(env))
         for env, name in zip(envs, names, strict=True)
     ]
-    if mean := _mean_row(comparison):
+    if mean := _mean_row(report):
         lines.insert(0, (mean[0], "", str(mean[1].change), mean[1]))
     height = LINE * len(lines)
 
@@ -230,7 +230,7 @@ def _lines(comparison: Comparison) -> Band:
             canvas.text(WIDTH - 0.15, y + 0.04, change, ha="right", size=9, weight=weight)
             bars.append((y + LINE / 2, bar))
         _draw_bars(canvas.axes(4, top, 2.9, height), bars, top, top + height)
-        hidden = len(comparison.envs) - len(envs)
+        hidden = len(report.envs) - len(envs)
         remarks = [f"{hidden} more, no worse, are in report.md."] if hidden else []
         remarks += ["* watched"] if any(env.watched for env in envs) else []
         canvas.text(EDGE, top + height + 0.06, " ".join(remarks), size=9, color=MUTED)
@@ -264,23 +264,23 @@ def _panels(panels: list[Panel]) -> Band:
     return Band(PANEL, draw)
 
 
-def _worst_curves(comparison: Comparison) -> Band:
+def _worst_curves(report: Report) -> Band:
     def panel(env: EnvResult) -> Panel:
         subtitle = tables.verdict_text(env) + tables.goal_remark(env.goal)
         return Panel(env.name, subtitle, partial(draw_curves, env=env))
 
-    return _panels(list(map(panel, comparison.envs[:PANELS_ACROSS])))
+    return _panels(list(map(panel, report.envs[:PANELS_ACROSS])))
 
 
-def _moves(comparison: Comparison) -> list[Band]:
-    has_one_case = len({env.case for env in comparison.envs}) == 1
+def _moves(report: Report) -> list[Band]:
+    has_one_case = len({env.case for env in report.envs}) == 1
 
     def panel(move: Move) -> Panel:
-        where = steps_text(move, comparison) if has_one_case else f"on {shorten(move.case, 22)}"
+        where = steps_text(move, report) if has_one_case else f"on {shorten(move.case, 22)}"
         subtitle = f"Moved: {change_text(move)} {where}"
-        return Panel(move.metric, subtitle, partial(_draw_move, move, comparison.verdict))
+        return Panel(move.metric, subtitle, partial(_draw_move, move, report.verdict))
 
-    panels = [panel(moves[0]) for moves in moves_by_metric(comparison)[:PANELS_ACROSS]]
+    panels = [panel(moves[0]) for moves in moves_by_metric(report)[:PANELS_ACROSS]]
     return [_panels(panels)] if panels else []
 
 

@@ -2,22 +2,15 @@
 
 from collections.abc import Iterable
 
+from harness.base import notes
 from harness.base.metrics import Goal
-from harness.base.runs import Finding
+from harness.base.notes import Note, Role
 from harness.base.text import counted, exact_percent, number, percent
+from harness.base.verdicts import SYMBOLS
 from harness.judging.evidence import SideRuns
-from harness.judging.policy import MAIN
-from harness.judging.scores import AREA, FINAL, FINAL_SHARE
-from harness.report.caveats import ABOUT_THE_SIDES
-from harness.report.comparison import Comparison, EnvResult
-from harness.report.findings import word
-from harness.report.numbers import Change
+from harness.judging.scores import AREA, FINAL, FINAL_SHARE, MAIN
+from harness.report.content import EnvResult, Report
 
-ROUTINE_FINDINGS = ("rounds_ended", "carried_over", *ABOUT_THE_SIDES)
-SYMBOLS = {
-    "broken": "✖", "regression": "▼", "inconclusive": "?",
-    "improvement": "▲", "pass": "✔", "identical": "=",
-}  # fmt: skip
 # Okabe and Ito's hues, dark enough for text. The symbols and words carry the meaning too.
 COLOURS = {
     "broken": "#9c2f7a", "regression": "#c44500", "inconclusive": "#8a6a00",
@@ -36,16 +29,16 @@ def seeds(env: EnvResult) -> str:
     return f"{count(env.before)} / {count(env.after)}"
 
 
-def case_noun(comparison: Comparison) -> str:
-    return "environment" if all(env.case == env.env_id for env in comparison.envs) else "case"
+def case_noun(report: Report) -> str:
+    return "environment" if all(env.case == env.env_id for env in report.envs) else "case"
 
 
-def step_noun(findings: Iterable[Finding]) -> str:
-    return "row" if any(finding.kind == "steps_are_rows" for finding in findings) else "step"
+def step_noun(noted: Iterable[Note]) -> str:
+    return "row" if notes.steps_are_rows() in noted else "step"
 
 
-def columns(comparison: Comparison) -> tuple[str, ...]:
-    name = case_noun(comparison).capitalize()
+def columns(report: Report) -> tuple[str, ...]:
+    name = case_noun(report).capitalize()
     return name, "Verdict", "Before", "After", "Final score", "Area under curve", "Seeds"
 
 
@@ -53,14 +46,14 @@ def verdict_text(env: EnvResult) -> str:
     return f"{SYMBOLS[env.verdict]} {env.verdict}{' (watched)' * env.watched}"
 
 
-def mean_rows(comparison: Comparison) -> list[list[str]]:
+def mean_rows(report: Report) -> list[list[str]]:
     """One for each metric that has several cases."""
     rows = []
-    for mean in (mean for mean in comparison.means if len(mean.names) > 1):
+    for mean in (mean for mean in report.result.means if len(mean.names) > 1):
         name = f"Mean of {len(mean.names)}"
-        if len(comparison.means) > 1:
-            name += f" ({mean.group or main_metric(comparison)})"
-        changes = (str(Change(**vars(change))) for change in mean.changes)
+        if len(report.result.means) > 1:
+            name += f" ({mean.group or main_metric(report)})"
+        changes = (str(change) for change in mean.changes)
         rows.append([name + goal_remark(mean.goal), "", "", "", *changes, ""])
     return rows
 
@@ -78,46 +71,44 @@ def env_row(env: EnvResult) -> list[str]:
     return [name, verdict_text(env), *means, *changes, seeds(env)]
 
 
-def main_rows(comparison: Comparison) -> list[EnvResult]:
-    """Those that `comparison.change` is the mean of."""
-    names = {name for mean in comparison.means if mean.group == MAIN for name in mean.names}
-    return [env for env in comparison.envs if env.name in names]
+def main_rows(report: Report) -> list[EnvResult]:
+    """Those that `report.change` is the mean of."""
+    names = {name for mean in report.result.means if mean.group == MAIN for name in mean.names}
+    return [env for env in report.envs if env.name in names]
 
 
-def main_metric(comparison: Comparison) -> str:
+def main_metric(report: Report) -> str:
     """Named only where there are others."""
-    if all(env.group == MAIN for env in comparison.envs):
+    if all(env.group == MAIN for env in report.envs):
         return "score"
-    return " or ".join(sorted({env.metric for env in main_rows(comparison)}))
+    return " or ".join(sorted({env.metric for env in main_rows(report)}))
 
 
-def overall_line(comparison: Comparison) -> str:
-    runs = comparison.runs
-    counts = (
-        f"{comparison.seeds_text}; {counted(runs['new'], 'new run')}, {runs['reused']:,} reused."
-    )
-    if not comparison.change:
+def overall_line(report: Report) -> str:
+    runs = report.runs
+    counts = f"{report.seeds_text}; {counted(runs['new'], 'new run')}, {runs['reused']:,} reused."
+    if not report.change:
         return counts
-    rows = main_rows(comparison)
+    rows = main_rows(report)
     goal = " (lower is better)" * all(env.goal == "min" for env in rows)
     mean = "Mean change" if len(rows) > 1 else "Change"
-    return f"{mean} in final {main_metric(comparison)}{goal}: {comparison.change}; {counts}"
+    return f"{mean} in final {main_metric(report)}{goal}: {report.change}; {counts}"
 
 
-def warnings(comparison: Comparison) -> list[str]:
-    """The notes that bear on the verdict."""
-    routine = _routine_notes(comparison)
-    return [note for note in comparison.notes if note not in routine]
+def warnings(report: Report) -> list[str]:
+    """The notes that bear on the verdict, and are not in its sentence."""
+    noted = report.result.notes_of(Role.WARNING, Role.BLOCKER)
+    return [note.text for note in noted if note.text not in report.sentence]
 
 
-def routine_remarks(comparison: Comparison) -> list[str]:
-    lines = _routine_notes(comparison)
+def routine_remarks(report: Report) -> list[str]:
+    lines = [note.text for note in report.result.notes_of(Role.ROUTINE, Role.CAVEAT)]
     is_judged = any(
-        metric.timing for found in comparison.sides[1].metrics.values() for metric in found
+        metric.timing for found in report.result.sides[1].metrics.values() for metric in found
     )
-    is_fair = all(run.fair_timing for side in comparison.sides for run in side.runs)
-    is_telling = is_fair or all(len(side.runs) >= 3 for side in comparison.sides)
-    if (speed := comparison.throughput) and is_telling and not is_judged:
+    is_fair = all(run.fair_timing for side in report.result.sides for run in side.runs)
+    is_telling = is_fair or all(len(side.runs) >= 3 for side in report.result.sides)
+    if (speed := report.clues.throughput) and is_telling and not is_judged:
         unfair = "" if is_fair else ", though not timed side by side"
         lines.append(
             f"Throughput: {number(speed.before)} to {number(speed.after)} steps a second "
@@ -126,40 +117,38 @@ def routine_remarks(comparison: Comparison) -> list[str]:
     return lines
 
 
-def _routine_notes(comparison: Comparison) -> list[str]:
-    return [word(finding) for finding in comparison.findings if finding.kind in ROUTINE_FINDINGS]
+def confidence(report: Report) -> str:
+    return exact_percent(1 - 2 * report.result.policy.tail)
 
 
-def confidence(comparison: Comparison) -> str:
-    return exact_percent(1 - 2 * comparison.rule.tail)
-
-
-def metrics(comparison: Comparison) -> str:
-    names = (env.metric + " (lower is better)" * (env.goal == "min") for env in comparison.envs)
+def metrics(report: Report) -> str:
+    names = (env.metric + " (lower is better)" * (env.goal == "min") for env in report.envs)
     return " or ".join(sorted(set(names)))
 
 
-def margins(comparison: Comparison) -> str:
-    by_metric = {env.metric: exact_percent(env.margin) for env in comparison.envs}
+def margins(report: Report) -> str:
+    by_metric = {env.metric: exact_percent(env.margin) for env in report.envs}
     if len(set(by_metric.values())) == 1:
-        return by_metric[comparison.metric]
+        return by_metric[report.result.metric]
     return ", ".join(f"{margin} for {metric}" for metric, margin in sorted(by_metric.items()))
 
 
-def has_guard(comparison: Comparison) -> bool:
+def has_guard(report: Report) -> bool:
     """Whether the margin is held against a mean, and each case only against the guard."""
-    return comparison.rule.gate == "suite" and any(len(m.names) > 1 for m in comparison.means)
-
-
-def method_line(comparison: Comparison) -> str:
-    guard = (
-        f" in the mean, and {exact_percent(comparison.rule.guard)} on each {case_noun(comparison)}"
+    return report.result.policy.gate == "suite" and any(
+        len(m.names) > 1 for m in report.result.means
     )
-    gate = guard if has_guard(comparison) else ""
+
+
+def method_line(report: Report) -> str:
+    guard = (
+        f" in the mean, and {exact_percent(report.result.policy.guard)} on each {case_noun(report)}"
+    )
+    gate = guard if has_guard(report) else ""
     return (
-        f"The final score is the mean of {metrics(comparison)} over the last "
-        f"{FINAL_SHARE:.0%} of the {step_noun(comparison.findings)}s that both sides cover. "
-        f"Intervals are {confidence(comparison)}, over seeds. "
-        f"The margin is {margins(comparison)}{gate}. Percentages are of the score range "
+        f"The final score is the mean of {metrics(report)} over the last "
+        f"{FINAL_SHARE:.0%} of the {step_noun(report.result.notes)}s that both sides cover. "
+        f"Intervals are {confidence(report)}, over seeds. "
+        f"The margin is {margins(report)}{gate}. Percentages are of the score range "
         "where the suite gives one, else of the baseline."
     )

@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from harness.report import sections, tables
-from harness.report.comparison import Comparison
-from harness.report.reasons import reasons
+from harness.report.content import Report
+from harness.report.sections import reasons
 
 STYLES = {
     "broken": "bold magenta", "regression": "bold red", "inconclusive": "bold yellow",
@@ -24,22 +24,22 @@ def make_console() -> Console:
     return console
 
 
-def print_comparison(comparison: Comparison, console: Console) -> None:
+def print_report(report: Report, console: Console) -> None:
     """A terminal shows what came last, so the verdict and its reasons follow the details."""
-    console.print(f"\nBefore: {comparison.before}\nAfter:  {comparison.after}\n", soft_wrap=True)
+    console.print(f"\nBefore: {report.before}\nAfter:  {report.after}\n", soft_wrap=True)
     details = [sections.scores, sections.what_changed, sections.failed_runs]
-    details += [] if comparison.passed else [sections.reproduce]
+    details += [] if report.passed else [sections.reproduce]
     for section in details:
-        for block in section(comparison).blocks:
+        for block in section(report).blocks:
             print_block(block, console)
-    for remark in (*tables.routine_remarks(comparison), *tables.warnings(comparison)):
+    for remark in (*tables.routine_remarks(report), *tables.warnings(report)):
         console.print(remark)
-    console.print(tables.overall_line(comparison))
-    for text in comparison.untested:
+    console.print(tables.overall_line(report))
+    for text in report.untested:
         console.print(Text.assemble(("Not tested:", "bold yellow"), " ", text))
-    verdict = Text(f"Verdict: {comparison.verdict}.", STYLES[comparison.verdict])
-    console.print(Text.assemble(verdict, " ", comparison.sentence))
-    for label, text in reasons(comparison):
+    verdict = Text(f"Verdict: {report.verdict}.", STYLES[report.verdict])
+    console.print(Text.assemble(verdict, " ", report.sentence))
+    for label, text in reasons(report):
         console.print(Text.assemble("  ", (f"{label}:", "bold"), " ", text))
 
 

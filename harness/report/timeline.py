@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 
 from harness.base.files import write_atomically
 from harness.base.text import number, shorten, shorten_apart, wrap
+from harness.base.verdicts import SYMBOLS
 from harness.judging.result import History, Point
 from harness.report import markdown
-from harness.report.comparison import Comparison
+from harness.report.content import Report
 from harness.report.data import to_json
 from harness.report.drawing import (
     BEFORE,
@@ -21,8 +22,7 @@ from harness.report.drawing import (
     house_style,
     label_ticks,
 )
-from harness.report.findings import word
-from harness.report.tables import COLOURS, SYMBOLS, goal_remark
+from harness.report.tables import COLOURS, goal_remark
 
 ARROWS = {"down": "▼", "up": "▲"}
 
@@ -44,7 +44,7 @@ def history_rows(history: History) -> list[list[str]]:
     return [["Commit", *_case_titles(history)], *rows]
 
 
-def history_figure(history: History, judged: Comparison | None) -> bytes:
+def history_figure(history: History, judged: Report | None) -> bytes:
     lines = wrap(f"Newest against {judged.before}: {judged.sentence}", 100, 3) if judged else []
     count = len(history.envs)
     across = 1 if count <= 3 else 2 if count <= 8 else 3
@@ -114,10 +114,10 @@ def _draw_points(axes: Axes, history: History, points: list[Point]) -> None:
     label_ticks(axes.yaxis)
 
 
-def write_history(history: History, judged: Comparison | None, folder: Path) -> None:
+def write_history(history: History, judged: Report | None, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     header, *rows = history_rows(history)
-    notes = (f"> {markdown.escape(word(finding))}" for finding in history.findings)
+    notes = (f"> {markdown.escape(note.text)}" for note in history.notes)
     parts = [
         "## History",
         "![Scores over the commits](history.png)",

@@ -1,6 +1,8 @@
 """Puts the probe into a run, and afterwards turns its log into a `Trace`."""
 
 import contextlib
+import fnmatch
+import functools
 import marshal
 import os
 import re
@@ -8,21 +10,24 @@ import shlex
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from harness.running import probe
-from harness.running.inputs import (
+from harness.base import redaction
+from harness.base.suite import is_log_name
+from harness.probe import hooks
+from harness.probe.hooks import below, is_installed, real_path
+from harness.store.trace import EXTENSION, Lines, Trace
+from harness.workspace.machine import (
     INCIDENTAL_VARIABLES,
     MISSING,
     counts_unseen,
     file_state,
     is_library_cache,
+    syntax_hash,
 )
-from harness.running.layout import Layout
-from harness.running.machine import is_python
-from harness.running.probe import below, is_installed, real_path
-from harness.running.trace import Lines, Trace
+from harness.workspace.python import is_python
+from harness.workspace.workdir import Layout, entry_over
 
 QUOTED = re.compile(r"""["']([^"'\s]{1,300})["']""")
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
@@ -38,18 +43,27 @@ class Observer:
     def __init__(self, layout: Layout, work: Path, store: Path, argv: list[str], lines: Lines):
         self.layout, self.work, self.store = layout, str(work), str(store)
         self.argv, self.lines = argv, lines
-        self.folder = work.with_suffix(".probe")
-        self.started = time.time_ns()
+        self.folder = work.parent.with_suffix(".probe")
+        self.started, self._extras = time.time_ns(), set(layout.extras)
         self.entries: dict[str, list[tuple]] = defaultdict(list)
 
     def install(self, env: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables that switch the probe on."""
         shutil.rmtree(self.folder / "bin", ignore_errors=True)
         (self.folder / "bin").mkdir(parents=True)
-        # With its time, so that the last run's bytecode still holds.
-        shutil.copy2(probe.__file__, self.folder / "sitecustomize.py")
-        plan = {"work": self.work, "store": self.store, "lines": self.lines}
-        plan |= {"worktrees": self.layout.worktrees, "name": self.layout.name}
+        if not (package := self.folder / "_curvediff_probe").exists():
+            shutil.copytree(Path(hooks.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
+            shutil.copy(package / "sitecustomize.py", self.folder)
+        layout = self.layout
+        plan = {
+            "work": self.work,
+            "store": self.store,
+            "lines": self.lines,
+            "template": layout.template,
+            "worktrees": layout.worktrees,
+            "environments": [f"{layout.origin}/{name}" for name in layout.environments],
+            "name": layout.name,
+        }
         (self.folder / "plan").write_bytes(marshal.dumps(plan, 2))
         (self.folder / "log").write_bytes(b"")
         variables = {"PYTHONPATH": str(self.folder)}
@@ -69,6 +83,33 @@ class Observer:
             except (ValueError, EOFError, TypeError):  # cut off by a kill or a full disk
                 kind, details = "overflow", []
             self.entries[kind].append(tuple(details))
+        redaction.learn(dict(self.entries["set"]))
+
+    def missed_extras(self) -> list[str]:
+        """What was too large to copy, and the run looked for."""
+        left_out, origin = self.layout.left_out, self.layout.origin
+        if not left_out:
+            return []
+        commands = self._commands()
+        self._named_in_commands(commands)
+        sought = self._names("read") | self._names("sought")
+        sought |= self._names_in(word for text in commands for word in SHELL_WORD.findall(text))
+        quoted = self._names_in(self._quoted(self._names("code")))
+        sought |= {name for name in quoted if os.path.isfile(f"{origin}/{name}")}
+        # What it has made for itself is output.
+        sought = {name for name in sought if not os.path.lexists(f"{self.work}/{name}")}
+        sought = (sought - self._names("wrote")) | (listed := self._names("listed"))
+        found = {
+            entry_over(name, left_out) for name in sought if os.path.lexists(f"{origin}/{name}")
+        }
+        found |= {name for name in left_out if name.rpartition("/")[0] in listed}
+        found |= {name for name in left_out if self._was_globbed(name)}
+        return sorted(filter(None, found))
+
+    def appended_logs(self) -> list[str]:
+        """Logs that came with the code, and that the run was not seen to start afresh."""
+        old = (name for name in self.layout.files if is_log_name(name))
+        return [name for name in old if name not in self._names("emptied")]
 
     def borrowed_file(self) -> str | None:
         """A file that the run took from a working tree, although its own version is another."""
@@ -76,7 +117,7 @@ class Observer:
             for path, _ in self.entries[kind]:
                 real = real_path(path)
                 name = None if self._is_ours(real) else below(self.layout.worktrees, real)
-                if not name or is_installed(real) or self.layout.link_over(name):
+                if not name or is_installed(real) or self._is_in_place(name):
                     continue
                 own = file_state(self.layout.locate(name))
                 # Data that only the working tree has is the same for both sides.
@@ -90,14 +131,14 @@ class Observer:
         code = sorted(name for name in ran if not is_installed(name))
         read = ran | self._names("read") | {f"{name}/" for name in self._listed()}
         wrote = self._names("wrote")
-        texts = [" ".join(words) for words in (self.argv, *self.entries["program"])]
+        texts = self._commands()
         in_commands = self._named_in_commands(texts)
         # What compiled code reads, the Python around it has usually spelled out.
-        quoted = {word for name in code for word in QUOTED.findall(self._text(name))}
+        quoted = self._quoted(code)
         in_code = {name for word in quoted for name in self._files_called(word, or_missing=False)}
         only_named = in_code - in_commands - read - wrote
         named = (in_commands - read - wrote) | only_named
-
+        read -= {name for name in read if EXTENSION.search(name) and self._was_rebuilt(name)}
         files = {}
         for name in read | {name for name in named if not self._was_changed_meanwhile(name)}:
             is_unsteady = name not in wrote and self._was_changed_meanwhile(name)
@@ -124,6 +165,10 @@ class Observer:
             wrote={name: name in read for name in self._written_to_shared_folders()},
             traced={name: [first for first, _ in spans] for name, spans in self.lines.items()},
             reached=dict(reached),
+            packages=self._imported_packages(read) if is_seen else None,
+            untracked=sorted(filter(self._is_untracked, files.keys() - only_named - wrote)),
+            was_sampled=bool(self.entries["sampled"]),
+            syntax={name: h for name in code if (h := syntax_hash(self.layout.locate(name)))},
         )
 
     def _variable_names(
@@ -147,27 +192,67 @@ class Observer:
     def _names(self, kind: str) -> set[str]:
         return {name for path, _ in self.entries[kind] for name in self._names_of(path)}
 
+    def _names_in(self, words: Iterable[str]) -> set[str]:
+        here = os.path.join(self.work, self.layout.directory)
+        paths = (os.path.normpath(os.path.join(here, word)) for word in words if "\0" not in word)
+        return set(filter(None, (below([self.work], path) for path in paths)))
+
+    def _was_globbed(self, name: str) -> bool:
+        patterns = (pattern for pattern, _ in self.entries["glob"])
+        return any(fnmatch.fnmatch(f"{self.work}/{name}", pattern) for pattern in patterns)
+
+    def _imported_packages(self, names: Iterable[str]) -> list[str]:
+        tops = {
+            re.split(r"[/.]", n.rpartition("-packages/")[2])[0] for n in names if is_installed(n)
+        }
+        return sorted({"python", *(p for top in tops for p in self.layout.modules.get(top, ()))})
+
+    def _is_untracked(self, name: str) -> bool:
+        if os.path.isabs(name) or is_installed(name):
+            return not is_installed(name) and not is_library_cache(name)
+        return bool(entry_over(name, self._extras))
+
+    def _was_rebuilt(self, name: str) -> bool:
+        """By this run, as `make` would, so that the template's copy played no part."""
+        if self._is_shared(name) or is_installed(name):
+            return False
+        return file_state(f"{self.work}/{name}") != file_state(self.layout.locate(name))
+
+    def _commands(self) -> list[str]:
+        return [" ".join(words) for words in (self.argv, *self.entries["program"])]
+
+    def _quoted(self, code: Iterable[str]) -> set[str]:
+        return {
+            w for name in code if not is_installed(name) for w in QUOTED.findall(self._text(name))
+        }
+
+    @functools.cached_property
+    def _temporary(self) -> set[str]:
+        return {form for path, _ in self.entries["temporary"] for form in (path, real_path(path))}
+
+    def _is_in_place(self, name: str) -> bool:
+        return bool(entry_over(name, [*self.layout.links, *self.layout.environments]))
+
     def _names_of(self, path: str) -> set[str]:
         """As given and with links followed, since either the link or its target may change."""
         names = set()
         for form in {path, real_path(path)}:
-            name = below([self.work, self.layout.folder], form)
+            name = below([self.work, self.layout.template], form)
             if name is not None:
                 names.add(name)
-            elif not self._is_ours(form):
+            elif not self._is_ours(form) and not entry_over(form, self._temporary):
                 name = below([self.layout.origin], form)
-                names.add(name if name and self.layout.link_over(name) else form)
+                names.add(name if name and self._is_in_place(name) else form)
         return {name for name in names if name and ".git" not in name.split("/")}
 
     def _is_ours(self, path: str) -> bool:
         return below([self.store], path) is not None
 
     def _is_shared(self, name: str) -> bool:
-        link = self.layout.link_over(name)
-        return os.path.isabs(name) or bool(link and os.path.islink(f"{self.work}/{link}"))
+        return os.path.isabs(name) or bool(entry_over(name, self.layout.links))
 
     def _listed(self) -> Iterator[str]:
-        return filter(self._is_shared, self._names("listed"))
+        return (n for n in self._names("listed") if self._is_shared(n) or self._is_untracked(n))
 
     def _written_to_shared_folders(self) -> set[str]:
         """But for libraries' own caches."""
@@ -175,7 +260,7 @@ class Observer:
             name
             for path, caller in self.entries["wrote"]
             for name in self._names_of(path)
-            if self._is_shared(name) and os.path.exists(self.layout.locate(name))
+            if self._is_shared(name) and os.path.isfile(self.layout.locate(name))
             if caller == "project" or not is_library_cache(name)
         }
 
@@ -199,7 +284,7 @@ class Observer:
 
     def _files_called(self, word: str, or_missing: bool) -> set[str]:
         path = os.path.normpath(os.path.join(self.work, self.layout.directory, word))
-        if "\0" in path or path.startswith(probe.UNINTERESTING):
+        if "\0" in path or path.startswith(hooks.UNINTERESTING):
             return set()
         is_wanted = os.path.isfile(path) or (or_missing and not os.path.lexists(path))
         return self._names_of(path) if is_wanted else set()

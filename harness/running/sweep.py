@@ -1,290 +1,329 @@
-"""A sweep: which stored runs do its work, which are missing, and how each is to be run."""
+"""One side's runs: what the store has for the planner, and how a planned run is queued."""
 
 import functools
+import math
 import os
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from harness.base import redaction
 from harness.base.cases import Case
 from harness.base.errors import UserError
-from harness.base.files import digest
-from harness.base.metrics import DEFAULT_METRIC
-from harness.base.runs import CaseSeed, require_one_experiment
+from harness.base.metrics import MetricChoice
+from harness.base.runs import CaseSeed, Side
 from harness.base.tags import check_tag
-from harness.running.batches import BATCH_FOLDER
-from harness.running.checkout import Checkout
-from harness.running.doubts import Conditions
-from harness.running.executors import executor_for
-from harness.running.job import Job
+from harness.base.text import listing
+from harness.judging.evidence import sort_runs
+from harness.judging.sameness import equal, likeness
+from harness.judging.scores import final_score
+from harness.planning.reuse import Selection, Stock, Target, plan_runs, select
+from harness.running.executors import local, slurm  # noqa: F401 - they register themselves
+from harness.running.executors.executor import Executor
 from harness.running.process import kill_strays
-from harness.running.trace import Lines
+from harness.running.supervisor import BATCH_FOLDER, Job
 from harness.services.tracking import Tracking
-from harness.store.manifest import ACTIVE, Manifest, Outcome, latest_attempts, now
+from harness.sources.choice import choose_curves, read_curves
+from harness.sources.options import ReadOptions
+from harness.sources.stored import side_from_attempts, with_logs_read
+from harness.store.record import (
+    Doubt,
+    Fingerprint,
+    Inputs,
+    Outcome,
+    RunRecord,
+    RunSpec,
+    Scoring,
+    now,
+)
+from harness.store.trace import Lines, Trace
+from harness.workspace.checkout import Checkout
+from harness.workspace.machine import counts_unseen, file_state, variable_states, variables_hash
 
-OUR_FILES = re.compile(r"manifest\.json|upload\.log|lock|cancel|\..*")
+
+def executor_named(name: str) -> type[Executor]:
+    if name not in Executor.by_name:
+        raise UserError(f"There is no executor {name!r}. Choose from: {listing(Executor.by_name)}.")
+    return Executor.by_name[name]
 
 
-@dataclass
 class Sweep:
-    """The runs of one suite on one checkout."""
+    """A suite on a checkout. Only `claim`, `queue` and `job` write to the store."""
 
-    checkout: Checkout
-    logged_keys: Callable[[Path, Manifest], list[str]]  # of a finished run and its folder
-    tags: list[str] = field(default_factory=list)  # the user's own
-    tracking: Tracking = field(default_factory=Tracking)
-    # `launch` fills in a tag, whatever has changed since. `check` takes any run that leaves no
-    # doubt that it would come out the same today, and shares the tag with other commands.
-    same_conditions: bool = False
-    began: str = field(default_factory=now)
-    must_be_new: Callable[[CaseSeed], bool] = lambda slot: False  # made since `began`
-    made: set[str] = field(default_factory=set)  # runs that this process started
-    lines: Callable[[Case], Lines] = lambda case: {}  # for the probe to watch
+    def __init__(self, checkout: Checkout, tracking: Tracking | None = None, **wishes: Any) -> None:
+        """`wishes` are fields of its `Target`."""
+        self.checkout, self.suite, self.store = checkout, checkout.suite, checkout.store
+        self.cases, self.tracking = checkout.cases, tracking or Tracking()
+        self.executor = executor_named(self.suite.executor)(self.store, self.suite)
+        self.scoring = {name: Scoring.of(case, self.suite) for name, case in self.cases.items()}
+        specs = {name: self._spec(case) for name, case in self.cases.items()}
+        self.target = Target(specs, now(), environment_hash=variables_hash(), **wishes)
 
-    def __post_init__(self) -> None:
-        self.suite, self.store = self.checkout.suite, self.checkout.store
-        self.executor = executor_for(self.store, self.suite)
-        self.describe = describe = self.checkout.name
-        if not describe and not self.tags:
+        self.tags = list(self.target.tags)  # the user's own
+        if not checkout.name and not self.tags:
             raise UserError(
                 "This folder is not in a git repository, so the runs have no name. "
                 "Give them one with --tag NAME."
             )
         for tag in self.tags:
             check_tag(tag)
-        self.all_tags = list(dict.fromkeys(filter(None, [describe, *self.tags])))
-        self.label = self.tags[0] if self.tags else str(describe)
-        self.conditions = Conditions(self.checkout, self.executor)
-        self.cases = self.checkout.cases
-        self._settled: dict[tuple[str, str], Manifest] = {}
-        self.suite_variables = {
-            name: redaction.hide_value(name, value) for name, value in self.suite.variables.items()
-        }
         for case in self.cases.values():
-            self.tracking.check(case.words, describe, self.tags)
+            self.tracking.check(case.words, checkout.name, self.tags)
+        self.all_tags = list(dict.fromkeys(filter(None, [checkout.name, *self.tags])))
+        self.label = self.tags[0] if self.tags else str(checkout.name)
+
+        self.lines: dict[str, Lines] = {}  # by case, for the probe to watch
+        self.started: set[str] = set()
+        self.trace = functools.cache(lambda name: Trace.named(name, self.store))
+        self._variables = variable_states()
+        self._over: dict[str, RunRecord] = {}  # as `_as_ours` found them
+        self._doubts: dict[tuple[str, bool], tuple[Doubt, ...]] = {}
+        self._repeats: dict[tuple[str, str], bool] = {}
+        self._scores: dict[str, float] = {}
+        self._file_state = functools.cache(lambda name: file_state(checkout.layout.locate(name)))
+
+    # Reading
+
+    def records(self) -> list[RunRecord]:
+        """The stored runs of its commands that it may use, under whatever conditions."""
+        return list(filter(None, map(self._as_ours, self._stored())))
+
+    def select(self) -> Selection:
+        """The runs that count now."""
+        records = self.records()
+        doubts = {} if self.target.fills_a_name else {r.id: self.doubts(r) for r in records}
+        baselines = {case: self.store.baseline_of(spec) for case, spec in self.target.specs.items()}
+        stock = Stock(records, doubts, self._repeats, self.started, baselines)
+        by_id = {run.id: run for run in records}
+        for candidate in select(self.target, stock).candidates:
+            for pair in candidate.retried.values():
+                if pair not in self._repeats:
+                    self._repeats[pair] = self.is_repeat(by_id[pair[0]], by_id[pair[1]])
+        return select(self.target, stock)
+
+    def final_scores(self, selection: Selection) -> dict[str, float]:
+        """Of the runs that count or may yet, in their main metric that is no timing."""
+        hopeful = filter(None, map(selection.worth_testing, self.cases))
+        runs = [*selection.runs.values(), *(r for found in hopeful for r in found.runs.values())]
+        for record in (run for run in runs if run.succeeded and run.id not in self._scores):
+            side = self.read([record])
+            metric = min(side.metrics[record.case], key=lambda metric: metric.timing)
+            curves = sort_runs(side.runs, metric.key).good.values()
+            finals = (final_score(curve, curve.steps[0], curve.steps[-1]) for curve in curves)
+            self._scores[record.id] = metric.sign * next(finals, -metric.sign * math.inf)
+        return self._scores
+
+    def side(self, records: Iterable[RunRecord]) -> Side:
+        """Without its curves."""
+        records = list(records)
+        side = side_from_attempts(
+            self.store, self.label, records, ReadOptions(cache=self.store.cache)
+        )
+        new = {self.store.folder(run.id) for run in records if run.created > self.target.began}
+        runs = [replace(r, is_new=r.folder in new, fair_timing=r.folder in new) for r in side.runs]
+        return replace(side, runs=runs, notes=[], policy=self.suite.policy)
+
+    def read(self, records: Iterable[RunRecord]) -> Side:
+        side = self.side(records)
+        return read_curves(side, side.metrics)
+
+    def is_repeat(self, first: RunRecord, second: RunRecord, even_if_flat: bool = False) -> bool:
+        """Equal in all that they logged but clocks."""
+        sides = choose_curves(self.side([first]), self.side([second]), MetricChoice())
+        old, new = (side.runs[0] for side in sides)
+        scored = [m.key for m in sides[1].metrics[new.case] if not m.timing]
+        both = old.curves.keys() & new.curves.keys()
+        if not all(key in both and equal(old.curves[key], new.curves[key]) for key in scored):
+            return False
+        differing, is_telling = likeness(
+            *(replace(r, all_curves=r.series(None)) for r in (old, new))
+        )
+        return not differing and (is_telling or even_if_flat)
+
+    def traces(self, runs: Iterable[RunRecord]) -> list[Trace]:
+        """Of those that ran this very code."""
+        ours = (run for run in runs if run.spec.code_hash == self.checkout.code_hash)
+        return list(filter(None, map(self.trace, dict.fromkeys(r.fingerprint.trace for r in ours))))
 
     @functools.cached_property
-    def diff_blob(self) -> str | None:
-        diff = redaction.hide(self.checkout.snapshot.diff)
-        return self.store.put_blob(os.fsencode(diff)) if diff else None
-
-    def attempts(self) -> list[Manifest]:
-        """Every stored run that does this sweep's work."""
-        if self.tags:
-            return self._counting(self.store.tagged(self.tags[0]))
-        program = self.checkout.program if self.same_conditions else None
-        return self._counting(self.store.of_code(str(self.checkout.snapshot.code), program))
-
-    def of_any_code(self) -> list[Manifest]:
-        """The stored runs of this sweep's commands, under whatever conditions."""
-        env_ids = dict.fromkeys(case.env_id for case in self.cases.values())
-        return self._of_our_commands([run for e in env_ids for run in self.store.of_env(e)])
-
-    def is_new(self, run: Manifest) -> bool:
-        return run.id in self.made or run.created > self.began
-
-    def plan(self, slots: list[CaseSeed]) -> list[Manifest]:
-        """A run for each slot: the one that is done or under way, else a new one."""
-        if self.same_conditions or self._has_work(slots):
-            self.checkout.prepare()  # a slow set-up must not hold the store's lock
-        with self.store.locked():
-            wanted = set(slots)
-            latest = latest_attempts(
-                [self.settle(r) for r in self.attempts() if (r.case, r.seed) in wanted]
-            )
-            runs = []
-            for slot in slots:
-                run = latest.get(slot)
-                if not run or self._needs_rerun(run):
-                    run = self._queue(slot, run and self.write_off(run))
-                elif self._has_our_code(run) and not set(self.all_tags) <= set(run.tags):
-                    tags = list(dict.fromkeys([*run.tags, *self.all_tags]))
-                    names = [self.describe] if self.describe not in (None, *run.tags) else []
-                    run = self.store.update(
-                        run.id, tags=tags, also_describe=[*run.also_describe, *names]
-                    )
-                runs.append(run)
-        return runs
-
-    def _queue(self, slot: CaseSeed, previous: Manifest | None) -> Manifest:
-        case, seed = self.cases[slot[0]], slot[1]
-        snapshot = self.checkout.snapshot
-        return self.store.add(
-            command=case.command,
-            arguments=self.suite.arguments,
-            suite_variables=self.suite_variables,
-            env_id=case.env_id,
-            seed=seed,
-            tags=list(dict.fromkeys([*self.all_tags, *(previous.tags if previous else [])])),
-            attempt=previous.attempt + 1 if previous else 1,
-            describe=self.describe,
-            commit=snapshot.commit,
-            code=snapshot.code,
-            diff_blob=self.diff_blob,
-            directory=str(self.checkout.directory),
-            scripts=self.checkout.scripts,
-            program=self.checkout.program,
-            imports=self.checkout.imports,
-            setup=self.checkout.setup,
-            variables=self.conditions.all_variables if self.tags else None,
-            packages=self.checkout.packages,
-            **self._scoring(case),
+    def fingerprint(self) -> Fingerprint:
+        """Today's."""
+        checkout, hardware = self.checkout, self.executor.expected_hardware()
+        return Fingerprint(
+            checkout.setup,
+            checkout.packages,
+            checkout.imports,
+            hardware,
+            self.target.environment_hash,
         )
 
-    def retry(self, failed: Manifest) -> Manifest:
-        slot = failed.case, failed.seed
-        self.checkout.prepare()
-        with self.store.locked():  # another launcher may have retried it already
-            latest = latest_attempts(self._counting(self.store.of_env(failed.env_id, failed.seed)))[
-                slot
-            ]
-            return self._queue(slot, failed) if latest.id == failed.id else latest
+    def doubts(self, run: RunRecord) -> tuple[Doubt, ...]:
+        """How its fingerprint differs from today's."""
+        key = repr(run.fingerprint), run.status == "finished"
+        if key not in self._doubts:
+            trace = self.trace(run.fingerprint.trace)
+            found = run.fingerprint.differences(self.fingerprint, self._inputs(trace))
+            if run.status == "finished" and not (trace and trace.is_complete):
+                found.append(Doubt("untraced"))
+            syntax = trace.syntax if trace else {}
+            self._doubts[key] = tuple(
+                doubt._replace(is_cosmetic=True)
+                if doubt.name in syntax
+                and syntax[doubt.name] == self.checkout.syntax_hash(doubt.name)
+                else doubt
+                for doubt in found
+            )
+        has_moved = run.handle is None and run.outcome.started and self.suite.executor != "local"
+        return (*self._doubts[key], *[Doubt("hardware", "executor")] * bool(has_moved))
 
-    def write_off(self, run: Manifest) -> Manifest:
+    def _inputs(self, trace: Trace | None) -> tuple[Inputs, Inputs]:
+        """As a run found them, and as it would today."""
+        if not trace:
+            return {}, {}
+        unseen = {name for name in self._variables if counts_unseen(name, trace.every_variable)}
+        names = (trace.variables.keys() | unseen) - self.suite.variables.keys()
+        then = replace(trace, variables={name: trace.variables.get(name) for name in names})
+        today = replace(
+            trace,
+            variables={name: self._variables.get(name) for name in names},
+            files={name: self._file_state(name) for name in trace.files},
+        )
+        return then.inputs, today.inputs
+
+    def _stored(self) -> list[RunRecord]:
+        if self.tags:
+            return self.store.tagged(self.tags[0])
+        ours = self.store.of_tree(str(self.checkout.snapshot.tree_hash), self.checkout.code_hash)
+        others = self._of_any_code if self.target.borrows else []
+        return list({run.id: run for run in (*others, *ours)}.values())
+
+    @functools.cached_property
+    def _of_any_code(self) -> list[RunRecord]:
+        env_ids = dict.fromkeys(case.env_id for case in self.cases.values())
+        return [run for env_id in env_ids for run in self.store.of_env(env_id)]
+
+    def _as_ours(self, stored: RunRecord) -> RunRecord | None:
+        """Under the name of its case here, and scored as this suite says."""
+        run = stored.in_case_among(self.cases.values())
+        if run and run.id in self._over:
+            return self._over[run.id].with_(tags=run.tags, uploaded=run.uploaded)
+        if run:
+            run = with_logs_read(
+                self.store.folder(run.id), run.with_(scoring=self.scoring[run.case])
+            )
+            self._over |= {run.id: run} if stored.status == "finished" else {}
+        return run
+
+    def _spec(self, case: Case) -> RunSpec:
+        checkout, snapshot = self.checkout, self.checkout.snapshot
+        return RunSpec(
+            case.command,
+            case.env_id,
+            self.suite.start_seed,
+            command_name=case.command_name,
+            arguments=redaction.redact(self.suite.arguments),
+            suite_variables={
+                n: redaction.redact_variable(n, v) for n, v in self.suite.variables.items()
+            },
+            directory=str(checkout.directory),
+            tree_hash=snapshot.tree_hash,
+            code_hash=checkout.code_hash,
+            scripts=checkout.scripts,
+            describe=checkout.name,
+            commit=snapshot.commit,
+        )
+
+    # Writing
+
+    def claim(self) -> None:
+        """Keep `gc` from the runs that this sweep may use, and tell it for which tree they are."""
+        self.checkout.prepare()  # a slow set-up must not hold the store's lock
+        with self.store.locked():
+            vars(self).pop("_of_any_code", None)
+            selection = self.select()
+            for run in (run for found in selection.candidates for run in found.runs.values()):
+                self.store.note_reuse(run.id, None)
+            for run in selection.runs.values():
+                self.store.note_reuse(run.id, self.checkout.snapshot.tree_hash)
+
+    def queue(self, slots: Sequence[CaseSeed]) -> list[RunRecord]:
+        """A run for each slot: the one that is done or under way, else a new one."""
+        if plan_runs(self.select(), slots, retry=True).starts:
+            self.checkout.prepare()
+        with self.store.locked():  # another launcher may want the same runs
+            selection = self.select()
+            plan = plan_runs(selection, slots, retry=True)
+            runs = {slot: self._named(run) for slot, run in plan.keeps.items()}
+            runs |= {slot: self._add(slot, selection.runs.get(slot)) for slot in plan.starts}
+        return [runs[slot] for slot in slots]
+
+    def ended(self, run: RunRecord) -> RunRecord:
         """A lost run had no supervisor left to end its processes, or to record it."""
-        if run.status != "lost":
+        if run.status == "lost":
+            kill_strays(self.store.folder(run.id))
+            self.store.end(run.id, Outcome("lost", run.outcome.reason))
+        return self._as_ours(run) or run
+
+    def _named(self, run: RunRecord) -> RunRecord:
+        """With this sweep's names, if it is of this very code."""
+        stored, name = self.store.read(run.id), self.checkout.name
+        if not stored or run.spec.version != self.target.specs[run.case].version:
             return run
-        kill_strays(self.store.folder(run.id))
-        return self.store.end(run.id, Outcome("lost", run.reason))
+        names: dict[str, Any] = {
+            "tags": list(dict.fromkeys([*stored.tags, *self.all_tags])),
+            "also_describe": stored.also_describe + [name] * (name not in (None, *stored.tags)),
+            "command_name": run.spec.command_name,
+        }
+        if stored.with_(**names) != stored:
+            self.store.update(run.id, **names)
+        return run.with_(**names)
 
-    def settle(self, run: Manifest) -> Manifest:
-        """Note what a finished run logged, and how the suite now wants it scored."""
-        if run.status != "finished":
-            return run
-        if (run.id, run.case) not in self._settled:
-            self._settled[run.id, run.case] = self._settle(run)
-        return self._settled[run.id, run.case].with_(tags=run.tags, uploaded=run.uploaded)
+    def _add(self, slot: CaseSeed, previous: RunRecord | None) -> RunRecord:
+        spec = replace(self.target.specs[slot[0]], seed=slot[1], diff_blob=self._diff_blob)
+        is_retry = previous and not previous.succeeded and previous.spec.version == spec.version
+        earlier = self.ended(previous) if previous and is_retry else None
+        environment_hash = self.target.environment_hash if self.tags else None
+        return self.store.add(
+            spec,
+            list(dict.fromkeys([*self.all_tags, *(earlier.tags if earlier else [])])),
+            fingerprint=replace(self.fingerprint, hardware={}, environment_hash=environment_hash),
+            scoring=self.scoring[slot[0]],
+            attempt=earlier.attempt + 1 if earlier else 1,
+        )
 
-    def _settle(self, run: Manifest) -> Manifest:
-        folder, scored = self.store.folder(run.id), run.with_(**self._scoring(self.cases[run.case]))
-        # The logs are read again if a file has gone, or if they are to be read another way.
-        contents = digest(_listing(folder), scored.log_pattern, [m.key for m in scored.metrics])
-        found: dict[str, Any] = {}
-        if run.logged is None or run.contents != contents:
-            try:
-                found = {"logged": self.logged_keys(folder, scored), "contents": contents}
-            except UserError as error:
-                reason = f"left logs that cannot be read: {error}"
-                return self.store.end(run.id, Outcome("crashed", reason, run.exit_status))
-        # A run that is only borrowed from other code keeps its own suite's scoring.
-        changes = found | (self._scoring(self.cases[run.case]) if self._has_our_code(run) else {})
-        stored = self.store.read(run.id)  # under the name that it was stored with
-        if stored and stored.with_(**changes) != stored:
-            self.store.update(run.id, **changes)
-        return scored.with_(**found)
+    @functools.cached_property
+    def _diff_blob(self) -> str | None:
+        diff = redaction.redact(self.checkout.snapshot.diff)
+        return self.store.put_blob(os.fsencode(diff)) if diff else None
 
-    def job(self, run: Manifest, threads: int, companions: list[str]) -> Job:
+    def job(self, run: RunRecord, threads: int, companions: list[str]) -> Job:
         checkout, folder = self.checkout, self.store.folder(run.id)
+        checkout.prepare()
         case, work = self.cases[run.case], checkout.home / "work"
         run_dir = folder / BATCH_FOLDER if case.trains_in_batches else folder
-        roots = [work / root for root in checkout.import_roots]
-        self.made |= {run.id, *companions}
-        variables = os.environ | self.suite.variables
+        self.started |= {run.id, *companions}
+        roots = [str(work / root) for root in checkout.import_roots]
+        search_path = [*roots, (os.environ | self.suite.variables).get("PYTHONPATH")]
         env = {
-            **self.suite.variables,
+            **checkout.variables,
             "CURVEDIFF_RUN_DIR": str(run_dir),
-            "PATH": checkout.path,
-            "PYTHONPATH": os.pathsep.join(
-                filter(None, [*map(str, roots), variables.get("PYTHONPATH")])
-            ),
+            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
             "PYTHONUNBUFFERED": "1",
             **self.tracking.variables(run, self.tags, run_dir),
         }
         argv = case.argv(run.seed, str(run_dir))
-        # An env id that happens to be a file's name is still an env id.
-        argv = [word if word == run.env_id else checkout.relocate(word, work) for word in argv]
         return Job(
-            argv=[redaction.hide(word) for word in argv],
-            env={name: redaction.hide(value) for name, value in env.items()},
-            layout=str(checkout.home / "layout.json"),
+            store=str(self.store.root),
+            run_id=run.id,
+            # An env id that happens to be a file's name is still an env id.
+            argv=[word if word == case.env_id else checkout.relocate(word, work) for word in argv],
+            env=env,
+            home=str(checkout.home),
             outside_scripts=checkout.outside_scripts,
             timeout=self.suite.timeout,
             threads=threads,
-            work=str(work),
-            variables=self.conditions.variables,
-            lines=self.lines(case),
             companions=companions if case.trains_in_batches else None,
+            variables=self._variables,
+            secrets=redaction.learn({}),
+            lines=self.lines.get(run.case, {}),
         )
-
-    def refuse_to_pool(self) -> None:
-        """Stop before any work if the sweep's name already stands for something else."""
-        for tag in self.tags or self.all_tags:
-            for run in self.store.tagged(tag):
-                # Git's names are looked up by their code, so a git tag that was moved is free.
-                was_moved = run.describe == tag and run.code != self.checkout.snapshot.code
-                is_rival = run.case in self.cases and not (
-                    self._has_our_command(run) and self._has_our_code(run)
-                )
-                if not is_rival or was_moved or not (run.is_under_way or run.succeeded):
-                    continue
-                other = f"other code, {run.describe or 'as the script has been edited since'}"
-                if run.command != self.cases[run.case].command:
-                    other = f"another command, {run.command}"
-                elif run.suite_variables != self.suite_variables:
-                    other = "other [variables]"
-                advice = (
-                    "Give this sweep its own --tag NAME; `curvediff tag` can move a name later."
-                )
-                if run.is_under_way:
-                    advice += f" Or end those runs with: curvediff cancel {tag}"
-                require_one_experiment(f"The tag {tag!r}", run.case, ["this one", other], advice)
-
-    def _has_work(self, slots: list[CaseSeed]) -> bool:
-        latest = latest_attempts(self.attempts())
-        return any(slot not in latest or not latest[slot].succeeded for slot in slots)
-
-    def _needs_rerun(self, run: Manifest) -> bool:
-        return run.status not in ACTIVE and not run.succeeded
-
-    def _of_our_commands(self, runs: list[Manifest]) -> list[Manifest]:
-        named = (run.in_case_among(self.cases.values()) for run in runs)
-        return [run for run in named if run and self._has_our_command(run)]
-
-    def _counting(self, runs: list[Manifest]) -> list[Manifest]:
-        return list(filter(self._counts, self._of_our_commands(runs)))
-
-    def _counts(self, run: Manifest) -> bool:
-        if run.created < self.began and self.must_be_new((run.case, run.seed)):
-            return False
-        if self.same_conditions:
-            is_ours = run.id in self.made and self._has_our_code(run)
-            return is_ours or not self.conditions.doubts(run)
-        same_variables = run.variables in (None, self.conditions.all_variables)
-        has_our_name = set(self.tags) <= set(run.tags) if self.tags else same_variables
-        return has_our_name and self._has_our_code(run)
-
-    def _has_our_command(self, run: Manifest) -> bool:
-        return (
-            (run.command, run.arguments) == (self.cases[run.case].command, self.suite.arguments)
-            and run.directory == str(self.checkout.directory)
-            and run.suite_variables == self.suite_variables
-        )
-
-    def _has_our_code(self, run: Manifest) -> bool:
-        return (run.code, run.scripts) == (self.checkout.snapshot.code, self.checkout.scripts)
-
-    def _scoring(self, case: Case) -> dict[str, Any]:
-        main = case.metrics[0]
-        return {
-            "command_name": case.command_name,
-            "metric": main.key or DEFAULT_METRIC,
-            "margin": main.margin,
-            "score_range": main.score_range,
-            "metrics": list(case.metrics),
-            "step_key": case.step_key,
-            "log_pattern": case.log_pattern,
-            "restarts": self.suite.restarts,
-            "gate": self.suite.gate,
-            "guard": self.suite.guard,
-            "watched": case.watched,
-        }
-
-
-def _listing(folder: Path) -> list[tuple[str, int]]:
-    """Of what the script left, with sizes."""
-    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    kept = (f for f in files if f.parent != folder or not OUR_FILES.fullmatch(f.name))
-    return sorted((str(file.relative_to(folder)), file.lstat().st_size) for file in kept)

@@ -4,15 +4,16 @@ A report may come from a fork's code, so it is only ever read as text and as a p
 pull request gets it follows from the commit, which GitHub vouches for.
 """
 
+import contextlib
 import html
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.base.errors import UserError
+from harness.base.verdicts import PASSES, PICTURE, SYMBOLS, WORST_FIRST
 from harness.services.github import GitHub
 
-# The line of report.md that whoever posts the text replaces, since the file does not travel.
-PICTURE = "![Learning curves before and after](summary.png)"
 MAX_COMMENT_BYTES = 65_000  # GitHub takes 65,536 characters
 MAX_FILE_BYTES = 10 * 2**20
 MAX_REPORTS = 256  # the jobs of one matrix
@@ -21,27 +22,27 @@ MAX_HEADING_BYTES = 150
 TITLE_FILE = "title.txt"  # the check action writes it first, so even a job that fails leaves one
 NO_REPORT = "no report; see the job's log"
 CUT_SHORT = "*Cut short to fit a comment.*"
-WORST_FIRST = ("regression", "broken", "inconclusive", "pass", "improvement", "identical")
 
 
 @dataclass(frozen=True)
-class Report:
+class JobReport:
     folder: Path
     title: str
     text: str
+    verdict: str | None
 
     @property
     def headline(self) -> str:
-        return self.text.partition("\n")[0].lstrip("# ").replace("curvediff: ", "")
+        return f"{SYMBOLS[self.verdict]} {self.verdict}" if self.verdict else NO_REPORT
 
     @property
     def rank(self) -> int:
         """Without a verdict, it comes first."""
-        return next((rank for rank, word in enumerate(WORST_FIRST) if word in self.headline), -1)
+        return WORST_FIRST.index(self.verdict) if self.verdict else -1
 
     @property
     def passed(self) -> bool:
-        return self.rank >= WORST_FIRST.index("pass")
+        return self.verdict in PASSES
 
 
 def post_comment(
@@ -73,7 +74,7 @@ def post_comment(
     return lines
 
 
-def _reports_in(folder: Path) -> list[Report]:
+def _reports_in(folder: Path) -> list[JobReport]:
     """The folder's own report, or one for each of its subfolders."""
 
     def has_report(place: Path) -> bool:
@@ -85,11 +86,21 @@ def _reports_in(folder: Path) -> list[Report]:
     if len(places) > MAX_REPORTS:
         raise UserError(f"{folder} holds {len(places):,} reports. A comment takes {MAX_REPORTS}.")
     return [
-        Report(
-            place, _text(place / TITLE_FILE) or place.name, _text(place / "report.md") or NO_REPORT
+        JobReport(
+            place,
+            _text(place / TITLE_FILE) or place.name,
+            _text(place / "report.md") or NO_REPORT,
+            _verdict(place),
         )
         for place in places
     ]
+
+
+def _verdict(folder: Path) -> str | None:
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        verdict = json.loads(_text(folder / "report.json"))["verdict"]
+        return verdict if verdict in WORST_FIRST else None
+    return None
 
 
 def _text(path: Path) -> str:
@@ -105,7 +116,7 @@ def _read(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _host_pictures(github: GitHub, reports: list[Report], branch: str) -> dict[Path, str]:
+def _host_pictures(github: GitHub, reports: list[JobReport], branch: str) -> dict[Path, str]:
     folders = [report.folder for report in reports if PICTURE in report.text][:MAX_PICTURES]
     pngs = {folder: _read(folder / "summary.png") for folder in folders}
     if not all(png.startswith(b"\x89PNG\r\n\x1a\n") for png in pngs.values()):
@@ -114,14 +125,14 @@ def _host_pictures(github: GitHub, reports: list[Report], branch: str) -> dict[P
     return {folder: addresses[png] for folder, png in pngs.items()}
 
 
-def _with_picture(report: Report, address: str | None, run_url: str) -> Report:
+def _with_picture(report: JobReport, address: str | None, run_url: str) -> JobReport:
     picture = f"[The pictures and the whole report]({run_url})"
     if address:
         picture = f"{PICTURE.replace('summary.png', address)}\n\n{picture}"
     return replace(report, text=report.text.replace(PICTURE, picture, 1))
 
 
-def _combined(reports: list[Report], room: int) -> str:
+def _combined(reports: list[JobReport], room: int) -> str:
     """Every job's verdict always shows. The texts share what room is left."""
     if len(reports) == 1 and reports[0].text != NO_REPORT:
         return _shortened(reports[0].text, room)
@@ -137,7 +148,7 @@ def _combined(reports: list[Report], room: int) -> str:
     return top + "".join(_section(report, texts[report]) for report in reports)
 
 
-def _section(report: Report, text: str) -> str:
+def _section(report: JobReport, text: str) -> str:
     heading = html.escape(" ".join(f"{report.headline}: {report.title}".split()), quote=False)
     state = "" if report.passed else " open"
     summary = f"<summary><b>{_first_bytes(heading, MAX_HEADING_BYTES)}</b></summary>"

@@ -17,7 +17,7 @@ from harness.base.errors import UserError, require_wandb
 from harness.base.files import digest
 from harness.base.tags import command_tag, short_tag
 from harness.base.text import counted
-from harness.store.manifest import Manifest, now
+from harness.store.record import RunRecord, now
 from harness.store.store import Store
 
 PASSED_ON = ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT")
@@ -173,13 +173,13 @@ class Tracking:
             )
         self._has_login = True
 
-    def variables(self, run: Manifest, own_tags: list[str], folder: Path) -> dict[str, str]:
+    def variables(self, run: RunRecord, own_tags: list[str], folder: Path) -> dict[str, str]:
         """Every run gets these, since a script may track by itself."""
         return self._shared_variables(run, own_tags) | {"WANDB_DIR": str(folder)}
 
-    def _shared_variables(self, run: Manifest, own_tags: list[str]) -> dict[str, str]:
+    def _shared_variables(self, run: RunRecord, own_tags: list[str]) -> dict[str, str]:
         """An empty value unsets a variable."""
-        settings = self._settings | run.suite_variables
+        settings = self._settings | run.spec.suite_variables
         variables = {name: settings[name] for name in PASSED_ON if name in settings}
         if not self._has_login and shows_no_account(settings):
             variables.setdefault("WANDB_MODE", "offline")  # or `wandb.init` would raise
@@ -192,12 +192,13 @@ class Tracking:
         }
         variables |= {name: value for name, value in chosen.items() if value}
 
-        automatic = [run.describe, self.pull_request and f"pr-{self.pull_request}"]
+        automatic = [run.spec.describe, self.pull_request and f"pr-{self.pull_request}"]
         tags = [*(automatic if self.auto_tag else []), *own_tags]
-        tags += [command_tag(run.command_name)] if run.command_name else []
+        tags += [command_tag(run.spec.command_name)] if run.spec.command_name else []
         tags += settings.get("WANDB_TAGS", "").split(",")
         cleaned = (short_tag(tag.strip().replace(",", "_")) for tag in tags if tag and tag.strip())
-        group = f"{own_tags[0] if own_tags else run.describe}-{digest(run.work, length=6)}"
+        name = own_tags[0] if own_tags else run.spec.describe
+        group = f"{name}-{digest(run.spec.experiment, length=6)}"
         return variables | {
             "WANDB_TAGS": ",".join(dict.fromkeys(cleaned)),
             "WANDB_RUN_GROUP": settings.get("WANDB_RUN_GROUP") or short_tag(group),
@@ -205,7 +206,7 @@ class Tracking:
             "WANDB_RESUME": "",
         }
 
-    def upload(self, store: Store, run: Manifest, own_tags: list[str]) -> None:
+    def upload(self, store: Store, run: RunRecord, own_tags: list[str]) -> None:
         """Make sure, in the background, that W&B has a run that is over."""
         if not self.enabled or run.status == "cancelled":
             return
@@ -214,7 +215,7 @@ class Tracking:
             return
         if not run.uploaded:
             self._uploads.add(Upload(store, run.id, variables))
-        elif run.ended and run.ended < self._since:
+        elif run.outcome.ended and run.outcome.ended < self._since:
             self._tracked_earlier.add(run.id)
 
     def finish(self) -> list[str]:

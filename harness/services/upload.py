@@ -22,7 +22,7 @@ from harness.base.runs import Curve
 from harness.services.tracking import OFFLINE_MODES
 from harness.sources.formats.wandb_file import wandb_address
 from harness.sources.stored import read_config, stored_series
-from harness.store.manifest import Manifest
+from harness.store.record import RunRecord
 from harness.store.store import Store
 
 SECONDS_A_RUN = 600  # the client retries without end
@@ -48,7 +48,7 @@ def upload(folder: Path) -> None:
         store.update(run.id, uploaded=True)
 
 
-def _on_server(address: str, run: Manifest) -> Any:
+def _on_server(address: str, run: RunRecord) -> Any:
     """The run there, or None unless it arrived whole."""
     deadline = time.monotonic() + SECONDS_TO_SHOW_FINISHED
     while True:
@@ -63,7 +63,7 @@ def _on_server(address: str, run: Manifest) -> Any:
         time.sleep(1)
 
 
-def _label(remote: Any, run: Manifest) -> None:
+def _label(remote: Any, run: RunRecord) -> None:
     """A script's own `tags=` erases ours, and its config may not say which run it is."""
     ours = filter(None, os.environ.get("WANDB_TAGS", "").split(","))
     tags = [tag for tag in ours if tag not in remote.tags]
@@ -74,11 +74,11 @@ def _label(remote: Any, run: Manifest) -> None:
         remote.update()
 
 
-def _identity(run: Manifest) -> dict[str, object]:
-    return {"env_id": run.env_id, "seed": run.seed}
+def _identity(run: RunRecord) -> dict[str, object]:
+    return {"env_id": run.spec.env_id, "seed": run.seed}
 
 
-def _copy(run: Manifest, folder: Path) -> str:
+def _copy(run: RunRecord, folder: Path) -> str:
     """Returns the copy's address. An offline copy is left in the run's folder, for `wandb sync`."""
     rows = _rows(stored_series(folder, run)(None))
     config = read_config(folder, run.seed) | _identity(run)
@@ -90,7 +90,7 @@ def _copy(run: Manifest, folder: Path) -> str:
             dir=scratch,
             project=os.environ.get("WANDB_PROJECT", "curvediff"),
             name=run.id,
-            config=config | {"curvediff_command": run.command},
+            config=config | {"curvediff_command": run.spec.command},
             reinit="create_new",
             settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True),
         )

@@ -1,13 +1,17 @@
 """What only sides together can tell: which cases pair up, and whether their steps mean the same."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from harness.base import notes
 from harness.base.metrics import DEFAULT_METRIC
-from harness.base.runs import Curve, Finding, Run, Side
+from harness.base.notes import Note
+from harness.base.runs import Curve, Run, Side
+from harness.base.text import counted
 from harness.sources.curves import Curves, Origin
 from harness.sources.formats.log import COUNTER_KEYS, EPISODE_LENGTHS, ROWS, Question, among
 from harness.sources.identity import UNNAMED_ENV
@@ -59,7 +63,10 @@ def _renamed(side: Side, rename: Callable[[Run], Run]) -> Side:
     runs = list(map(rename, side.runs))
     cases = {old.case: new.case for old, new in zip(side.runs, runs, strict=True)}
     metrics = {cases[case]: found for case, found in side.metrics.items()}
-    return replace(side, runs=runs, metrics=metrics, watch=[cases[case] for case in side.watch])
+    policy = side.policy and replace(
+        side.policy, watch=tuple(cases[c] for c in side.policy.watch if c in cases)
+    )
+    return replace(side, runs=runs, metrics=metrics, policy=policy)
 
 
 Scored = tuple[Run, Curve, Origin]
@@ -74,7 +81,7 @@ def with_doubts_settled(sides: list[Side]) -> list[Side]:
     for found in by_case.values():
         _require_one_axis(found)
         _require_plain_reruns(found)
-    return [replace(side, findings=[*side.findings, *_notes(side)]) for side in sides]
+    return [replace(side, notes=[*side.notes, *_notes(side)]) for side in _with_twins_read(sides)]
 
 
 def _scored(side: Side) -> Iterator[tuple[int, Scored]]:
@@ -129,14 +136,60 @@ def _require_plain_reruns(found: list[Scored]) -> None:
             )
 
 
-def _notes(side: Side) -> Iterator[Finding]:
+def _notes(side: Side) -> Iterator[Note]:
     found = [scored for _, scored in _scored(side)]
     if any(origin.step_key == ROWS for _, _, origin in found):
-        yield Finding("steps_are_rows")
+        yield notes.steps_are_rows()
     monitored = [run for run, _, origin in found if origin.step_key == EPISODE_LENGTHS]
     if any(DEFAULT_METRIC in run.curves for run in monitored):
-        yield Finding("return_from_monitor", key=DEFAULT_METRIC)
+        yield notes.return_from_monitor(key=DEFAULT_METRIC)
     if reruns := [f"{run.case} seed {run.seed}" for run, _, origin in found if origin.restart]:
-        yield Finding("abandoned_attempts", side=side.label, runs=list(dict.fromkeys(reruns)))
+        yield notes.abandoned_attempts(side=side.label, runs=list(dict.fromkeys(reruns)))
     if unread := [message for run in side.runs for message in Curves.of(run.curves).unread]:
-        yield Finding("unread_logs", side=side.label, messages=unread)
+        yield notes.left_out(
+            side.label, f"{counted(len(unread), 'log')} that cannot be read", unread[0]
+        )
+
+
+def _with_twins_read(sides: Sequence[Side]) -> list[Side]:
+    """Where two runs have the same scores, only their other series can tell them apart."""
+    alike = defaultdict(list)
+    for run in (run for side in sides for run in side.runs):
+        for position, curve in enumerate(run.curves.values()):
+            alike[run.case, position, hash(curve.values.tobytes())].append((run, curve))
+    twins, cases_met = set(), set()
+    for (case, position, _), found in alike.items():
+        seeds = Counter(run.seed for run, _ in found)
+        repeated = [seed for seed, count in seeds.items() if count > 1]
+        if len(seeds) > 1 and len(set(found[0][1].values)) > 1:  # the seed may have been ignored
+            twins |= {(case, seed) for seed in seeds}
+        elif repeated and (case, position) not in cases_met:
+            twins.add((case, min(repeated)))
+        cases_met |= {(case, position)} if repeated else set()
+
+    def read(run: Run) -> Run:
+        is_twin = run.curves and (run.case, run.seed) in twins
+        return replace(run, all_curves=run.series(None)) if is_twin else run
+
+    return [replace(side, runs=list(map(read, side.runs))) for side in sides]
+
+
+def noting_packages(before: Side, after: Side) -> Side:
+    """The after side, with a note if what both imported differed in its version."""
+
+    def versions(side: Side) -> dict[str, set[str]]:
+        found = defaultdict(set)
+        for run in side.runs:
+            for name in run.imported or ():
+                found[name].add(str(run.facts["packages"].get(name)))
+        return found
+
+    old, new = versions(before), versions(after)
+    changes = [
+        f"{name} {min(old[name])} → {min(new[name])}"
+        for name in sorted(old.keys() & new.keys())
+        if old[name].isdisjoint(new[name])
+    ]
+    return (
+        replace(after, notes=[*after.notes, notes.packages_differ(changes)]) if changes else after
+    )

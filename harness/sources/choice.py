@@ -18,7 +18,7 @@ from harness.base.metrics import (
 )
 from harness.base.runs import Run, Side
 from harness.base.text import counted, listing, nearest
-from harness.sources.agreement import with_doubts_settled, with_shared_names
+from harness.sources.agreement import noting_packages, with_doubts_settled, with_shared_names
 from harness.sources.curves import Curves, UnreadableRun
 from harness.sources.formats.log import Question
 from harness.sources.logs import SPEED_KEYS
@@ -52,7 +52,7 @@ def choose_curves(
             _read_side(side, judged, own_keys[position], bool(choice.keys), usual, on_progress)
         )
     first, second = with_doubts_settled(sides)
-    return first, second
+    return first, noting_packages(first, second)
 
 
 def read_curves(side: Side, judged: Mapping[str, Metrics], user_named: bool = False) -> Side:
@@ -123,7 +123,9 @@ def _under_own_keys(
                 f"{len(judged[case])} judged. Give a --metric for each, in the same order."
             )
         numbered = enumerate(judged[case])
-        metrics[case] = tuple(m.with_(key=key_for(case, runs, i, m)) for i, m in numbered)
+        metrics[case] = tuple(
+            m.with_(key=key_for(case, runs, i, m)).with_plain_goal() for i, m in numbered
+        )
     return metrics
 
 

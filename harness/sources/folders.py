@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from harness.base import notes
 from harness.base.cases import case_name
 from harness.base.errors import UserError
 from harness.base.metrics import RESULT_KEYS, RETURN_KEYS, fold
-from harness.base.runs import Finding, Run, Side
+from harness.base.runs import Run, Side
 from harness.base.text import listing
 from harness.sources.experiments import one_for_each_seed
 from harness.sources.formats.known import (
@@ -57,13 +58,23 @@ def side_from_logs(text: str, options: ReadOptions) -> Side:
         chosen, seeds = one_for_each_seed(candidates, case_name(name, env_id), root, options)
         runs += [_as_run(run, name, options) for run in chosen]
         repeated += [f"{case_name(name, env_id)} seed {seed}" for seed in seeds]
-    findings = [Finding("newest_of_seed", side=options.side, runs=repeated)] if repeated else []
-    findings += [Finding("unused_logs", side=options.side, files=unused)] if unused else []
+    noted = [notes.newest_of_seed(side=options.side, runs=repeated)] if repeated else []
+    noted += (
+        [
+            notes.left_out(
+                options.side,
+                f"{listing(unused)}, of no run that was found",
+                "A pattern can name them.",
+            )
+        ]
+        if unused
+        else []
+    )
     is_results = all(_holds_results(file) for run in found for file in run.files[:1])
     return Side(
         options.side,
         runs,
-        findings=findings,
+        notes=noted,
         return_keys=RESULT_KEYS if is_results else RETURN_KEYS,
     )
 

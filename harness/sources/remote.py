@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from harness.base import redaction
 from harness.base.errors import UserError, require_wandb
 from harness.base.runs import Curve, Run, Series, Side
 from harness.sources.curves import cached
@@ -44,11 +45,11 @@ def side_from_wandb(url: str, options: ReadOptions) -> Side:
     (found,) = _within_deadline(url, address.deadline, _list_runs, [address])
     if options.command:
         found = [run for run in found if has_command(run, options.command)]
-    chosen, findings = choose_runs(found, address, url)
+    chosen, noted = choose_runs(found, address, url)
     runs = [remote_run(run, env_id, seed, options) for (_, env_id, seed), run in chosen.items()]
     runs = [replace(run, series=partial(_read, run.series, url, address.deadline)) for run in runs]
     each_run = partial(_within_deadline, url, address.deadline)
-    return Side(url, runs, findings=findings, each_run=each_run)
+    return Side(url, runs, notes=noted, each_run=each_run)
 
 
 def _read(
@@ -135,7 +136,9 @@ Found = Mapping[str, Curve]
 def remote_run(remote: Any, env_id: str, seed: int, options: ReadOptions) -> Run:
     config = {k: v for k, v in remote.config.items() if not k.startswith(("_", "curvediff_"))}
     flags = as_flags(dict(flattened(config)), Path(remote.name or ""), seed)
-    run = Run(env_id, seed, command_name=command_name(remote), facts={"flags": flags})
+    run = Run(
+        env_id, seed, command_name=command_name(remote), facts={"flags": redaction.redacted(flags)}
+    )
     if remote.state in UNFINISHED_STATES:
         return replace(run, unfinished=True)
     if remote.state != "finished":

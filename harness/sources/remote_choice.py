@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+from harness.base import notes
 from harness.base.cases import case_name
 from harness.base.errors import UserError
-from harness.base.runs import Finding, require_one_experiment
+from harness.base.notes import Note
+from harness.base.runs import require_one_experiment
 from harness.base.tags import command_tag, short_tag
-from harness.base.text import listing, nearest
+from harness.base.text import counted, listing, nearest
 
 SCHEME = "wandb://"
 
@@ -81,7 +83,7 @@ def has_command(run: Any, text: str) -> bool:
 
 def choose_runs(
     found: list[Any], address: Address, url: str
-) -> tuple[dict[Place, Any], list[Finding]]:
+) -> tuple[dict[Place, Any], list[Note]]:
     """`found` is oldest first. Returns the run for each seed, and what was left out."""
     if not found:
         raise UserError(
@@ -103,20 +105,28 @@ def choose_runs(
             places[place].append(run)
     chosen = {place: _best(runs) for place, runs in places.items()}
 
-    findings = []
+    noted = []
     if outdated:
         groups = list(dict.fromkeys(run.group for run in outdated))
-        findings.append(Finding("earlier_sweeps", side=url, runs=len(outdated), groups=groups))
+        noted.append(
+            notes.left_out(
+                url, f"{counted(len(outdated), 'run')} of earlier sweeps ({listing(groups)})"
+            )
+        )
     if repeats := [
         f"{case_name(name, env_id)} seed {seed} ({run.id}, {run.state})"
         for (name, env_id, seed), runs in places.items()
         for run in runs
         if run is not chosen[name, env_id, seed]
     ]:
-        findings.append(Finding("repeated_seeds", side=url, runs=repeats))
+        noted.append(
+            notes.left_out(
+                url, f"{counted(len(repeats), 'run')} of a repeated seed: {listing(repeats)}"
+            )
+        )
     if len(commits := {commit[:7] for run in chosen.values() if (commit := _commit(run))}) > 1:
-        findings.append(Finding("several_commits", side=url, commits=sorted(commits)))
-    return chosen, findings
+        noted.append(notes.several_commits(side=url, commits=sorted(commits)))
+    return chosen, noted
 
 
 def _lookup(config: dict[str, Any], key: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from harness.base import redaction
 from harness.base.errors import UserError
 from harness.sources.formats.known import EVENTS, WANDB_FILE, LogFile
 from harness.sources.vocabulary import STAMP
@@ -127,7 +128,8 @@ def as_flags(settings: Settings, folder: Path, seed: int) -> Settings:
             value = own_seed.sub(r"\1N", value)
         if not OWN.search(key):
             flags[key] = value
-    return flags
+    redaction.learn(settings)
+    return redaction.redacted(flags)
 
 
 def env_in(settings: Settings) -> str | None:

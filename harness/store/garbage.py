@@ -3,14 +3,12 @@
 import contextlib
 import math
 import os
-import shutil
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.base.files import is_locked
-from harness.store.manifest import Manifest
+from harness.base.files import is_folder, is_locked
+from harness.store.record import RunRecord
 from harness.store.store import Store
 
 REPORT_FOLDERS = ("report", "baseline", "plot")
@@ -27,8 +25,8 @@ class Activity(NamedTuple):
     since: float  # when the first began
 
 
-def activity(store: Store, runs: list[Manifest]) -> Activity:
-    trees: set[str | None] = {run.code or "" for run in runs if run.is_under_way}
+def activity(store: Store, runs: list[RunRecord]) -> Activity:
+    trees: set[str | None] = {run.spec.tree_hash or "" for run in runs if run.is_under_way}
     since = math.inf
     for lock in filter(is_locked, store.root.glob("code/*/lock")):
         record = lock.with_name("code")
@@ -37,17 +35,17 @@ def activity(store: Store, runs: list[Manifest]) -> Activity:
     return Activity(trees, since)
 
 
-def last_used(store: Store, run: Manifest) -> float:
+def last_used(store: Store, run: RunRecord) -> float:
     """A sweep touches the manifest of each run that it reuses."""
     return (store.folder(run.id) / "manifest.json").stat().st_mtime
 
 
-def artifacts_of(store: Store, run: Manifest) -> list[Path]:
+def artifacts_of(store: Store, run: RunRecord) -> list[Path]:
     """Its checkpoints and videos, which no verdict reads."""
     return [file for file in _files(store.folder(run.id)) if file.suffix in ARTIFACT_SUFFIXES]
 
 
-def leftovers(store: Store, kept: list[Manifest], before: float) -> list[Path]:
+def leftovers(store: Store, kept: list[RunRecord], before: float) -> list[Path]:
     """What the kept runs do not need. Only right while no sweep is going on."""
     root = store.root
     present = {run.id for run in kept} | store.damaged.keys()
@@ -58,9 +56,9 @@ def leftovers(store: Store, kept: list[Manifest], before: float) -> list[Path]:
     found += [folder for folder in root.glob("runs/.*") if folder.is_dir()]
 
     if not store.damaged:  # there is no telling what a damaged manifest refers to
-        blobs = {blob for run in kept for blob in run.blobs}
+        blobs = {blob for run in kept for blob in (run.spec.diff_blob, run.fingerprint.trace)}
         found += [blob for blob in root.glob("blobs/*") if blob.name not in blobs]
-        batches = {run.slurm_batch for run in kept}
+        batches = {run.handle.address.partition("/")[0] for run in kept if run.handle}
         for script in root.glob("slurm/curvediff-*.sh"):
             if script.stem not in batches:
                 found += sorted(script.parent.glob(f"{script.stem}*"), key=script.__eq__)
@@ -74,7 +72,7 @@ def leftovers(store: Store, kept: list[Manifest], before: float) -> list[Path]:
     return found
 
 
-def withdraw(store: Store, run: Manifest) -> Path:
+def withdraw(store: Store, run: RunRecord) -> Path:
     """Take a run out of the store in one step. Returns the hidden folder that it has become."""
     hidden = store.folder(f".{run.id}-{os.urandom(4).hex()}")
     return store.folder(run.id).rename(hidden)
@@ -83,22 +81,10 @@ def withdraw(store: Store, run: Manifest) -> Path:
 def disk_usage(path: Path) -> int:
     """In bytes. What a link points to is not counted, as it is not removed."""
     total = 0
-    for file in _files(path) if _is_folder(path) else [path]:
+    for file in _files(path) if is_folder(path) else [path]:
         with contextlib.suppress(FileNotFoundError):
             total += file.lstat().st_size
     return total
-
-
-def remove(path: Path) -> None:
-    with contextlib.suppress(FileNotFoundError):  # another gc was quicker
-        if not _is_folder(path):
-            path.unlink()
-            return
-        for parent, folders, _ in os.walk(path):  # a script may have left a read-only folder
-            for folder in filter(_is_folder, (Path(parent, name) for name in folders)):
-                if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-                    folder.chmod(stat.S_IRWXU)
-        shutil.rmtree(path)
 
 
 def remove_empty_index_folders(store: Store) -> None:
@@ -107,10 +93,6 @@ def remove_empty_index_folders(store: Store) -> None:
             folder.rmdir()
 
 
-def _is_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
-
-
 def _files(folder: Path) -> Iterator[Path]:
-    for parent, _, names in os.walk(folder) if _is_folder(folder) else ():
+    for parent, _, names in os.walk(folder) if is_folder(folder) else ():
         yield from (Path(parent, name) for name in names)

@@ -7,6 +7,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
+from harness.base.suite import Policy
 
 METRIC = "charts/episodic_return"
 RETURN = Metric(key="r")
@@ -42,15 +43,19 @@ def write_events(path, points, tag=METRIC, started=0.0, extra=()):
     return path
 
 
-def side(levels, metrics=(RETURN,), **keys):
-    """Like `frame`, but ready for `compare_sides`. `keys` are the suite's gate, guard and watch."""
+def side(levels, metrics=(RETURN,), shared_seeds=False, **keys):
+    """Like `frame`, but ready for `judge`. `keys` are the suite's gate, guard and watch."""
     steps = np.array([1.0, 2.0, 3.0])
     runs = [
-        Run(env_id, seed, {m.key: Curve(steps, level * steps / 3) for m in metrics})
+        Run(
+            env_id,
+            seed if shared_seeds else seed + 1000 * ord(env_id[-1]),
+            {m.key: Curve(steps, level * steps / 3) for m in metrics},
+        )
         for env_id, values in levels.items()
         for seed, level in enumerate(values)
     ]
-    return Side("", runs, dict.fromkeys(levels, metrics), **{"gate": "each"} | keys)
+    return Side("", runs, dict.fromkeys(levels, metrics), policy=Policy(**keys))
 
 
 def spread(mean, deviation, seeds, shift=0):

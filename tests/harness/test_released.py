@@ -1,10 +1,7 @@
 """What each release offered, against what it wrote."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -93,12 +90,12 @@ def test_the_result_of_compare(stored):
     result = harness.compare("v1", "worse", 0.1, metric="score", step_key="frames")
     assert isinstance(result, harness.Comparison)
     assert (result.verdict, result.before, result.after) == ("regression", "v1", "worse")
-    assert (result.metric, result.rule.margin, result.rule.tail) == ("score", 0.1, 0.025)
+    assert (result.envs[0].metric, result.envs[0].margin) == ("score", 0.1)
     assert (result.notes, result.differences) == ([], [])
     assert result.seeds_text == "3 seeds before, 3 after"
     assert result.sentence in repr(result)
     assert str(result.change) == "-15% (-16% to -14%)"
-    assert result.throughput.change == pytest.approx(-0.07, abs=0.01)
+    assert result.clues.throughput.change == pytest.approx(-0.07, abs=0.01)
     env = result.envs[0]
     assert (env.env_id, env.verdict, env.measure, env.span) == ("A", "regression", 0, (1e3, 2e4))
     assert (env.seeds_needed, env.detectable_drop, env.change) == (None, None, env.changes[0])
@@ -110,29 +107,6 @@ def test_the_result_of_compare(stored):
     assert (list(side.good), side.failed, side.unfinished, side.copies) == ([1, 2, 3], {}, [], [])
     assert (side.scores.shape, side.curves.shape, side.steps.shape) == ((3, 2), (3, 100), (100,))
     assert side.last_steps == [side.good[1].steps[-1]] * 3
-
-
-def test_a_job_that_was_queued_on_slurm_before_an_upgrade_still_runs(stored, tmp_path):
-    folder = next(Path(".curvediff/runs").glob("B-s1-*")).resolve()
-    (folder / "metrics.csv").unlink()
-    manifest = json.loads((folder / "manifest.json").read_text())
-    manifest |= dict(status="queued", logged=None, slurm_batch="curvediff-0", slurm_task=0)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-    tree = shutil.copytree(RELEASED / "project", tmp_path / "tree")
-    layout = dict(folder=str(tree), files=["train.py"], links={}, directory=".")
-    (tmp_path / "layout.json").write_text(json.dumps(layout | {"origin": str(Path.cwd())}))
-    job = dict(
-        argv="python train.py --env-id B --seed 1".split(),
-        env={"CURVEDIFF_RUN_DIR": str(folder)},
-        layout=str(tmp_path / "layout.json"),
-    )
-    (folder / "job.json").write_text(
-        json.dumps(job | dict(outside_scripts={}, timeout=None, threads=1))
-    )
-    command = [sys.executable, "-m", "harness.executors.job", folder]
-    subprocess.run(command, env=os.environ | {"SLURM_JOB_NAME": "curvediff-0"}, check=True)
-    assert json.loads((folder / "manifest.json").read_text())["status"] == "finished"
-    assert (folder / "metrics.csv").exists()
 
 
 def test_a_store_with_batches_and_several_metrics_gives_the_same_reports():

@@ -8,15 +8,18 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.base.errors import UserError
 from harness.base.files import safe_name, try_lock
 from harness.base.suite import Suite
-from harness.running import machine
-from harness.running.job import STOP_SIGNALS, Job, supervise
-from harness.store.manifest import Manifest, Outcome
+from harness.base.text import counted
+from harness.running.executors.executor import Executor, JobFor
+from harness.running.supervisor import STOP_SIGNALS, Job, start, supervise
+from harness.sources.stored import preload_readers
+from harness.store.record import Outcome, RunRecord
 from harness.store.store import Store
+from harness.workspace.machine import allowed_gpus, cores, hardware
 
 
 class Worker(NamedTuple):
@@ -24,37 +27,36 @@ class Worker(NamedTuple):
     pid: int
 
 
-class LocalExecutor:
-    def __init__(self, store: Store, suite: Suite) -> None:
-        self.store = store
-        self.gpu_places = [(str(gpu), n) for n in range(suite.runs_per_gpu) for gpu in suite.gpus]
+class LocalExecutor(Executor):
+    name = "local"
+
+    def __init__(self, store: Store, suite: Suite, say: Callable[[str], None] = print) -> None:
+        super().__init__(store, suite, say)
+        gpus = _devices(
+            [str(gpu) for gpu in suite.gpus], allowed_gpus(os.environ | suite.variables)
+        )
+        self.gpu_places = [(gpu, n) for n in range(suite.runs_per_gpu) for gpu in gpus]
         limits = filter(None, [suite.workers, len(self.gpu_places)])
-        self.workers = min(limits, default=machine.cores())
+        self.capacity = self.workers = min(limits, default=cores())
         self.busy: dict[int, Worker] = {}  # by a pipe that closes when the supervisor exits
         self.adopted: list[str] = []  # running under an earlier launcher, or under another
 
-    def at_once(self, runs: int) -> int:
-        return min(runs, self.workers)
-
     def threads(self, runs: int | None) -> int:
-        return max(1, machine.cores() // self.at_once(runs or self.workers))
+        return max(1, cores() // min(runs or self.workers, self.workers))
 
-    def ran_on_our_hardware(self, run: Manifest) -> bool:
-        return machine.kind(run.hardware) == machine.kind(machine.hardware())
+    def expected_hardware(self) -> dict[str, Any]:
+        gpu = {"CUDA_VISIBLE_DEVICES": self.gpu_places[0][0]} if self.gpu_places else {}
+        return hardware(self.threads(None), os.environ | self.suite.variables | gpu)
 
-    def start(
-        self,
-        queued: Collection[Manifest],
-        watched: list[Manifest],
-        job_for: Callable[[Manifest], Job],
+    def stop(self, runs: list[RunRecord]) -> None:
+        """None is ever handed over."""
+
+    def submit(
+        self, queued: Collection[RunRecord], active: list[RunRecord], job_for: JobFor
     ) -> list[str]:
-        if any(run.is_submitted for run in (*queued, *watched)):
-            raise UserError(
-                "Some of these runs are on Slurm. Re-attach with --executor slurm, "
-                "or end them with: curvediff cancel"
-            )
+        preload_readers()  # once, rather than in every supervisor
         ours = {worker.run_id for worker in self.busy.values()}
-        self.adopted = [run.id for run in watched if run.id not in ours]
+        self.adopted = [run.id for run in active if run.id not in ours]
         taken = []
         for run in queued:
             if len(self.busy) + len(self.adopted) >= self.workers:
@@ -67,7 +69,7 @@ class LocalExecutor:
                     taken.append(run.id)
         return taken
 
-    def wait(self, watched: list[Manifest]) -> None:
+    def poll(self, active: list[RunRecord]) -> None:
         for pipe in select.select(list(self.busy), [], [], 0.2)[0]:
             worker = self.busy.pop(pipe)
             os.waitpid(worker.pid, 0)
@@ -80,7 +82,7 @@ class LocalExecutor:
         for run_id in (*self.adopted, *(worker.run_id for worker in self.busy.values())):
             (self.store.folder(run_id) / "cancel").touch()
         while self.busy:
-            self.wait([])
+            self.poll([])
         return "Finished runs are kept, and the same command goes on from here."
 
     @contextlib.contextmanager
@@ -104,29 +106,42 @@ class LocalExecutor:
                 return True
             if not lock:  # somebody is starting it, or is only looking
                 return False
-            hardware = machine.hardware() | {"threads": job.threads}
             exit_signal, held_open = os.pipe()
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             try:
                 pid = os.fork()
                 if pid == 0:
-                    self._be_supervisor(run_id, job, hardware)
+                    self._be_supervisor(job)
                 self.busy[exit_signal] = Worker(run_id, pid)
                 os.close(held_open)
             finally:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return True
 
-    def _be_supervisor(self, run_id: str, job: Job, hardware: dict[str, object]) -> None:
+    def _be_supervisor(self, job: Job) -> None:
         try:
             # Away from the launcher's terminal and pipes, so that its death changes nothing here.
             os.setsid()
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-            self.store.start(run_id, hardware)
-            supervise(self.store, run_id, job)
+            start(self.store, job)
+            supervise(self.store, job)
         except BaseException:
-            with (self.store.folder(run_id) / "output.log").open("a") as log:
+            with (self.store.folder(job.run_id) / "output.log").open("a") as log:
                 traceback.print_exc(file=log)
         finally:
             os._exit(0)
+
+
+def _devices(asked: list[str], allowed: list[str] | None) -> list[str]:
+    """Numbers count within CUDA_VISIBLE_DEVICES, as they do for any CUDA program."""
+    if allowed is None:
+        return asked
+    if all(gpu.isdigit() and int(gpu) < len(allowed) for gpu in asked):
+        return [allowed[int(gpu)] for gpu in asked]
+    if set(asked) <= set(allowed):
+        return asked
+    raise UserError(
+        f"--gpus {' '.join(asked)} is outside CUDA_VISIBLE_DEVICES={','.join(allowed)}, which "
+        f"allows {counted(len(allowed), 'GPU')}. Number those from 0, or change the variable."
+    )

@@ -1,25 +1,22 @@
 """Runs as Slurm job arrays. Jobs record their own outcome; `squeue` only shows which vanished."""
 
-import json
 import math
 import os
 import re
 import shlex
-import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from harness.base.errors import UserError
 from harness.base.suite import SlurmOptions, Suite
 from harness.base.text import counted
-from harness.running import machine
-from harness.running.checkout import keep_checkout
 from harness.running.executors import slurm_commands
-from harness.running.job import STOP_SIGNALS, Job, supervise
-from harness.store.manifest import ACTIVE, CANCELLED, Manifest, Outcome
+from harness.running.executors.executor import Executor, JobFor
+from harness.running.supervisor import run_saved_job
+from harness.store.record import ACTIVE, CANCELLED, Handle, Outcome, RunRecord
 from harness.store.store import Store
 
 # Slurm's reasons for waiting: those that no amount of waiting ends, and the everyday ones.
@@ -33,18 +30,22 @@ EVERYDAY = ("None", "Priority", "Resources", "Dependency", "JobArrayTaskLimit", 
 LONGEST_POLL_SECONDS = 30
 JOB_SCRIPT = """#!/bin/bash
 ids=({ids})
+jobs=({jobs})
 folder={runs}/"${{ids[$SLURM_ARRAY_TASK_ID]}}"
 ln -sf "../../slurm/$SLURM_JOB_NAME-$SLURM_ARRAY_TASK_ID.log" "$folder/slurm.log"
 # Without GPUs of its own, the job would inherit the submitter's.
 [ -n "$SLURM_JOB_GPUS" ] || unset CUDA_VISIBLE_DEVICES
-cd {library} && exec {python} -m harness.executors.job "$folder"
+cd {library} && exec {python} -m harness.running.executors.slurm "${{jobs[$SLURM_ARRAY_TASK_ID]}}"
 """
 UNUSABLE_OPTIONS = {"-W", "--wait", "--wrap", "--test-only", "-Q", "--quiet"}
 
 
-class SlurmExecutor:
-    def __init__(self, store: Store, suite: Suite, say: Callable[[str], None]) -> None:
-        self.store, self.options, self.say = store, suite.slurm, say
+class SlurmExecutor(Executor):
+    name = "slurm"
+
+    def __init__(self, store: Store, suite: Suite, say: Callable[[str], None] = print) -> None:
+        super().__init__(store, suite, say)
+        self.options, self.capacity = suite.slurm, suite.slurm.max_parallel
         self.arrays = ArraySubmitter(store, suite.slurm)
         self.poll_seconds, self.next_poll = 0.5, 0.0
         self.array_size = math.inf  # what the queue last had room for
@@ -53,30 +54,27 @@ class SlurmExecutor:
         self.refused_while_idle = False
         self.said: set[str] = set()
 
-    def at_once(self, runs: int) -> int:
-        return min(runs, self.options.max_parallel or runs)
-
     def threads(self, runs: int | None) -> int:
         return self.options.cpus
 
-    def ran_on_our_hardware(self, run: Manifest) -> bool:
-        return run.is_submitted  # the nodes' hardware cannot be seen from here
+    def expected_hardware(self) -> dict[str, Any]:
+        return {"threads": self.options.cpus}  # the nodes cannot be seen from here
 
-    def start(
-        self,
-        queued: Collection[Manifest],
-        watched: list[Manifest],
-        job_for: Callable[[Manifest], Job],
+    def stop(self, runs: list[RunRecord]) -> None:
+        slurm_commands.cancel_jobs(runs)
+
+    def submit(
+        self, queued: Collection[RunRecord], active: list[RunRecord], job_for: JobFor
     ) -> list[str]:
-        if all(run.is_submitted for run in (*queued, *watched)):
+        if all(run.handle for run in (*queued, *active)):
             return [run.id for run in queued]
         if time.monotonic() < self.next_submission:
             return []
         # Under the lock, so that two launchers neither submit a run twice nor call it lost.
         with self.store.locked():
-            runs = list(filter(None, (self.store.read(run.id) for run in (*watched, *queued))))
-            fresh = [r for r in runs if r.status == "queued" and not (r.is_submitted or r.batch)]
-            on_slurm = sum(r.is_submitted and r.status in ACTIVE and not r.batch for r in runs)
+            runs = list(filter(None, (self.store.read(run.id) for run in (*active, *queued))))
+            fresh = [r for r in runs if r.status == "queued" and not (r.handle or r.batch)]
+            on_slurm = sum(r.is_under_way and not r.batch for r in runs)
             # Slurm keeps `max_parallel` within an array, so beside other arrays it is kept here.
             room = len(fresh)
             if on_slurm and self.options.max_parallel:
@@ -87,7 +85,7 @@ class SlurmExecutor:
         self.next_submission = time.monotonic() + self.poll_seconds if left else 0
         return [run.id for run in queued if run.id not in left]
 
-    def _submit_what_fits(self, runs: list[Manifest], job_for: Callable[[Manifest], Job]) -> int:
+    def _submit_what_fits(self, runs: list[RunRecord], job_for: JobFor) -> int:
         """Slurm does not say how much room it has, so an array that it refuses is halved."""
         largest = slurm_commands.largest_array(self.arrays.clusters) if runs else 0
         done, earlier = 0, list[str]()
@@ -125,7 +123,7 @@ class SlurmExecutor:
             "submitted as room appears, so leave this running.",
         )
 
-    def wait(self, watched: list[Manifest]) -> None:
+    def poll(self, active: list[RunRecord]) -> None:
         time.sleep(min(self.poll_seconds / 4, 2))
         if time.monotonic() < self.next_poll:
             return
@@ -134,16 +132,16 @@ class SlurmExecutor:
         try:
             with self.store.locked():  # waits out a submission by another launcher
                 pass
-            jobs = slurm_commands.queued_jobs(watched)
-            for run in watched:
-                if run.is_submitted and run.id not in jobs:
+            jobs = slurm_commands.queued_jobs(active)
+            for run in active:
+                if run.handle and run.id not in jobs:
                     self._record_vanished(run)
         except UserError as error:  # a busy controller says nothing about the jobs
             self._say_once("squeue", f"{error}\nThe jobs go on, and Slurm will be asked again.")
             return
         for reason in {job.reason for job in jobs.values()}.difference(EVERYDAY):
             if NEVER_STARTS.search(reason):
-                slurm_commands.cancel_jobs(self.store.cancel_queued(watched))
+                slurm_commands.cancel_jobs(self.store.cancel_queued(active))
                 raise UserError(
                     f"Slurm can never start these jobs (its reason: {reason}), so they were "
                     "cancelled. Ask for CPUs, GPUs, memory and time that the partition and your "
@@ -155,17 +153,17 @@ class SlurmExecutor:
                 "them with: curvediff cancel",
             )
 
-    def _record_vanished(self, seen: Manifest) -> None:
+    def _record_vanished(self, seen: RunRecord) -> None:
         with self.store.locked():
             run = self.store.read(seen.id)
-            if not run or run.status not in ACTIVE or run.slurm_batch != seen.slurm_batch:
+            if not run or run.status not in ACTIVE or run.handle != seen.handle:
                 return
             outcome = outcome_from_notice(self.store.folder(run.id))
             started = (self.store.folder(run.id) / "slurm.log").is_symlink()
             if not outcome and not started and run.status == "queued":
-                if slurm_commands.was_cancelled(str(run.slurm_batch)):
+                if slurm_commands.was_cancelled(slurm_commands.task_of(run)[0]):
                     outcome = CANCELLED
-                elif not self.arrays.was_accepted(str(run.slurm_batch)):
+                elif not self.arrays.was_accepted(slurm_commands.task_of(run)[0]):
                     self.arrays.withdraw([run])  # its launcher died before sbatch answered
                     return
             lost = Outcome("lost", "was lost: its Slurm job left no result")
@@ -196,19 +194,16 @@ class ArraySubmitter:
             )
         self.clusters = slurm_commands.clusters_asked_for(self.user_words)
 
-    def submit(
-        self, runs: list[Manifest], job_for: Callable[[Manifest], Job], after: Sequence[str]
-    ) -> str:
+    def submit(self, runs: list[RunRecord], job_for: JobFor, after: Sequence[str]) -> str:
         """Returns Slurm's id for the array, which starts once the jobs `after` have ended."""
         name = slurm_commands.new_array_name(self.clusters)
-        for task, run in enumerate(runs):
-            job = job_for(run)
-            keep_checkout(Path(job.layout).parent, run.id)
-            (self.store.folder(run.id) / "job.json").write_text(json.dumps(asdict(job)))
-            self.store.update(run.id, slurm_batch=name, slurm_task=task)
+        jobs = [
+            job_for(run).hand_over(self.store, Handle(SlurmExecutor.name, f"{name}/{task}"))
+            for task, run in enumerate(runs)
+        ]
         script = self.folder / f"{name}.sh"
         script.parent.mkdir(exist_ok=True)
-        script.write_text(self._script(runs))
+        script.write_text(self._script(runs, jobs))
         try:
             options = self._sbatch_options(name, len(runs), after)
             job_id, cluster = slurm_commands.submit(*options, str(script))
@@ -221,16 +216,17 @@ class ArraySubmitter:
             self.clusters = [cluster]
         return job_id
 
-    def withdraw(self, runs: list[Manifest]) -> None:
+    def withdraw(self, runs: list[RunRecord]) -> None:
         for run in runs:
-            self.store.update(run.id, slurm_batch=None, slurm_task=None)
+            self.store.update(run.id, handle=None)
 
     def was_accepted(self, name: str) -> bool:
         return (self.folder / f"{name}.id").exists()
 
-    def _script(self, runs: list[Manifest]) -> str:
+    def _script(self, runs: list[RunRecord], jobs: list[Path]) -> str:
         return JOB_SCRIPT.format(
             ids=shlex.join(run.id for run in runs),
+            jobs=shlex.join(map(str, jobs)),
             runs=shlex.quote(str(self.store.root / "runs")),
             python=shlex.quote(sys.executable),
             library=shlex.quote(str(Path(__file__).resolve().parents[3])),
@@ -264,19 +260,6 @@ class ArraySubmitter:
         ]
 
 
-def run_slurm_job(folder: Path) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    store = Store(folder.parents[1])
-    job = Job(**json.loads((folder / "job.json").read_text()))
-    with store.locked():
-        run = store.read(folder.name)
-        # Slurm may start a task twice, or one whose run has since gone to another batch.
-        if not run or run.status != "queued" or run.slurm_batch != os.environ["SLURM_JOB_NAME"]:
-            return
-        store.start(run.id, machine.hardware() | {"threads": job.threads})
-    supervise(store, run.id, job, lambda: outcome_from_notice(folder))
-
-
 def outcome_from_notice(folder: Path) -> Outcome | None:
     """Why Slurm ended a job, from its notice in the job's output: this needs no accounting."""
     log = folder / "slurm.log"
@@ -292,3 +275,7 @@ def outcome_from_notice(folder: Path) -> Outcome | None:
     if "NODE FAILURE" in cause:
         return Outcome("lost", "was lost: its node failed")
     return CANCELLED
+
+
+if __name__ == "__main__":  # on a node
+    run_saved_job(sys.argv[1], outcome_from_notice)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from harness.base.errors import UserError
-from harness.store.manifest import Manifest
+from harness.store.record import RunRecord
 
 # Settings in the user's shell that would hide healthy jobs, or keep sbatch from returning.
 IGNORED_VARIABLES = re.compile(r"SQUEUE_|SCANCEL_|SBATCH_WAIT$|S(BATCH|LURM)_CLUSTERS$")
@@ -41,6 +41,12 @@ def clusters_asked_for(sbatch_words: Sequence[str]) -> list[str]:
 def new_array_name(clusters: Sequence[str]) -> str:
     """It names its clusters, so that any later command can find the jobs from a manifest."""
     return "@".join([f"curvediff-{uuid.uuid4().hex[:10]}", *clusters])
+
+
+def task_of(run: RunRecord) -> tuple[str, str]:
+    """The name of its job array, and its index there."""
+    array, _, index = run.handle.address.partition("/") if run.handle else ("", "", "")
+    return array, index
 
 
 def clusters_of(array: str) -> list[str]:
@@ -83,9 +89,9 @@ def user_has_jobs(clusters: Sequence[str]) -> bool:
     return bool(_call(*SQUEUE, *cluster_flags(clusters), "--format=%i").strip())
 
 
-def queued_jobs(runs: Iterable[Manifest]) -> dict[str, QueuedJob]:
+def queued_jobs(runs: Iterable[RunRecord]) -> dict[str, QueuedJob]:
     """By run id, the jobs that are not over."""
-    ours = {(run.slurm_batch, str(run.slurm_task)): run.id for run in runs if run.slurm_batch}
+    ours = {task_of(run): run.id for run in runs if run.handle}
     columns = "--Format=Name:|,ArrayTaskID:|,JobArrayID:|,Cluster:|,Reason:"
     jobs = {}
     for clusters in {tuple(clusters_of(array)) for array, _ in ours}:
@@ -103,7 +109,7 @@ def was_cancelled(array: str) -> bool:
     return bool(_call(*SQUEUE, *filters, "--format=%i").strip())
 
 
-def cancel_jobs(runs: Iterable[Manifest]) -> None:
+def cancel_jobs(runs: Iterable[RunRecord]) -> None:
     by_cluster = defaultdict(list)  # each cluster counts its own ids
     for job in queued_jobs(runs).values():
         by_cluster[job.cluster].append(job.id)

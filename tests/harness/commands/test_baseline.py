@@ -18,7 +18,7 @@ def test_a_baseline_resumes_extends_and_survives_a_refactor(project):
     assert not git("status", "--porcelain")
     assert "7 new runs, and 3 reused" in baseline("--num-seeds", "10")
     project.commit("a refactor", NOISE="2 - 1")
-    assert "1 new run, and 9 reused" in baseline("--num-seeds", "10")
+    assert "3 new runs, and 7 reused" in baseline("--num-seeds", "10")
 
     Path("suite.toml").write_text('command = "python train.py"\nenv_ids = ["A"]')
     project.edit(STREAM=1)
@@ -27,10 +27,10 @@ def test_a_baseline_resumes_extends_and_survives_a_refactor(project):
 
 
 def test_a_check_starts_on_a_seed_that_the_baseline_has(project):
-    baseline("--num-seeds", "2", "--start-seed", "7")
+    baseline("--num-seeds", "3", "--start-seed", "7")
     project.edit(NOISE="2 - 1")
     curvediff("check", "--env-ids", "A")
-    assert project.started[3:] == ["A 7"]
+    assert sorted(project.started[4:]) == ["A 7", "A 8", "A 9"]
 
 
 def test_a_failed_run_fails_the_baseline(project):

@@ -41,7 +41,8 @@ def test_seeds_go_only_where_the_answer_is_open(project):
     assert "stopped at --max-seeds 8" in report()["notes"][-1]
 
 
-def test_a_time_budget_and_an_interruption_both_resume(project):
+def test_a_time_budget_and_an_interruption_both_resume(project, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # or fewer workers would mean more threads
     project.edit(STREAM=1)
     check("--time-budget", "0", expect=3)
     assert "time budget" in report()["notes"][-1]
@@ -173,7 +174,7 @@ def bisect(good, bad, expect):
 def test_bisect_finds_the_commit_past_one_that_does_not_run(project):
     commits = sixteen_commits(project, broken=[7])
     assert f"The first bad commit is {commits[11][:7]} commit 11" in bisect(commits[0], "HEAD", 1)
-    assert {run.commit for run in project.runs if run.seed > 20} == {commits[10], commits[11]}
+    assert {run.spec.commit for run in project.runs if run.seed > 20} == {commits[10], commits[11]}
     started = len(project.started)
     assert "no regression" in bisect(commits[0], commits[10], 0)
     assert len(project.started) == started  # from stored runs

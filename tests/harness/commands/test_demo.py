@@ -11,7 +11,7 @@ def test_it_trains_each_side_in_one_batch_and_leaves_only_its_report(monkeypatch
     batch_sizes, read_side = [], demo.side_from_attempts
 
     def spy(store, label, runs, options):
-        batch_sizes.extend(run.batch_size for run in runs)
+        batch_sizes.extend(run.outcome.batch_size for run in runs)
         return read_side(store, label, runs, options)
 
     monkeypatch.setattr(demo, "STEPS", 2048)

@@ -9,9 +9,9 @@ import pytest
 from harness.base.suite_file import load_suite
 from harness.cli import main
 from harness.commands import gc as policy
-from harness.running.checkout import checked_out
-from harness.store.manifest import Outcome
+from harness.store.record import Handle, Outcome, RunRecord, RunSpec
 from harness.store.store import Store
+from harness.workspace.checkout import checked_out
 from tests.harness.project import curvediff, git, wait_until
 
 DAY = 24 * 3600
@@ -24,9 +24,18 @@ def stored(project, ref=None, days=40, seed=1, status="finished", **fields):
     store.create()
     code = git("rev-parse", f"{ref}^{{tree}}") if ref else "d" * 40
     name = git("describe", "--always", ref or "HEAD") + ("" if ref else "-dirty-dddddddddd")
-    usual = dict(command="python train.py", env_id="A", seed=seed, code=code, describe=name)
+    usual = dict(command="python train.py", env_id="A", seed=seed, tree_hash=code, describe=name)
     usual |= dict(tags=[name], commit=git("rev-parse", ref or "HEAD"))
-    run = store.end(store.add(**usual | fields).id, Outcome(status))
+    draft = RunRecord("", "", [], RunSpec("", "", 0)).with_(**usual | fields)
+    added = store.add(
+        draft.spec,
+        draft.tags,
+        fingerprint=draft.fingerprint,
+        handle=draft.handle,
+        also_describe=draft.also_describe,
+        reused_for=draft.reused_for,
+    )
+    run = store.end(added.id, Outcome(status))
     for file, size in {"metrics.csv": 100, "model.pt": 2_000_000, "work/a.mp4": 500_000}.items():
         (store.folder(run.id) / file).parent.mkdir(exist_ok=True)
         (store.folder(run.id) / file).write_bytes(bytes(size))
@@ -59,9 +68,9 @@ def test_it_shows_first_and_deletes_only_old_runs_that_nothing_needs(project, gc
     needed = {
         drawn,
         stored(project, "HEAD"),
-        stored(project, code="e" * 40, tags=["paper"]),
-        stored(project, code="f" * 40, days=29),
-        stored(project, code="f" * 40, seed=2),  # of the same sweep, which goes as a whole
+        stored(project, tree_hash="e" * 40, tags=["paper"]),
+        stored(project, tree_hash="f" * 40, days=29),
+        stored(project, tree_hash="f" * 40, seed=2),  # of the same sweep, which goes as a whole
     }
     ablation = dict(command="python train.py --scale 2", arguments="--scale 2")
     old = {stored(project, tags=["v2"], also_describe=["v2"]), stored(project, "HEAD", **ablation)}
@@ -84,7 +93,7 @@ def test_it_shows_first_and_deletes_only_old_runs_that_nothing_needs(project, gc
 def test_each_branch_keeps_its_newest_sweep_of_each_case(project, gc):
     superseded = stored(project, "HEAD")
     needed = {stored(project, "HEAD", env_id="B")}
-    needed |= {stored(project, env_id="C", also_code=[git("rev-parse", "HEAD^{tree}")])}
+    needed |= {stored(project, env_id="C", reused_for=[git("rev-parse", "HEAD^{tree}")])}
     for number, mark in enumerate([("branch", "release"), ("tag", "-am", "v1", "v1"), ("status",)]):
         project.commit("next", LEVEL=number)
         needed |= {stored(project, "HEAD"), stored(project, "HEAD", seed=2, status="crashed")}
@@ -131,7 +140,7 @@ def test_artifacts_only_keeps_every_curve_and_what_links_point_to(project, gc, t
 
 def test_leftovers_go_but_what_a_setup_keeps_stays(project, gc):
     root = project.store.root
-    stored(project, "HEAD", slurm_batch="curvediff-b", trace="b")
+    stored(project, "HEAD", handle=Handle("slurm", "curvediff-b/0"), trace="b")
     old = [
         "cache/curves/a.npz",
         "report/report.md",
@@ -153,9 +162,9 @@ def test_leftovers_go_but_what_a_setup_keeps_stays(project, gc):
 def test_a_sweep_that_is_about_to_reuse_an_old_run_still_finds_it(project, gc):
     project.edit(LEVEL=90)
     with checked_out(load_suite(Path("suite.toml")), project.store) as checkout:
-        reusable = stored(project, code=checkout.snapshot.code)
-        adopted, _ = stored(project, code="e" * 40), stored(project)
-        project.store.update(adopted, also_code=["f" * 40])
+        reusable = stored(project, tree_hash=checkout.snapshot.tree_hash)
+        adopted, _ = stored(project, tree_hash="e" * 40), stored(project)
+        project.store.update(adopted, reused_for=["f" * 40])
         assert "in use by a sweep" in gc("--yes", "--older-than", "0")
         assert ids(project) == {reusable, adopted}
     gc("--yes", "--older-than", "0")
@@ -193,7 +202,7 @@ def test_when_stopped_it_leaves_whole_runs_and_goes_on_later(project, gc, monkey
         patch.setattr(policy, step, stopping)
         gc("--yes", expect=130)
     store = project.store
-    assert len(store.of_code("d" * 40)) == len(store.all_runs()) - 1
+    assert len(store.of_tree("d" * 40)) == len(store.all_runs()) - 1
     assert all((store.folder(run.id) / "model.pt").exists() for run in store.all_runs())
     assert not store.damaged
     gc("--yes")

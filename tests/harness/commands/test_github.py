@@ -13,7 +13,7 @@ from urllib.parse import parse_qs, urlparse
 import pytest
 import yaml
 
-from harness.services.comment import PICTURE
+from harness.base.verdicts import PICTURE
 from harness.services.github import MARKER
 from tests.harness.loopback import LoopbackServer
 from tests.harness.project import curvediff, git, report
@@ -117,6 +117,7 @@ def job_report(title, verdict=None, text=""):
     (folder / "title.txt").write_text(title)
     if verdict:
         (folder / "report.md").write_text(f"## curvediff: {verdict}\n\n{PICTURE}\n\n{text}\n")
+        (folder / "report.json").write_text(json.dumps({"verdict": verdict}))
         (folder / "summary.png").write_bytes(PNG + title.encode())
 
 
@@ -129,8 +130,8 @@ def test_the_reports_of_a_matrix_share_one_comment_worst_first(github):
     assert "1 of 3 checks passed" in body
     assert re.findall(r"<details(.*)><summary><b>(.*)</b>", body) == [
         (" open", "no report; see the job's log: c"),
-        (" open", "regression: &lt;/b&gt;b"),
-        ("", "pass: a"),
+        (" open", "▼ regression: &lt;/b&gt;b"),
+        ("", "✔ pass: a"),
     ]
     assert body.index("halved") < body.index("fine")
     assert len(set(re.findall(r"\w+\.png\?raw=true", body))) == 2

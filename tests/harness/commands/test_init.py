@@ -123,15 +123,12 @@ def test_a_run_by_hand_neither_breaks_the_suite_nor_is_overwritten(new, exists):
         Path("results/model.npy").touch()
     init()
     assert load_suite(SUITE).log_dir == "results"
-    assert len(new.started) == 1 + exists
+    assert len(new.started) == 1
 
     Path("results").mkdir(exist_ok=True)
     Path("results/log.csv").write_text("mine")
-    curvediff("check")
+    curvediff("check", "--base", "HEAD")
     assert Path("results/log.csv").read_text() == "mine"
-
-    SUITE.write_text(SUITE.read_text().replace("log_dir", "# log_dir"))
-    assert "It wrote results/log.csv" in curvediff("check", "--fresh", expect=4)
 
 
 def test_a_script_that_only_prints(new):

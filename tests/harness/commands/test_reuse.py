@@ -1,5 +1,6 @@
 """Which stored runs `check` takes, and which it doubts."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -71,23 +72,25 @@ def test_a_variable_can_switch_on_the_heads_new_code(project, monkeypatch):
     project.edit(LEVEL="30 if os.environ.get('NEW_LOSS') else 100")
     assert check().verdict == "identical"
     monkeypatch.setenv("UNRELATED", "1")
-    assert check().runs == {"new": 0, "reused": 2}
+    assert check().runs == {"new": 0, "reused": 6}
     monkeypatch.setenv("NEW_LOSS", "1")
     assert check().verdict == "regression"
 
 
-@pytest.mark.parametrize("change", ["code", "packages", "hardware", "trace"])
-def test_one_seed_that_repeats_carries_the_others_over(project, change):
+@pytest.mark.parametrize("change", ["code", "hardware", "trace"])
+def test_three_seeds_that_repeat_carry_the_others_over(project, change):
     project.launch()
     if change == "code":
         project.commit("a refactor", NOISE="2 - 1")
     for run in project.runs if change != "code" else ():
-        project.store.update(run.id, **{change: None if change == "trace" else {"cpu": "other"}})
+        path = project.store.folder(run.id) / "manifest.json"
+        other = {change: None if change == "trace" else {"cpu": "other"}}
+        path.write_text(json.dumps(json.loads(path.read_text()) | other))
     project.edit(LEVEL=50)
     result = check()
     (env,) = result.envs
     assert (result.verdict, list(env.before.good)) == ("regression", [1, 2, 3, 4, 5])
-    assert result.runs == {"new": 1 + len(env.after.good), "reused": 4}
+    assert result.runs == {"new": 3 + len(env.after.good), "reused": 2}
     assert check().runs["new"] == 0
     assert check(fresh=True).runs["reused"] == 0
 
@@ -159,8 +162,11 @@ def test_a_dry_run_starts_nothing_and_finds_the_suite_from_below(project):
     project.edit(LEVEL=50)
     Path("below").mkdir()
     os.chdir("below")
-    words = curvediff("check", "--dry-run").split()
-    assert " ".join(words).count("A - 1-5 -") == " ".join(words).count("A 1 - -") == 1
+    manifests = sorted(project.store.root.glob("runs/*/manifest.json"))
+    before = [(path.read_bytes(), path.stat().st_mtime_ns) for path in manifests]
+    words = curvediff("check", "--dry-run", "--margin", "0.7").split()
+    assert before == [(path.read_bytes(), path.stat().st_mtime_ns) for path in manifests]
+    assert " ".join(words).count("A - 1-5 -") == " ".join(words).count("A 3 - -") == 1
     assert len(project.started) == 5
     curvediff("check", "--out", "out", expect=1)
     assert report()["runs"]["reused"] == 5

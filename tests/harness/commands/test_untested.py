@@ -178,8 +178,8 @@ def test_files_that_no_run_loads_are_listed(project):
 
 def test_the_base_can_run_its_own_command_and_metric(project):
     suite("python train.py --scale 0.3")
-    assert "suite's new command" in check().sentence
-    assert check(strict=True).verdict == "inconclusive"
+    result = check()
+    assert (result.verdict, "Add --base-suite" in result.sentence) == ("inconclusive", True)
     assert check(base_suite=True).verdict == "regression"
     Path("train.py").write_text(TRAINER.replace("charts/episodic_return", "score"))
     suite(more='metric = "score"')
@@ -194,6 +194,8 @@ def test_a_folder_that_the_sides_share_is_listed(project):
         "cache = Path('out', str(args.seed))\n"
         "cache.exists() or cache.write_text(str(LEVEL))\nLEVEL = int(cache.read_text() or 100)"
     )
+    suite(more='share = ["out"]')
+    project.commit("shared")
     project.launch()
     project.edit(LEVEL=30)
     assert "shared files in out" in check(strict=True).sentence
@@ -257,7 +259,7 @@ def test_a_default_base_that_has_the_change_too_cannot_pass(project):
     curvediff("baseline", "--num-seeds", 3)
     Path("train.py").write_text(TRAINER + "# a comment")
     project.commit("harmless")
-    assert check(None).verdict == "identical"
+    assert "--base HEAD~1" in check(None).sentence
 
     project.commit("harmful", LEVEL=50)
     for _ in range(2):
@@ -266,7 +268,7 @@ def test_a_default_base_that_has_the_change_too_cannot_pass(project):
         assert f"--base {old[:10]}" in result.sentence
     assert check("HEAD").verdict == "identical"
     curvediff("baseline", "--num-seeds", 3)
-    assert check(None).verdict == "identical"
+    assert "no change to check" in check(None).sentence
 
 
 def baseline_that_reads(project, path):

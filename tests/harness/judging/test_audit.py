@@ -13,8 +13,8 @@ from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
 from harness.base.suite import Suite
 from harness.judging.audit import audit_baseline, two_peaks
-from harness.judging.sameness import runs_repeat
-from harness.judging.sides import rule_for
+from harness.judging.policy import policy_for
+from harness.judging.sameness import is_clock
 from harness.report.audit import print_audit, write_audit
 from tests.harness.made_up import RETURN, spread
 
@@ -38,7 +38,7 @@ def baseline(finals, starts=None, metrics=(RETURN,), **keys):
 
 
 def audited(side, repeats=None):
-    return audit_baseline(side, repeats or {}, rule_for(side, side))
+    return audit_baseline(side, repeats or {}, policy_for(side, side))
 
 
 def printed(audit):
@@ -73,7 +73,7 @@ def test_each_case_by_hand():
     # With 14 against 20, (2.35 + 1.28) * 8 * sqrt(1/14 + 1/20) is 10.1; with 15 it is 9.9.
     assert (b.spreads[0], b.to_pass.runs, b.to_pass.minutes) == (pytest.approx(0.08), 15, 15)
     assert b.to_catch.runs == 5
-    assert [finding.kind for finding in audit.findings] == ["baseline_does_not_repeat"]
+    assert [note.kind for note in audit.notes] == ["baseline_does_not_repeat"]
     # Both must clear at once, so B needs 24 a side: (2.32 + 1.96) * 8 * sqrt(2/24) is 9.9.
     assert (audit.gate, audit.to_pass_now.runs, audit.to_pass.runs) == ("suite", 3 + 24, 8)
     assert "about 8 runs (8.0 min) as recommended, and about 27 runs (27 min) as" in printed(audit)
@@ -157,12 +157,19 @@ def test_a_baseline_with_little_in_it_is_still_shown(tmp_path):
     assert "nothing to audit yet" in printed(audited(baseline({"A": [1.0]})))
 
 
-def test_a_rerun_repeats_if_only_its_clocks_differ():
-    def run(**last):
-        curves = {key: Curve(STEPS[:1], np.array([value])) for key, value in last.items()}
-        return Run("A", 1, series=lambda _: curves)
+@pytest.mark.parametrize(
+    "key",
+    "charts/SPS time/fps step_time rollout/time_elapsed perf/gpu_memory timers/sample_time_ms "
+    "wallTime _runtime train_runtime timing_s/gen Perf/collection_time duration".split(),
+)
+def test_clocks(key):
+    assert is_clock(key)
 
-    first = run(r=1, timeouts=2, step_time=3)
-    assert runs_repeat(first, run(r=1, timeouts=2, step_time=4))
-    assert not runs_repeat(first, run(r=1, timeouts=3, step_time=3))
-    assert not runs_repeat(first, replace(first, failure="crashed"))
+
+@pytest.mark.parametrize(
+    "key",
+    "eval/survival_time losses/memory_loss timeouts time_limit_reached episode/time_to_goal "
+    "Episode_Reward/feet_air_time sentiment overtime_penalty charts/episodic_return".split(),
+)
+def test_what_only_sounds_like_a_clock(key):
+    assert not is_clock(key)

@@ -5,8 +5,9 @@ import pytest
 
 from benchmark import calibrate
 from benchmark.pools import SHAPES, made_up_pool
-from harness.judging.policy import Evidence, Rule
-from harness.judging.verdict import judge
+from harness.base.suite import Policy
+from harness.judging.scores import Scores
+from harness.judging.verdict import decide
 
 
 def rate(verdicts, shape, envs, seeds, trials, factors=1, gate="each"):
@@ -18,18 +19,18 @@ def rate(verdicts, shape, envs, seeds, trials, factors=1, gate="each"):
 
     for _ in range(trials):
         evidence = {
-            str(e): Evidence(side(1), side(f)) for e, f in enumerate(np.broadcast_to(factors, envs))
+            str(e): Scores(side(1), side(f)) for e, f in enumerate(np.broadcast_to(factors, envs))
         }
-        hits += judge(evidence, Rule(0.1, gate=gate)).verdict in verdicts
+        hits += decide(evidence, Policy(0.1, gate=gate)).verdict in verdicts
     return hits / trials
 
 
+@pytest.mark.parametrize("shape", ["normal, 10%", "two peaks", "at a ceiling", "rare collapse"])
 @pytest.mark.parametrize(
     ("envs", "seeds", "trials"), [(1, 3, 300), (1, 5, 300), (3, 3, 100), (3, 5, 100), (12, 3, 30)]
 )
-def test_false_regressions(envs, seeds, trials):
-    shapes = "normal, 10%", "two peaks", "at a ceiling", "rare collapse"
-    assert np.mean([rate({"regression"}, shape, envs, seeds, trials) for shape in shapes]) <= 0.05
+def test_false_regressions(shape, envs, seeds, trials):
+    assert rate({"regression"}, shape, envs, seeds, trials) <= 0.05
 
 
 def test_real_drops_are_caught():

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
 from harness.judging.evidence import gather_evidence, sort_runs
-from harness.judging.sides import compare_sides, rule_for
+from harness.judging.policy import policy_for
+from harness.judging.sides import judge
 from harness.report.sections import scores
 from tests.harness.made_up import RETURN, side, spread
 
@@ -19,7 +21,7 @@ STEPS = np.arange(1.0, 101)
 def run(seed, values, steps=STEPS, loss=None, key="loss", **fields):
     series = {} if loss is None else {key: Curve(STEPS[: len(loss)], np.array(loss, float))}
     curve = Curve(steps, np.broadcast_to(values, steps.shape).astype(float))
-    return Run("A", seed, {"r": curve}, series=lambda _: series, **fields)
+    return Run("A", seed, {"r": curve}, all_curves=series, **fields)
 
 
 def line(start, end):
@@ -31,12 +33,12 @@ def gathered(before, after, metric=RETURN, in_rounds=False):
 
 
 def judged(before, after):
-    return compare_sides(before, after, rule_for(before, after))
+    return judge(before, after, policy_for(before, after))
 
 
 def kinds(before, after, metric=RETURN):
     sides = (Side("", runs, {"A": (metric,)}) for runs in (before, after))
-    return [finding.kind for finding in judged(*sides).findings]
+    return [note.kind for note in judged(*sides).notes]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +198,7 @@ def test_what_only_the_after_side_has_is_noted_and_not_judged():
     levels = spread(100, 1, 3)
     result = judged(side({"A": levels}), side({"A": levels, "B": levels}))
     assert ([env.name for env in result.envs], result.verdict) == (["A"], "identical")
-    assert [(f.kind, f.facts) for f in result.findings] == [("only_after", {"cases": ["B"]})]
+    assert result.notes == [notes.only_after(["B"])]
     both = side({"A": levels}, metrics=(RETURN, Metric(key="new")))
     result = judged(replace(side({"A": levels}), metrics=both.metrics), both)
     assert [env.name for env in result.envs] == ["A (r)"]

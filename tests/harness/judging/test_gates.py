@@ -5,11 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from harness.base import notes
 from harness.base.metrics import Metric
-from harness.base.runs import Curve, Finding, Run
-from harness.judging.result import block_pass
-from harness.judging.sides import compare_sides, rule_for
-from harness.report.comparison import describe
+from harness.base.runs import Curve, Run
+from harness.judging.policy import policy_for
+from harness.judging.sides import judge
+from harness.report.content import describe
 from tests.harness.made_up import side, spread
 
 TIGHT, NOISY, WILD = 1, 12, 60
@@ -23,11 +24,11 @@ def compared(cases, seeds=5, edit=lambda side: side, **keys):
         for name, (deviation, mean) in cases.items()
     }
     sides = side(before, **keys), edit(side(after, **keys))
-    return describe(compare_sides(*sides, rule_for(*sides)))
+    return describe(judge(*sides, policy_for(*sides)))
 
 
 def kinds(result):
-    return [finding.kind for finding in result.findings]
+    return [note.kind for note in result.result.notes]
 
 
 def with_run(run):
@@ -39,7 +40,11 @@ MIXED = {"A": (TIGHT, 100), "B": (TIGHT, 100), "C": (NOISY, 100)}
 
 def test_a_suite_pass_says_what_is_ruled_out_and_what_is_not():
     result = compared(MIXED, gate="suite")
-    assert (result.verdict, result.margin_open, result.seeds_needed) == ("pass", ["C"], None)
+    assert (result.verdict, result.result.margin_open, result.result.decision.seeds_needed) == (
+        "pass",
+        ["C"],
+        None,
+    )
     assert result.sentence == (
         "A drop of 10% or more is ruled out in the mean over all 3 environments, and one of 50% "
         "on each. A drop of 10% is still open on C."
@@ -51,7 +56,10 @@ def test_a_suite_pass_says_what_is_ruled_out_and_what_is_not():
 
 def test_each_stays_the_default_and_says_that_the_other_gate_would_pass():
     result = compared(MIXED)
-    assert (result.verdict, result.seeds_needed) == ("inconclusive", 24)  # Cohen's d of 0.83
+    assert (result.verdict, result.result.decision.seeds_needed) == (
+        "inconclusive",
+        24,
+    )  # Cohen's d of 0.83
     assert result.sentence == (
         "A drop of 10% is neither shown nor ruled out on 1 of 3 environments: C; about 24 seeds "
         "a side would tell."
@@ -64,7 +72,7 @@ def test_the_mean_and_its_interval_by_hand():
     # The error is 12 * sqrt(2/5) / sqrt(2), and t is 2.12 at 16 degrees of freedom.
     result = compared({"A": (NOISY, 98), "B": (NOISY, 100)}, gate="suite")
     assert str(result.change) == "-1.0% (-12% to +10%)"
-    assert (result.verdict, result.means[0].ruled_out) == ("inconclusive", False)
+    assert (result.verdict, result.result.means[0].ruled_out) == ("inconclusive", False)
     assert result.sentence == (
         "A drop of 10% in the mean is neither shown nor ruled out; about 15 seeds a side would "
         "tell."
@@ -76,7 +84,7 @@ def test_the_mean_and_its_interval_by_hand():
 def test_the_guard_holds_for_each_case(guard, verdict):
     result = compared(MIXED, gate="suite", guard=guard)  # C's interval is 17.5% either way
     assert result.verdict == verdict
-    assert result.means[0].ruled_out
+    assert result.result.means[0].ruled_out
     if verdict == "inconclusive":
         assert result.sentence.startswith("A drop of 17% is neither shown nor ruled out on 1 of 3")
 
@@ -95,7 +103,7 @@ def test_a_baseline_near_zero_is_in_no_mean_and_keeps_its_own_margin():
     def verdict(zero, other):
         before = {"zero": spread(0.01, 1, 5), "A": spread(100, NOISY, 5)}
         sides = side(before, gate="suite"), side({"zero": zero, "A": other}, gate="suite")
-        return compare_sides(*sides, rule_for(*sides)).verdict
+        return judge(*sides, policy_for(*sides)).verdict
 
     assert verdict(spread(50, 1, 5), spread(90, NOISY, 5)) == "inconclusive"
     assert verdict(spread(50, 1, 5), spread(110, NOISY, 5)) == "improvement"
@@ -105,11 +113,11 @@ def test_a_baseline_near_zero_is_in_no_mean_and_keeps_its_own_margin():
 def test_each_metric_has_a_mean_of_its_own():
     metrics = Metric(key="r"), Metric(key="loss", goal="min", margin=0.02)
     result = compared(MIXED | {"A": (TIGHT, 100.3)}, gate="suite", metrics=metrics)
-    assert [(mean.group, mean.goal, mean.ruled_out) for mean in result.means] == [
+    assert [(mean.group, mean.goal, mean.ruled_out) for mean in result.result.means] == [
         ("", "max", True),
         ("loss", "min", False),
     ]
-    assert result.means[1].changes[0].estimate == pytest.approx(0.001)
+    assert result.result.means[1].changes[0].estimate == pytest.approx(0.001)
     assert result.sentence.startswith("A rise of 2% in the mean of loss is neither shown")
 
 
@@ -121,7 +129,7 @@ class TestWatch:
         assert unwatched.verdict == "inconclusive"
         assert 'watch = ["C"]' in unwatched.notes[-1]
         result = compared(cases, gate=gate, watch=["C"])
-        assert (result.verdict, result.margin_open) == ("pass", [])
+        assert (result.verdict, result.result.margin_open) == ("pass", [])
         assert "both environments that are not watched" in result.sentence
         assert result.notes == ["Watched only, so unable to hold up a pass: C."]
         assert result.change.estimate == pytest.approx(0)
@@ -168,7 +176,7 @@ def test_no_drop_is_larger_than_all_of_a_positive_score():
     assert "could not have shown any drop" in compared({"A": (WILD, 100)}, seeds=3).sentence
     assert "could only have shown a drop of 36%" in compared({"A": (NOISY, 100)}, seeds=3).sentence
     sides = side({"A": spread(-100, WILD, 3)}), side({"A": spread(-101, WILD, 3)})
-    assert "shown a drop of 1" in describe(compare_sides(*sides, rule_for(*sides))).sentence
+    assert "shown a drop of 1" in describe(judge(*sides, policy_for(*sides))).sentence
 
 
 @pytest.mark.parametrize("cases", ["A", "AB"])
@@ -179,7 +187,7 @@ def test_equal_scores_with_another_loss_are_not_called_the_same_curves(cases):
         return replace(plain, runs=[replace(run, series=lambda _: series) for run in plain.runs])
 
     sides = logging(0.5), logging(0.4)
-    result = describe(compare_sides(*sides, rule_for(*sides)))
+    result = describe(judge(*sides, policy_for(*sides)))
     assert result.verdict == "identical"
     assert "gave equal scores, but loss differs, so training did change." in result.sentence
     assert "same curves" not in result.sentence + result.envs[0].sentence
@@ -190,6 +198,8 @@ def test_equal_scores_with_another_loss_are_not_called_the_same_curves(cases):
     [(None, "inconclusive"), (100, "inconclusive"), (130, "inconclusive"), (70, "regression")],
 )
 def test_a_reason_outside_the_runs_blocks_only_exit_0(mean, verdict):
-    result = describe(block_pass(compared({"A": (TIGHT, mean)}), Finding("no_shared_steps")))
+    result = compared(
+        {"A": (TIGHT, mean)}, edit=lambda side: replace(side, notes=[notes.no_shared_steps()])
+    )
     assert result.verdict == verdict
     assert ("no steps in common" in result.sentence) == (verdict == "inconclusive")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from harness.base.errors import UserError
-from harness.judging.rounds import looks, play_rounds
-from harness.report.comparison import describe
+from harness.judging.rounds import Rounds, looks
+from harness.report.content import describe
 from tests.harness.made_up import side, spread
 
 
@@ -18,19 +18,15 @@ def scores(mean, deviation, phase=0.0):
 
 
 def played(base, head, stored=0, max_seeds=20, min_seeds=1, edit=lambda side: side, **keys):
-    """The last judgement, and the head's seeds for each case in each round."""
+    """The last result, and the head's seeds for each case in each round."""
 
-    def get_sides(seeds):
-        before = {case: base[case][: max(stored, count.before)] for case, count in seeds.items()}
-        after = {case: head[case][: count.after] for case, count in seeds.items()}
-        return side(before, **keys), edit(side(after, **keys))
-
-    rounds = list(play_rounds(get_sides, list(base), max_seeds, min_seeds))
-    assert [r.upcoming for r in rounds] == [*(r.seeds for r in rounds[1:]), None]
-    assert [r.number for r in rounds] == list(range(1, len(rounds) + 1))
-    assert all(count.before == count.after for r in rounds for count in r.seeds.values())
-    counts = [[count.after for count in r.seeds.values()] for r in rounds]
-    return describe(rounds[-1].judgement), counts
+    rounds, counts = Rounds(list(base), max_seeds, min_seeds), []
+    while not rounds.is_over:
+        counts.append(list(rounds.seeds.values()))
+        before = {case: base[case][: max(stored, count)] for case, count in rounds.seeds.items()}
+        after = {case: head[case][:count] for case, count in rounds.seeds.items()}
+        result = rounds.judge(side(before, **keys), edit(side(after, **keys)))
+    return describe(result), counts
 
 
 def harmless(*deviations):
@@ -67,12 +63,11 @@ def test_a_pass_says_what_collapse_it_could_have_missed():
 
 def test_stopping_early_is_no_pass():
     base, head = harmless(1)
-    rounds = play_rounds(
-        lambda _: (side({"A": base["A"][:3]}), side({"A": head["A"][:3]})), ["A"], 20
+    result = describe(
+        Rounds(["A"], 20).judge(side({"A": base["A"][:3]}), side({"A": head["A"][:3]}))
     )
-    result = describe(next(rounds).judgement)
     assert result.verdict == "inconclusive"
-    assert result.sentence.startswith("No drop shows in 3 runs of the head, but a pass needs 8,")
+    assert result.sentence.startswith("No drop shows in 3 seeds of the head, but a pass needs 8,")
 
 
 def test_a_collapse_after_three_tight_seeds_is_seen():
@@ -161,8 +156,8 @@ def test_min_seeds_is_the_first_look():
     [(3, 0.05, 0.025), (5, 0.025, 0.0125), (20, 0.01, 0.0125)],
 )
 def test_the_looks_share_the_false_alarms(max_seeds, false_alarms, tail):
-    rule = played(*harmless(1), max_seeds=max_seeds)[0].rule
-    assert (rule.false_alarms, rule.tail) == (false_alarms, tail)
+    policy = played(*harmless(1), max_seeds=max_seeds)[0].result.policy
+    assert (policy.false_alarms, policy.tail) == (false_alarms, tail)
 
 
 def test_a_watched_case_that_is_identical_so_far_does_not_hold_up_the_others():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from harness.judging.policy import Evidence, Rule
-from harness.judging.scores import AREA, FINAL
+from harness.base.suite import Policy
+from harness.judging.scores import AREA, FINAL, Scores
 from harness.judging.significance import find_changes
 from tests.harness.made_up import spread
 
@@ -13,11 +13,11 @@ from tests.harness.made_up import spread
 def case(before, after, area=None, **keys):
     """The area is as the final score, unless `area` gives both sides of it."""
     sides = zip((before, after), area or (before, after), strict=True)
-    return Evidence(*(np.column_stack(side).astype(float) for side in sides), **keys)
+    return Scores(*(np.column_stack(side).astype(float) for side in sides), **keys)
 
 
 def found(*cases):
-    return find_changes({str(i): evidence for i, evidence in enumerate(cases)}, Rule(0.1))
+    return find_changes({str(i): evidence for i, evidence in enumerate(cases)}, Policy(0.1))
 
 
 def steady(count, seeds=5, **keys):

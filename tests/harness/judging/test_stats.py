@@ -6,9 +6,8 @@ import pytest
 from scipy import stats
 
 from harness.base.runs import Curve
-from harness.judging import inference
+from harness.judging import inference, scores
 from harness.judging.inference import Difference
-from harness.judging import scores
 from tests.harness.made_up import spread
 
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from curvediff import compare
 from harness.base.runs import Side
 from harness.report.markdown import render_markdown
-from harness.report.terminal import print_comparison
+from harness.report.terminal import print_report
 from tests.harness.logged_runs import logged_side, scaled
 from tests.harness.made_up import METRIC
 
@@ -61,7 +61,7 @@ def several_commands_and_metrics():
 
 def in_terminal(comparison):
     text = io.StringIO()
-    print_comparison(comparison, Console(file=text, width=200, markup=False, highlight=False))
+    print_report(comparison, Console(file=text, width=200, markup=False, highlight=False))
     return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines())
 
 

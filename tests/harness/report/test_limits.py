@@ -15,7 +15,7 @@ from harness.base.text import number, percent, shorten_apart
 from harness.report.data import render_json
 from harness.report.markdown import render_markdown
 from harness.report.page import render_page
-from harness.report.reasons import reasons
+from harness.report.sections import reasons
 from harness.report.summary import summary_figure
 from tests.harness.logged_runs import logged_side, scaled
 from tests.harness.made_up import METRIC

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.running.batches import split_into_batches
+from harness.running.driver import split_into_batches
 from tests.harness.project import curvediff, report, wait_until
 
 BATCH_TRAINER = """

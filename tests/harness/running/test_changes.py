@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.base.files import path_matcher
-from harness.diagnosis.changes import differing_spans
+from harness.base.suite import path_matcher
+from harness.diagnosis.changes import differing_statements
 
 OLD = """
 def update(q, rate=1):
@@ -34,7 +34,8 @@ def update(q, rate=1):
     ],
 )
 def test_a_change_is_known_by_its_statements(old, new, spans):
-    assert differing_spans(OLD.encode(), OLD.replace(old, new).encode()) == spans
+    added, _ = differing_statements(OLD.encode(), OLD.replace(old, new).encode())
+    assert [(statement.first, statement.last) for statement in added] == spans
 
 
 def test_patterns_match_as_in_gitignore():

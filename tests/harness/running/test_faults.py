@@ -162,7 +162,7 @@ def test_no_value_in_a_manifest_can_stop_the_listing(project, capsys):
 def test_a_newer_store_is_left_alone(project):
     project.launch(*ONE)
     path = project.store.folder(project.runs[0].id) / "manifest.json"
-    path.write_text(text := json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(text := json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     for command in (["runs"], ["launch", "suite.toml"], ["compare", "HEAD", "HEAD"]):
         assert "Upgrade curvediff" in curvediff(*command, expect=2)
     assert (path.read_text(), len(project.started)) == (text, 1)
@@ -226,3 +226,14 @@ def test_secrets_reach_the_script_and_nothing_that_we_write(project, monkeypatch
     assert "${WANDB_API_KEY}" in output
     assert secret not in output
     assert not [path for path in files if secret.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("command", ["baseline", "check --base main"])
+def test_after_cancel_no_further_run_starts(project, command):
+    project.edit(LEVEL=50)
+    project.hook("time.sleep(600)", seed=3)
+    process = project.start(*command.split(), "--env-ids", "A", "--workers", "1")
+    wait_until(lambda: "A 3" in project.started)
+    started = project.started
+    curvediff("cancel")
+    assert (process.wait(30), project.started) == (4, started)

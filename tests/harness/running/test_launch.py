@@ -7,8 +7,10 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 import harness
-from harness.running import machine
+from harness.workspace import machine
 from tests.harness.project import CURVEDIFF, curvediff, git, report, wait_until
 
 ONE = ("--env-ids", "A", "--num-seeds", "1")
@@ -39,9 +41,13 @@ def test_from_two_commits_to_a_verdict(project):
     assert "Nearest: v1 (6 runs)" in curvediff("compare", "V1.", "HEAD", expect=2)
     assert not git("status", "--porcelain")
     run = project.runs[-1]
-    assert (run.commit, run.exit_status, run.diff_blob) == (git("rev-parse", "HEAD"), 0, None)
-    assert "numpy" in run.packages
-    assert run.started < run.ended
+    assert (run.spec.commit, run.outcome.exit_status, run.spec.diff_blob) == (
+        git("rev-parse", "HEAD"),
+        0,
+        None,
+    )
+    assert "numpy" in run.fingerprint.packages
+    assert run.outcome.started < run.outcome.ended
     assert not list((project.store.root / "code").iterdir())
 
 
@@ -80,8 +86,8 @@ def test_each_uncommitted_state_has_its_own_tag_and_git_is_untouched(project):
         project.launch(*ONE)
     Path("train.log").write_text("not code")
     project.launch(*ONE)
-    assert len({run.describe for run in project.runs}) == len(project.runs) == 5
-    assert b"+LEVEL = 2" in project.store.blob(project.runs[1].diff_blob)
+    assert len({run.spec.describe for run in project.runs}) == len(project.runs) == 5
+    assert b"+LEVEL = 2" in project.store.blob(project.runs[1].spec.diff_blob)
     assert (Path(".git/index").read_bytes(), git("count-objects")) == (index, objects)
     Path("train.log").unlink()
     project.commit("the same code")
@@ -141,7 +147,7 @@ def test_a_submodules_changes_are_run_and_named(project, tmp_path):
         Path("train.py").read_text().replace("LEVEL = 100", "LEVEL = 5")
     )
     project.launch("--command", "python lib/train.py", *ONE)
-    assert [round(finals(run.describe)[0], -2) for run in project.runs] == [100, 0]
+    assert [round(finals(run.spec.describe)[0], -2) for run in project.runs] == [100, 0]
 
 
 def test_outside_git_a_tag_is_asked_for_and_an_edit_is_noticed(project):
@@ -187,7 +193,7 @@ def test_a_name_can_be_moved_and_no_run_is_lost(project):
     assert finals("baseline")[0] < 10 < finals("HEAD~1")[0]
     assert len(project.runs) == 2
     assert "git's name for other code" in curvediff(
-        "tag", "HEAD", project.runs[0].describe, expect=2
+        "tag", "HEAD", project.runs[0].spec.describe, expect=2
     )
 
 
@@ -242,7 +248,7 @@ def test_a_cleanrl_script_and_its_benchmark_line_work_unchanged(project):
         f"python ppo.py --env-id ALE/Pong-v5 --seed {seed}" for seed in (4, 5, 6)
     ]
     curvediff(*line, "--workers", "3")
-    assert finals(project.runs[0].describe) == [4, 5, 6]
+    assert finals(project.runs[0].spec.describe) == [4, 5, 6]
     assert len(list(Path("runs/ALE").iterdir())) == 1
 
 
@@ -293,3 +299,15 @@ def test_the_same_command_ending_sooner_has_stopped_early(project):
     project.hook("range = lambda first, last, whole=range: whole(first, last - 8)")
     project.launch("--tag", "after", "--env-ids", "A")
     assert "stopped early, at step 12,000 of 20,000" in harness.compare("before", "after").sentence
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("0 1", ["2", "3"]), ("3 2", ["2", "3"]), ("1", ["3"])]
+)
+def test_gpus_stay_within_the_users_allocation(project, monkeypatch, asked, given):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    project.hook("print(os.environ['CUDA_VISIBLE_DEVICES'], end=''); time.sleep(0.3)")
+    project.launch("--num-seeds", 1, "--gpus", *asked.split())
+    logs = {(project.store.folder(run.id) / "output.log").read_text() for run in project.runs}
+    assert sorted(logs) == given
+    assert "outside CUDA_VISIBLE_DEVICES=2,3" in project.launch("--gpus", 0, 5, expect=2)

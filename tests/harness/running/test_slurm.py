@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.running.executors.slurm_commands import task_of
 from tests.harness.conftest import ROOT
 from tests.harness.project import CURVEDIFF, curvediff, report, wait_until
 from tests.harness.running.test_batches import BATCH_TRAINER, SUITE
@@ -88,7 +89,7 @@ def test_a_split_sweep_runs_the_submitted_code_after_the_user_has_left(project, 
     wait_until(lambda: project.statuses() == ["finished"] * 6)
     project.edit(LEVEL=100)
     assert "0 runs to do" in project.launch(*flags)
-    assert len({run.slurm_batch for run in project.runs}) == 2
+    assert len({task_of(run)[0] for run in project.runs}) == 2
     assert harness.compare("HEAD", "HEAD").envs[0].after.scores[:, 0].min() > 90
     files = [path for path in project.store.root.rglob("*") if path.is_file()]
     assert not [path for path in files if secret.encode() in path.read_bytes()]
@@ -223,7 +224,7 @@ def test_a_check_in_batches_of_seeds_comes_to_a_verdict(project):
     project.edit(LEVEL=50)
     curvediff("check", "suite.toml", "--base", "main", "--out", "out", *SLURM, expect=1)
     assert report()["envs"][0]["after"]["seeds"][:3] == [1, 2, 3]
-    assert len({(run.slurm_batch, run.slurm_task) for run in project.runs}) < len(project.runs)
+    assert len({run.handle for run in project.runs}) < len(project.runs)
 
 
 def test_a_time_limit(launcher_out_of_time):

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from harness import UserError
-from harness.report.findings import word
 from tests.harness.made_up import METRIC, write_events
 from tests.harness.sources.files import EVENTS, both, csv, read, refusal, written
 
@@ -62,7 +61,7 @@ def test_a_rerun_is_known_by_getting_as_far_as_the_other_runs(kind):
     write(kind, "resumed/seed1", range(1, 7), range(1, 15))
     _, after = both("before", "rerun")
     assert after.runs[0].curves[METRIC].values.tolist() == [2] * 20
-    assert "only the last attempt" in word(after.findings[0])
+    assert "only the last attempt" in after.notes[0].text
     with pytest.raises(UserError, match="goes back from 6 to 1"):
         both("before", "resumed")
 

@@ -6,7 +6,6 @@ import pytest
 
 import harness
 from harness.base.errors import UserError
-from harness.report.findings import word
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
@@ -86,7 +85,7 @@ def test_an_older_commit_does_not_hide_a_newer_ones_crash(server):
         run["commit"] = commit * 40
     side = load_side(URL + "t", "", ReadOptions())
     assert [bool(run.failure) for run in side.runs] == [True, False]
-    assert "several commits (aaaaaaa, bbbbbbb)" in word(side.findings[-1])
+    assert "several commits (aaaaaaa, bbbbbbb)" in side.notes[-1].text
 
 
 def test_a_pull_requests_tag_means_its_newest_push(server):
@@ -97,7 +96,7 @@ def test_a_pull_requests_tag_means_its_newest_push(server):
         run["group"] = f"v{push}-{push * 6}"
     side = load_side(URL + "pr-7", "", ReadOptions())
     assert [(run.seed, bool(run.failure)) for run in side.runs] == [(1, True)]
-    assert "left out 2 runs of earlier sweeps" in word(side.findings[0])
+    assert "left out 2 runs of earlier sweeps" in side.notes[0].text
 
 
 def test_odd_runs_are_reported_and_experiments_are_not_pooled(server):
@@ -111,7 +110,7 @@ def test_odd_runs_are_reported_and_experiments_are_not_pooled(server):
         (2, True, False),
         (3, False, True),
     ]
-    assert "repeated seed: A seed 1" in word(side.findings[0])
+    assert "repeated seed: A seed 1" in side.notes[0].text
     seed_runs(server, "t", [1], exp_name="dqn", game="Pong")
     with pytest.raises(UserError, match=r"several experiments on A \(dqn, ppo\)"):
         runs_of("t")

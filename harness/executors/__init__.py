@@ -1,1 +1,0 @@
-"""The name by which queued Slurm jobs start their supervisor. The code is in `running`."""

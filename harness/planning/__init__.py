@@ -1,0 +1,1 @@
+"""Which runs are reused, repeated or started. Pure functions of specs and records."""

@@ -1,0 +1,252 @@
+"""Logs what a run reads and writes, and sends imports from the working tree to its own copy."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+
+from .lines import watcher_for
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from types import FrameType
+    from typing import Any
+
+HERE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen", HERE + os.sep)
+UNINTERESTING = ("/proc/", "/sys/", "/dev/", "<")
+# These go through the whole environment, but heed only variables that count in any case, or none
+# that could matter. Any other library that does so may be reading the project's settings.
+FRAMEWORKS = (
+    *("torch", "triton", "jax", "jaxlib", "tensorflow", "numpy", "numba", "ray"),
+    *("wandb", "tqdm", "fsspec", "networkx", "rich"),
+)
+MAX_ENTRIES = 50_000
+real_folders: dict[str, str] = {}
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages/" in path or "/dist-packages/" in path
+
+
+def real_path(path: str) -> str:
+    """`os.path.realpath`, for thousands of files in a few folders."""
+    folder, name = os.path.split(path)
+    if name in ("", ".", "..") or os.path.islink(path):
+        return os.path.realpath(path)
+    if folder not in real_folders:
+        real_folders[folder] = os.path.realpath(folder)
+    return os.path.join(real_folders[folder], name)
+
+
+def below(roots: list[str], path: str) -> str | None:
+    """The path from the innermost of these roots that holds it."""
+    holders = [root for root in roots if (path + "/").startswith(root + "/")]
+    return path[len(max(holders, key=len)) + 1 :] if holders else None
+
+
+def caller() -> str:
+    """Who asked for the call that is being logged: "project", "framework", "library", "python"."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        path = frame.f_code.co_filename
+        if is_installed(path):
+            package = path.rpartition("-packages/")[2].partition("/")[0]
+            return "framework" if package in FRAMEWORKS else "library"
+        if not path.startswith(STANDARD_LIBRARY):
+            return "project"
+        frame = frame.f_back
+    return "python"
+
+
+class Log:
+    """Each entry goes out at once, since a process may end without warning."""
+
+    def __init__(self) -> None:
+        self.path = os.path.join(HERE, "log")
+        self.seen: set[tuple[object, ...]] = set()
+
+    def add(self, *entry: Any) -> None:
+        # A subclass of str, such as an enum, could not be marshalled.
+        entry = tuple(str.__str__(part) if isinstance(part, str) else part for part in entry)
+        if len(self.seen) > MAX_ENTRIES and entry[0] != "line":
+            entry = ("overflow",)
+        if entry not in self.seen:
+            self.seen.add(entry)
+            try:  # opened each time, since a script may close descriptors that it does not know
+                file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+                os.write(file, marshal.dumps(entry, 2).hex().encode() + b"\n")
+                os.close(file)
+            except OSError:
+                return
+
+    def safely(self, function: Callable[..., None], *arguments: Any) -> None:
+        """A fault here is never the script's problem; its run is only not trusted for reuse."""
+        try:
+            function(*arguments)
+        except Exception:
+            self.add("overflow")
+
+    def add_file(self, kind: str, path: Any) -> None:
+        if isinstance(path, int) or path == self.path:
+            return
+        name = os.fsdecode(path or ".")
+        is_standard = name.startswith(STANDARD_LIBRARY) and not is_installed(name)
+        if not (is_standard or name.startswith(UNINTERESTING) or "__pycache__" in name):
+            self.add(kind, os.path.abspath(name), "python" if kind == "code" else caller())
+
+
+class OwnCopyFinder:
+    """However a module of the working tree was found, the run gets its own version of it."""
+
+    def __init__(self, plan: dict[str, Any], log: Log) -> None:
+        self.plan, self.log = plan, log
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if not spec or not spec.has_location or not spec.origin:
+            return spec
+        if not spec.origin.endswith(".py"):
+            self.log.safely(self.log.add_file, "read", spec.origin)
+        own = self.own_copy(real_path(spec.origin))
+        if not own:
+            return spec
+        if not os.path.exists(own):
+            raise ModuleNotFoundError(f"{name} does not exist at {self.plan['name']}", name=name)
+        return sys.modules["_frozen_importlib_external"].spec_from_file_location(name, own)
+
+    def own_copy(self, path: str) -> str | None:
+        inside = below([self.plan["template"]], path)  # where `setup` may have installed it from
+        if inside is None and below([self.plan["store"]], path) is None:
+            inside = below(self.plan["worktrees"], path)
+        if inside is None or is_installed(path) or below(self.plan["environments"], path):
+            return None
+        own = os.path.join(self.plan["work"], inside)
+        return None if real_path(own) == path else own
+
+
+class WatchedStat:
+    """`os.stat`, which `exists` goes through and no audit event covers. It is no function, since
+    a class that keeps it as an attribute would make a method of it."""
+
+    def __init__(self, log: Log) -> None:
+        self.log, self.stat, self.__name__ = log, os.stat, "stat"
+
+    def __call__(self, path: Any, **options: Any) -> os.stat_result:
+        try:
+            return self.stat(path, **options)
+        except FileNotFoundError:
+            self.log.safely(self.missed, path)
+            raise
+
+    def missed(self, path: Any) -> None:
+        self.log.add_file("read" if caller() == "project" else "sought", path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, ("__import__('os').stat",)
+
+
+def with_probe(search_path: str | None) -> str:
+    others = [folder for folder in (search_path or "").split(os.pathsep) if folder != HERE]
+    return os.pathsep.join([HERE, *others] if search_path else [HERE])
+
+
+def is_being_compiled() -> bool:
+    """torch.compile follows a call into the probe, and cannot compile what that does."""
+    compiler = sys.modules.get("torch.compiler")
+    return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
+
+
+def watch_variables(log: Log) -> None:
+    kind: Any = type(os.environ)
+    get, put, names = kind.__getitem__, kind.__setitem__, kind.__iter__
+
+    def on_read(name: Any) -> None:
+        if isinstance(name, (str, bytes)):
+            log.add("variable", os.fsdecode(name), caller())
+
+    def watched_get(self: Any, name: Any) -> Any:
+        if not is_being_compiled():
+            log.safely(on_read, name)
+        return get(self, name)
+
+    def watched_put(self: Any, name: Any, value: Any) -> None:
+        is_search_path = name == "PYTHONPATH" and isinstance(value, str)
+        put(self, name, with_probe(value) if is_search_path else value)
+        log.safely(log.add, "set", name, value)  # it may be a secret, which the run may print
+
+    def watched_names(self: Any) -> Iterator[Any]:
+        log.safely(log.add, "variables", caller())
+        return names(self)
+
+    kind.__getitem__, kind.__setitem__, kind.__iter__ = watched_get, watched_put, watched_names
+
+
+def audit_hook(log: Log, plan: dict[str, Any]) -> Callable[[str, tuple[Any, ...]], None]:
+    lines = watcher_for(plan["lines"], log.add)
+
+    def on_open(path: Any, mode: object, flags: int) -> None:
+        if not flags & (os.O_WRONLY | os.O_TRUNC):
+            log.add_file("read", path)
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            log.add_file("wrote", path)
+        if flags & os.O_TRUNC:
+            log.add_file("emptied", path)
+
+    def on_exec(code: Any) -> None:
+        if hasattr(code, "co_filename"):
+            log.add_file("code", code.co_filename)
+            if plan["lines"] and not is_installed(code.co_filename):
+                path = real_path(os.path.abspath(code.co_filename))
+                lines.on_load(below([plan["work"]], path), code)
+
+    def on_listing(path: Any) -> None:
+        log.add_file("listed" if caller() == "project" else "sought", path)
+
+    def on_program(program: object, words: Any, folder: object = None, env: Any = None) -> None:
+        if type(env) is dict:
+            env["PYTHONPATH"] = with_probe(env.get("PYTHONPATH"))
+        if caller() == "project":
+            words = words if isinstance(words, (list, tuple)) else [words]
+            log.add("program", *map(os.fsdecode, words))
+
+    handlers: dict[str, Callable[..., None]] = {
+        "open": on_open,
+        "exec": on_exec,
+        "os.listdir": on_listing,
+        "os.scandir": on_listing,
+        "os.rename": lambda source, target, *_: log.add_file("wrote", target),
+        "sqlite3.connect": lambda path: log.add_file("read", path),
+        "glob.glob": lambda pattern, *_: log.add_file("glob", pattern),
+        "pathlib.Path.glob": lambda folder, pattern: log.add_file("glob", folder / pattern),
+        "tempfile.mkstemp": lambda path: log.add_file("temporary", path),
+        "tempfile.mkdtemp": lambda path: log.add_file("temporary", path),
+        "ctypes.dlopen": lambda path: log.add_file("read", path) if "/" in str(path) else None,
+        "subprocess.Popen": on_program,
+        "os.system": lambda command: on_program(None, command),
+        "os.exec": lambda program, words, env: on_program(program, words),
+    }
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in handlers:
+            log.safely(handlers[event], *arguments)
+
+    return hook
+
+
+def install() -> None:
+    with open(os.path.join(HERE, "plan"), "rb") as file:
+        plan = marshal.load(file)
+    log = Log()
+    sys.meta_path.insert(0, OwnCopyFinder(plan, log))
+    watch_variables(log)
+    stat = WatchedStat(log)
+    for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        functions.update([stat] if os.stat in functions else [])
+    os.stat = stat
+    sys.addaudithook(audit_hook(log, plan))
+    log.add("python")

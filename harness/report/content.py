@@ -1,0 +1,73 @@
+"""A result with its clues and its words: all that any report shows. It holds no secret."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.base import redaction
+from harness.base.notes import Role
+from harness.base.runs import Side
+from harness.base.verdicts import PASSES, Verdict
+from harness.diagnosis.clues import Clues, find_clues
+from harness.judging.result import CaseResult, Estimate, Result
+from harness.judging.verdict import Decision
+from harness.report.sentences import case_sentence, overall_sentence
+
+
+@dataclass(frozen=True)
+class EnvResult(CaseResult):
+    """The `verdict` on one `case` in one `metric`, with each side's `scores` by seed."""
+
+    sentence: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    verdict: Verdict
+    sentence: str
+    before: str
+    after: str
+    envs: list[EnvResult]
+    change: Estimate | None
+    notes: list[str]
+    untested: list[str]
+    changed_files: Sequence[str]
+    runs: dict[str, int]
+    result: Result
+    clues: Clues
+
+    @property
+    def passed(self) -> bool:
+        """Whether the command would exit 0."""
+        return self.verdict in PASSES
+
+    @property
+    def seeds_text(self) -> str:
+        def spread(counts: list[int]) -> str:
+            return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)}-{max(counts)}"
+
+        before = spread([len(env.before.good) for env in self.envs])
+        after = spread([len(env.after.good) for env in self.envs])
+        return f"{before} seed{'s' * (before != '1')} before, {after} after"
+
+
+def describe(result: Result, changed_files: Sequence[str] = ()) -> Report:
+    """The one way from a result to any report, and so the place where secrets are taken out."""
+    clues = find_clues(result)
+    # A run that both sides share counts once.
+    is_new = {run.folder or id(run): run.is_new for side in result.sides for run in side.runs}
+    told = [note.text for note in result.notes if note.role is not Role.UNTESTED]
+    report = Report(
+        verdict=result.verdict,
+        sentence=overall_sentence(result),
+        before=result.sides[0].label,
+        after=result.sides[1].label,
+        envs=[EnvResult(**vars(row), sentence=case_sentence(row)) for row in result.rows],
+        change=result.change,
+        notes=list(dict.fromkeys(told)),
+        untested=[note.text for note in result.notes_of(Role.UNTESTED)],
+        changed_files=changed_files,
+        runs={"new": sum(is_new.values()), "reused": len(is_new) - sum(is_new.values())},
+        result=result,
+        clues=clues,
+    )
+    return redaction.redacted(report, keep=(Side, Decision))

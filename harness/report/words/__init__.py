@@ -1,1 +1,0 @@
-"""The words for each kind of `Finding`, by where it arises."""

@@ -1,0 +1,448 @@
+"""A snapshot made ready to run a suite's command, and only its own code."""
+
+import contextlib
+import functools
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from harness.base import redaction
+from harness.base.files import digest, file_hash, remove, try_lock, write_atomically
+from harness.base.git import GIT_LOCATION, Repository
+from harness.base.suite import Suite, is_log_name, path_matcher
+from harness.base.text import listing
+from harness.probe.hooks import below, is_installed
+from harness.store.record import ACTIVE
+from harness.store.store import Store
+from harness.workspace.extras import copy_contents, shared_names, what_fits
+from harness.workspace.machine import is_library_cache, syntax_hash
+from harness.workspace.python import (
+    Python,
+    ask_python,
+    interpreter_of,
+    is_python,
+    make_overlay,
+    make_stand_in,
+    poetrys_python,
+    run_setup,
+    search_path,
+    uses,
+)
+from harness.workspace.snapshot import (
+    Snapshot,
+    add_git_history,
+    snapshot_outside_git,
+    take_snapshot,
+)
+from harness.workspace.workdir import Layout, entry_over, share_line
+
+LOG_FOLDERS = ("runs", "wandb", "videos")  # each run starts with its own, empty
+
+
+class Checkout:
+    """Its folder is the template of its runs' working directories, and links to nothing else."""
+
+    def __init__(self, snapshot: Snapshot, suite: Suite, store: Store) -> None:
+        self.snapshot, self.suite, self.store = snapshot, suite, store
+        self.home = snapshot.folder.parent
+        self.directory = Path.cwd().relative_to(snapshot.origin)
+        self.log_folders = {str(self.directory / name) for name in (*LOG_FOLDERS, *suite.log_dirs)}
+        self.cases = suite.cases()
+        self.setup = suite.setup and redaction.redact(suite.setup)
+        self.worktrees = Repository(snapshot.origin).worktrees() if snapshot.tree_hash else []
+        self.outside_scripts = self._outside_scripts()
+        self.notices: list[str] = []  # to be told before training
+        # For the set-up and the runs. An empty value unsets a variable.
+        self.variables = suite.variables | {
+            "PATH": search_path(suite.variables.get("PATH"), [Path.cwd(), snapshot.origin]),
+            "GIT_CEILING_DIRECTORIES": str(store.root),
+            **dict.fromkeys(filter(GIT_LOCATION.match, os.environ), ""),
+        }
+        if suite.python:
+            self._activate(Path(suite.python).parent.parent, is_private=False)
+        for file in (
+            file for folder in (Path(), snapshot.origin) for file in folder.glob("*.env*")
+        ):
+            with contextlib.suppress(OSError):
+                redaction.learn_from(file.read_text(errors="replace").replace(" = ", "="))
+
+    @property
+    def name(self) -> str | None:
+        """Git's name for the code, and what an ablation adds to the command."""
+        describe = self.snapshot.describe
+        return describe and f"{describe} {redaction.redact(self.suite.arguments)}".strip()
+
+    @property
+    def scripts(self) -> str:
+        return digest(sorted(self.outside_scripts.values())) if self.outside_scripts else ""
+
+    @functools.cached_property
+    def is_ignored(self) -> Callable[[str], bool]:
+        """Whether a file is no code. Nor is the suite's file: its runs record what it told them."""
+        matches = path_matcher(self.suite.ignore)
+        return lambda name: name == self.suite_file or matches(name)
+
+    @functools.cached_property
+    def suite_file(self) -> str | None:
+        inside = self.suite.path and self._inside(str(self.suite.path))
+        return str(inside) if inside else None
+
+    @functools.cached_property
+    def code_hash(self) -> str:
+        code = [entry for entry in self.snapshot.files.items() if not self.is_ignored(entry[0])]
+        return digest(sorted(code), self.snapshot.large_data, length=40)
+
+    @functools.cached_property
+    def packages(self) -> dict[str, str]:
+        """Without the project itself, whose installed version says nothing about this code."""
+        own = {name for name, folder in self.python.editable.items() if self._inside(folder)}
+        return {name: v for name, v in sorted(self.python.packages.items()) if name not in own}
+
+    @functools.cached_property
+    def imports(self) -> str:
+        """Versions do not say which folder an editable install or a .pth file leads to."""
+        folders = (*self.python.editable.values(), *self.python.path)
+        usual = re.compile(
+            r"^$|/(site|dist)-packages$|/lib(64)?/python[\d.]+t?(\.zip|/lib-dynload)?$"
+        )
+        return digest([f for f in folders if not usual.search(f) and not self._inside(f)])
+
+    @functools.cached_property
+    def import_roots(self) -> list[Path]:
+        """Folders to put first on Python's path, ahead of any editable install of the original."""
+        if not self.snapshot.tree_hash:
+            return []
+        projects = [Path(), *filter(None, map(self._inside, self.python.editable.values()))]
+        roots = [folder for project in projects for folder in (project, project / "src")]
+        roots += filter(None, map(self._inside, self.python.path))
+        return [root for root in dict.fromkeys(roots) if (self.snapshot.folder / root).is_dir()]
+
+    def is_local_input(self, name: str) -> bool:
+        """Whether a file of a trace is the user's own, but outside what git tracks here."""
+        if name in self.snapshot.files or is_installed(name):
+            return False
+        if Path(name).is_absolute():
+            return not is_library_cache(name)
+        if os.path.lexists(self.layout.locate(name)):
+            return bool(entry_over(name, self.layout.extras))  # or else `setup` made it
+        return Repository(self.snapshot.origin).ignores(self.snapshot.origin / name)
+
+    def is_own_module(self, path: str) -> bool:
+        """Whether an installed file belongs to this project's editable install."""
+        top = re.split(r"[/.]", path.rpartition("-packages/")[2])[0]
+        return any(name not in self.packages for name in self.python.modules.get(top, ()))
+
+    def has_own_install(self, package: str) -> bool:
+        """Whether `setup` or uv installed it for this side alone."""
+        own = (Path(f) for f in self.python.path if Path(f).is_relative_to(self.home))
+        infos = (info.name.lower() for folder in own for info in folder.glob("*.dist-info"))
+        return any(name.startswith(f"{package.replace('-', '_')}-") for name in infos)
+
+    def syntax_hash(self, name: str) -> str | None:
+        return syntax_hash(self.layout.locate(name))
+
+    def relocate(self, word: str, work: Path) -> str:
+        """Keep a path in the command meaning what it did, from the run's own working directory."""
+        if self.suite.python and is_python(word):
+            return self.suite.python
+        flag, value = _split_flag(word)
+        if not value or not os.path.lexists(value):
+            return word
+        path = os.path.abspath(value)  # links must stay unresolved
+        inside = self._inside(path)
+        if not os.path.isabs(value):
+            is_conda_prefix = os.path.isdir(f"{path}/conda-meta")
+            return flag + path if inside is None or is_conda_prefix else word
+        for name in (inside, self._inside(os.path.realpath(path))):
+            if name and str(name) in self.snapshot.files:
+                return f"{flag}{work / name}"
+        return word
+
+    # Making the template. It happens once, when the layout or the Python is first wanted.
+
+    @property
+    def layout(self) -> Layout:
+        return self._prepared[0]
+
+    @property
+    def python(self) -> Python:
+        return self._prepared[1]
+
+    def prepare(self) -> None:
+        _ = self._prepared
+
+    @functools.cached_property
+    def _prepared(self) -> tuple[Layout, Python]:
+        snapshot, tree = self.snapshot, self.snapshot.folder
+        (tree / self.directory).mkdir(parents=True, exist_ok=True)
+        snapshot.extras += self._links_that_lead_out()
+        layout = Layout(
+            str(tree),
+            str(snapshot.origin),
+            str(self.directory),
+            snapshot.describe or "",
+            [str(root) for root in self.worktrees],
+            share=self.suite.share,
+        )
+        if snapshot.tree_hash:
+            for name, commit in {"": snapshot.commit, **snapshot.submodules}.items():
+                add_git_history(Repository(snapshot.origin / name), tree / name, commit)
+            self._set_up(layout)  # with only the code, so that it builds nothing from stale files
+            self._add_extras(layout)
+        else:
+            self._add_extras(layout)
+            self._set_up(layout)
+        python = self._enter_environment()
+        layout.modules.update(python.modules)
+        if python.is_too_old:
+            self.notices.append(
+                f"The command's Python is {python.packages['python']}. curvediff needs 3.8 or "
+                "later to see what a run reads, so no change to Python files can pass."
+            )
+        for parent, folders, files in os.walk(tree):
+            start = f"{parent}/".removeprefix(f"{tree}/")
+            links = [name for name in folders if os.path.islink(f"{parent}/{name}")]
+            skipped = {"__pycache__", *links}
+            folders[:] = [n for n in folders if n not in skipped and start + n not in layout.links]
+            layout.folders.extend(start + name for name in folders)
+            layout.files.extend(
+                start + n for n in (*files, *links) if start + n not in layout.links
+            )
+        layout.save(self.home / "layout.json")
+        return layout, python
+
+    def _links_that_lead_out(self) -> list[str]:
+        """A committed link into the repository leads into the copy. Any other is like an extra."""
+        snapshot, outward = self.snapshot, []
+        for name in (name for name, entry in snapshot.files.items() if entry.startswith("120")):
+            link = snapshot.folder / name
+            if link.is_symlink():
+                inside = self._inside(
+                    os.path.normpath((snapshot.origin / name).parent / link.readlink())
+                )
+                link.unlink()
+                if inside:
+                    link.symlink_to(os.path.relpath(snapshot.folder / inside, link.parent))
+                else:
+                    outward.append(name)
+        return outward
+
+    def _set_up(self, layout: Layout) -> None:
+        if not self.suite.setup:
+            return
+        tree, overlay = self.snapshot.folder, self._overlay
+        before, installed = _names_in(tree), _names_in(overlay)
+        # What it installs goes to the overlay, or to an environment that it makes.
+        env = self._environment() | {"CURVEDIFF_CACHE": str(self.store.cache)}
+        env |= {"PATH": f"{overlay / 'bin'}{os.pathsep}{env['PATH']}"}
+        env |= {"POETRY_VIRTUALENVS_IN_PROJECT": "true"}
+        env = {k: v for k, v in env.items() if k not in ("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")}
+        run_setup(
+            self.suite.setup, env, tree / self.directory, self.snapshot.describe or "the copy"
+        )
+        made = _names_in(tree) - before
+        fitting, too_large = what_fits(tree, made, lambda name: False)
+        in_place = [*too_large, *(name for found in fitting for name in found.environments)]
+        layout.links.update({name: str(tree / name) for name in in_place})
+        if str(self.directory / ".venv") in in_place:
+            self._activate(tree / self.directory / ".venv")
+        elif _names_in(overlay) != installed:
+            self._activate(overlay)
+
+    def _add_extras(self, layout: Layout) -> None:
+        origin, tree = self.snapshot.origin, self.snapshot.folder
+        for pattern, names in shared_names(self.suite.share, self.snapshot).items():
+            free = [name for name in names if not os.path.lexists(tree / name)]
+            layout.links.update({name: str(origin / name) for name in free})
+            if not names:
+                self.notices.append(f"`share` has {pattern!r}, which is no path that git ignores.")
+        inputs = self._inputs_among_logs()
+
+        def is_skipped(name: str) -> bool:
+            is_old_log = entry_over(name, self._private) and not entry_over(name, inputs)
+            is_old_log = is_old_log or (is_log_name(name) and Path(name).parent == self.directory)
+            is_ours = name.rpartition("/")[2] in ("__pycache__", ".git", ".curvediff")
+            return bool(is_old_log or is_ours or entry_over(name, layout.links))
+
+        wanted = [name for name in self.snapshot.extras if not is_skipped(name)] + inputs
+        wanted = [
+            name
+            for name in wanted
+            if not os.path.lexists(tree / name) or self._is_code_folder(name)
+        ]
+        wanted = [name for name in wanted if (tree / name).resolve().is_relative_to(tree)]
+        fitting, too_large = what_fits(origin, wanted, is_skipped)
+        for contents in fitting:
+            copy_contents(contents, origin, tree)
+            for name in contents.environments:
+                make_stand_in(
+                    tree / name, origin / name, self._overlay_of(origin / name / "bin/python")
+                )
+                layout.environments.append(name)
+        for name in layout.links:
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        layout.extras.extend(
+            [*wanted, *(n for n, to in layout.links.items() if to == str(origin / n))]
+        )
+        layout.left_out.extend(too_large)
+        if too_large:
+            self.notices.append(
+                f"Too large to copy for each run, and so left out: {listing(too_large)}. If runs "
+                f"need that, let them use it in place. In the suite: "
+                f"{share_line(layout, too_large)}"
+            )
+
+    @functools.cached_property
+    def _private(self) -> set[str]:
+        """Folders of which a run starts with nothing."""
+        return {*self.log_folders, str(self._inside(str(self.store.root)))}
+
+    def _is_code_folder(self, name: str) -> bool:
+        return any(file.startswith(f"{name}/") for file in self.snapshot.files)
+
+    def _inputs_among_logs(self) -> list[str]:
+        """Such as an expert's checkpoint under runs/, which a command names."""
+        values = (_split_flag(word)[1] for case in self.cases.values() for word in case.words)
+        names = (self._inside(os.path.abspath(value)) for value in values if os.path.lexists(value))
+        private = self._private
+        return [
+            str(n) for n in names if n and str(n) not in private and entry_over(str(n), private)
+        ]
+
+    def _enter_environment(self) -> Python:
+        """Point uv and Poetry away from the user's environment, and ask the command's Python."""
+        commands = [case.words for case in self.cases.values()]
+        uses_uv = any(uses("uv", words) for words in commands)
+        if "UV_PROJECT_ENVIRONMENT" not in self.variables:  # or `setup` has made one
+            # A script of the project may start either tool too.
+            self.variables["UV_PROJECT_ENVIRONMENT"] = str(self._overlay_of(self._uv_python))
+            if uses_uv or self._poetrys_python:
+                self.variables["VIRTUAL_ENV"] = str(self._overlay)
+        interpreters = dict.fromkeys(
+            tuple(self.relocate(word, self.snapshot.folder) for word in interpreter_of(words))
+            for words in (commands if uses_uv else commands[:1])
+        )
+        here, env = self.snapshot.folder / self.directory, self._environment()
+        pythons = [ask_python(interpreter, env, here) for interpreter in interpreters]
+        if uses_uv:  # asking has installed this side's dependencies
+            self.variables["UV_NO_SYNC"] = "1"
+        return pythons[0]
+
+    @functools.cached_property
+    def _uv_python(self) -> Path | None:
+        name = os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
+        pythons = (root / name / "bin/python" for root in (Path.cwd(), self.snapshot.origin))
+        return next(filter(Path.exists, pythons), None)
+
+    @functools.cached_property
+    def _poetrys_python(self) -> Path | None:
+        words = [word for case in self.cases.values() for word in case.words]
+        poetry = next((word for word in words if Path(word).name == "poetry"), None)
+        may_start_it = Path("poetry.lock").exists() and not is_python(words[0])
+        return (
+            poetrys_python(poetry or "poetry", self._environment())
+            if poetry or may_start_it
+            else None
+        )
+
+    @functools.cached_property
+    def _project_python(self) -> Path | None:
+        """That of the environment in which the user's own command would run."""
+        if any(uses("uv", case.words) for case in self.cases.values()):
+            return self._uv_python
+        path = self.variables["PATH"]
+        found = shutil.which("python", path=path) or shutil.which("python3", path=path)
+        return self._poetrys_python or (Path(found) if found else None)
+
+    @property
+    def _overlay(self) -> Path:
+        return self._overlay_of(self._project_python)
+
+    def _overlay_of(self, python: Path | None) -> Path:
+        """The project's lies where uv, looking upward from a copy, meets it before the user's."""
+        home = self.home / (".venv" if python == self._project_python else digest(python))
+        if python and not home.exists():
+            make_overlay(str(python), home, self._environment())
+        return home
+
+    def _activate(self, environment: Path, is_private: bool = True) -> None:
+        self.variables["PATH"] = f"{environment / 'bin'}{os.pathsep}{self.variables['PATH']}"
+        self.variables["VIRTUAL_ENV"] = str(environment)
+        if is_private:
+            self.variables["UV_PROJECT_ENVIRONMENT"] = str(environment)
+
+    def _environment(self) -> dict[str, str]:
+        return {name: value for name, value in (os.environ | self.variables).items() if value}
+
+    def _inside(self, path: str) -> Path | None:
+        if not Path(path).is_absolute():
+            return None
+        place = Path(path).parent.resolve() / Path(path).name
+        roots = (self.snapshot.folder, self.snapshot.origin, *self.worktrees)
+        inside = below([str(root) for root in roots], str(place))
+        return None if inside is None else Path(inside)
+
+    def _outside_scripts(self) -> dict[str, str]:
+        """Scripts that the command names and git does not track, with their hashes."""
+        scripts = {}
+        for words in (case.words for case in self.cases.values()):
+            for previous, word in zip(["", *words], words, strict=False):
+                name = f"{word.replace('.', '/')}.py" if previous == "-m" else word
+                if name.endswith((".py", ".sh")) and os.path.isfile(name):
+                    inside = self._inside(path := os.path.abspath(name))
+                    if not inside or entry_over(str(inside), self.snapshot.extras):
+                        scripts[path] = file_hash(Path(path))
+        return scripts
+
+
+def _split_flag(word: str) -> tuple[str, str]:
+    """`--flag=`, if the word has one, and its value."""
+    flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
+    return flag + equals, value
+
+
+def _names_in(root: Path) -> set[str]:
+    names = (path.relative_to(root) for path in root.rglob("*"))
+    return {str(name) for name in names if not {".git", "__pycache__"} & set(name.parts)}
+
+
+@contextlib.contextmanager
+def checked_out(suite: Suite, store: Store, ref: str | None = None) -> Iterator[Checkout]:
+    """A checkout of a commit, or of the working tree as it is now, for as long as it is needed."""
+    store.create()
+    home = store.root / "code" / uuid.uuid4().hex[:12]
+    with store.locked():
+        home.mkdir(parents=True)
+        lock = try_lock(home / "lock")
+    assert lock
+    try:
+        with lock:
+            if repository := Repository.around(Path.cwd(), must_open=True):
+                snapshot = take_snapshot(repository, ref, home / "tree")
+            else:
+                snapshot = snapshot_outside_git(Path.cwd(), home / "tree")
+            write_atomically(home / "code", (snapshot.tree_hash or "").encode())  # for `gc`
+            yield Checkout(snapshot, suite, store)
+    finally:
+        _remove_unneeded(store)
+
+
+def keep_checkout(home: Path, run_id: str) -> None:
+    """Let it outlive this launcher, until that run is over."""
+    with (home / "needed-by").open("a") as file:
+        print(run_id, file=file)
+
+
+def _remove_unneeded(store: Store) -> None:
+    with store.locked():
+        for home in (store.root / "code").iterdir():
+            needed_by = home / "needed-by"
+            runs = map(store.read, needed_by.read_text().split()) if needed_by.exists() else ()
+            if not any(run and run.status in ACTIVE for run in runs) and (
+                lock := try_lock(home / "lock")
+            ):
+                with lock, contextlib.suppress(OSError):
+                    remove(home)

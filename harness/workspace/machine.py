@@ -1,0 +1,136 @@
+"""The state of what a run may depend on: the hardware, a variable or a file. Values are hashed."""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import stat
+import subprocess
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from harness.base.files import digest
+from harness.probe.hooks import is_installed
+
+MAX_SOURCE_BYTES = 2**20  # a larger file only counts as loaded or not
+MISSING = "missing"
+MAX_HASHED_BYTES = 16 * 2**20  # a larger file is known by its size and time
+
+# What a shell, a terminal, a scheduler or a CI service changes by itself. These count only when
+# the project's own code asks for them by name.
+INCIDENTAL_VARIABLES = re.compile(
+    r"(_|(OLD)?PWD|SHLVL|PATH|HOME|HOSTNAME|TMPDIR|COLUMNS|LINES|DISPLAY|CI|VIRTUAL_ENV\w*|PS1"
+    r"|CUDA_VISIBLE_DEVICES|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|GPG_TTY|STY)$"
+    r"|(COLOR)?TERM|TMUX|SSH_|XDG_|DBUS_|WINDOW|VSCODE_|ITERM_|KITTY_|PYTEST_|Image"
+    r"|GITHUB_|RUNNER_|ACTIONS_|INPUT_|GH_|CI_|GITLAB_|BUILDKITE|CIRCLE_|SLURM|WANDB_|CURVEDIFF_"
+)
+# What compiled code reads, where the probe cannot see it. These always count.
+NATIVE_VARIABLES = re.compile(
+    r"(OMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|CUBLAS|CUDA|CUDNN|NVIDIA|TORCH\w*|PYTORCH|XLA|JAX|TF|MUJOCO"
+    r"|NPY|NUMBA|TRITON|RAY|LD)_|PYTHON(PATH|HOME|HASHSEED|OPTIMIZE)$"
+)
+
+
+def variable_states() -> dict[str, str]:
+    return {name: digest(name, value) for name, value in os.environ.items()}
+
+
+def counts_unseen(name: str, every_variable: bool) -> bool:
+    """Whether a variable matters to a run that was not seen to read it."""
+    may_be_read = every_variable or NATIVE_VARIABLES.match(name)
+    return bool(may_be_read) and not INCIDENTAL_VARIABLES.match(name)
+
+
+def is_library_cache(name: str) -> bool:
+    """Libraries keep theirs in hidden folders, outside the code."""
+    return os.path.isabs(name) and "/." in name
+
+
+def file_state(path: str) -> str:
+    """A path that ends in a slash stands for the names in that folder."""
+    try:
+        if path.endswith("/"):
+            return digest(sorted(set(os.listdir(path)) - {"__pycache__"}))
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return "folder" if stat.S_ISDIR(status.st_mode) else "special"
+        if status.st_size <= MAX_HASHED_BYTES:
+            return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+    except (OSError, ValueError):
+        return MISSING
+    # An installed file's time is that of the install, which a CI job makes anew each time.
+    return digest(status.st_size, None if is_installed(path) else status.st_mtime_ns)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def allowed_gpus(variables: Mapping[str, str]) -> list[str] | None:
+    """None if any is."""
+    listed = variables.get("CUDA_VISIBLE_DEVICES")
+    return (
+        None if listed is None else [d for d in re.split(r"[,\s]+", listed) if d not in ("", "-1")]
+    )
+
+
+def hardware(threads: int, variables: Mapping[str, str]) -> dict[str, Any]:
+    """As a run sees it that has these variables."""
+    models = _gpu_models()
+    devices = allowed_gpus(variables)
+    devices = list(models) if devices is None else devices
+    seen = [models[d] for d in devices if d in models] or list(models.values()) * bool(devices)
+    asked = variables.get("OMP_NUM_THREADS") or str(threads)
+    return _host() | {
+        "gpu": ", ".join(sorted(set(seen))) or "none",
+        "visible_gpus": len(devices),
+        "threads": int(asked) if asked.isdigit() else asked,
+    }
+
+
+@functools.cache
+def _gpu_models() -> dict[str, str]:
+    if not shutil.which("nvidia-smi"):
+        return {}
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    names = answer.stdout.splitlines() if answer.returncode == 0 else []
+    return {str(index): name for index, name in enumerate(names)}
+
+
+@functools.cache
+def _host() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": model[1] if model else platform.processor(),
+        "cores": cores(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+    }
+
+
+def variables_hash() -> str:
+    return digest(sorted(v for v in os.environ.items() if not INCIDENTAL_VARIABLES.match(v[0])))
+
+
+def syntax_hash(path: str) -> str | None:
+    """Of a Python file, without its comments and layout."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+        if path.endswith(".py") and os.path.getsize(path) <= MAX_SOURCE_BYTES:
+            return digest(ast.dump(parse_quietly(Path(path).read_bytes())))
+    return None
+
+
+def parse_quietly(source: bytes) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)

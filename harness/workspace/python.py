@@ -1,0 +1,192 @@
+"""The Python that a command starts: what it has, and a private layer over its environment."""
+
+import contextlib
+import importlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.base import redaction
+from harness.base.errors import UserError
+
+OLDEST_PYTHON = (3, 8)  # that the probe can watch
+# The options of `uv run` that decide what is installed, and whether each takes a value.
+UV_OPTIONS = re.compile(
+    r"(--(extra|(only-|no-)?group|package|project|directory|python|with(-\w+)?)|-p)|"
+    r"(--[\w-]+=.*|--(all-\w+|no-[\w-]+|frozen|locked|offline|isolated))"
+)
+# Runs in the command's Python, which need not have curvediff. `dist.metadata` would parse every
+# package's description too, at several times the cost.
+PROBE = """
+import json, platform, re, sys
+packages, editable, modules = {"python": platform.python_version()}, {}, {}
+if sys.version_info >= (3, 8):
+    import importlib.metadata, urllib.parse
+for dist in importlib.metadata.distributions() if sys.version_info >= (3, 8) else ():
+    text = dist.read_text("METADATA") or dist.read_text("PKG-INFO") or dist.read_text("") or ""
+    about = dict(re.findall(r"(?m)^(Name|Version): *(.*)", text.partition("\\n\\n")[0])[:2])
+    name = about.get("Name", "").lower().replace("_", "-")
+    packages.setdefault(name, about.get("Version"))
+    tops = dist.read_text("top_level.txt") or dist.read_text("RECORD") or name.replace("-", "_")
+    for top in set(re.findall(r"(?m)^\\w+(?=$|/|\\.(?:py|so|abi3|cpython))", tops)):
+        modules.setdefault(top, []).append(name)
+    origin = json.loads(dist.read_text("direct_url.json") or "{}")
+    if origin.get("dir_info", {}).get("editable"):
+        editable[name] = urllib.parse.unquote(urllib.parse.urlparse(origin["url"]).path)
+print(json.dumps({"packages": packages, "editable": editable, "path": sys.path,
+                  "executable": sys.executable, "modules": modules}))
+"""
+
+
+@dataclass(frozen=True)
+class Python:
+    packages: dict[str, str] = field(default_factory=dict)
+    editable: dict[str, str] = field(default_factory=dict)  # package -> its project's folder
+    path: list[str] = field(default_factory=list)
+    executable: str = ""
+    modules: dict[str, list[str]] = field(default_factory=dict)  # the packages that have each
+
+    @property
+    def is_too_old(self) -> bool:
+        version = tuple(map(int, re.findall(r"\d+", self.packages.get("python", ""))))
+        return bool(version) and version < OLDEST_PYTHON
+
+
+def search_path(path: str | None, project: list[Path]) -> str:
+    """PATH for a command, so that `python` is the user's, whether or not it is activated."""
+    folders = (path or os.environ.get("PATH", os.defpath)).split(os.pathsep)
+    own = Path(sys.executable).parent
+    if "VIRTUAL_ENV" in os.environ or os.environ.get("CONDA_DEFAULT_ENV", "base") != "base":
+        first = []
+    elif sys.prefix != sys.base_prefix and not _is_isolated(project):
+        first = [own]
+    else:
+        first = [root / name / "bin" for root in project for name in (".venv", "venv")]
+        first = [folder for folder in first if (folder / "python").exists()][:1]
+    if _is_isolated(project) and Path(os.environ.get("VIRTUAL_ENV", "/")) != Path(sys.prefix):
+        folders = [folder for folder in folders if Path(folder).resolve() != own.resolve()]
+    return os.pathsep.join([*map(str, first), *folders])
+
+
+def _is_isolated(project: list[Path]) -> bool:
+    """Whether curvediff's virtual environment is its own, and not one that trains anything."""
+    home = Path(sys.prefix)
+    if any((home / marker).exists() for marker in ("pipx_metadata.json", "uv-receipt.toml")):
+        return True
+    is_projects = any(home == root / name for root in project for name in (".venv", "venv"))
+    trains = any(map(importlib.util.find_spec, ("torch", "jax", "tensorflow", "gymnasium", "gym")))
+    return sys.prefix != sys.base_prefix and not is_projects and not trains
+
+
+def is_python(program: str) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*", Path(program).name))
+
+
+def uses(tool: str, words: Sequence[str]) -> bool:
+    """As in `uv run` and `poetry run`."""
+    return any(Path(word).name == tool and "run" in words[i:] for i, word in enumerate(words))
+
+
+def interpreter_of(words: Sequence[str]) -> list[str]:
+    """The start of a command that gives a bare Python, in the environment of this one."""
+    for position, word in enumerate(words):
+        if is_python(word) and words[position - 1] not in ("--python", "-p"):
+            return list(words[: position + 1]) if "run" in words[:position] else [word]
+    if not uses("uv", words) and not uses("poetry", words):
+        return ["python3"]
+    end = words.index("run") + 1
+    while end < len(words) and (option := UV_OPTIONS.fullmatch(words[end])):
+        end += 2 if option[1] else 1
+    return [*words[:end], "python"]
+
+
+def ask_python(interpreter: Sequence[str], env: Mapping[str, str], folder: Path) -> Python:
+    """What it has. A command with no Python to ask has no packages, unless a tool says why not."""
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        answer = _run([*interpreter, "-c", PROBE], env, folder)
+        if answer.returncode and uses("uv", interpreter):
+            raise SetupError(f"`{shlex.join(interpreter)}` fails in a copy of the code:", answer)
+        return Python(**json.loads(re.findall(r'(?m)^\{.*"packages".*', answer.stdout)[-1]))
+    return Python()
+
+
+def poetrys_python(poetry: str, env: Mapping[str, str]) -> Path | None:
+    """Poetry picks an environment by the project's path, so a copy would get an empty one."""
+    with contextlib.suppress(OSError, IndexError):
+        answer = _run([poetry, "env", "info", "--executable"], env, Path.cwd())
+        found = shutil.which(answer.stdout.splitlines()[-1])
+        return Path(found) if found else None
+    return None
+
+
+def is_environment(folder: str) -> bool:
+    return any(os.path.exists(f"{folder}/{marker}") for marker in ("pyvenv.cfg", "conda-meta"))
+
+
+def make_overlay(executable: str, home: Path, env: Mapping[str, str]) -> bool:
+    """A virtual environment that sees all of that Python's packages, and takes any new ones."""
+    python = ask_python([executable], env, home.parent)
+    if not python.executable or python.is_too_old:
+        return False
+    if _run([executable, "-m", "venv", "--without-pip", str(home)], env, home.parent).returncode:
+        return False
+    sites = [folder for folder in python.path if folder.endswith("-packages")]
+    (next(home.glob("lib/*/site-packages")) / "_users_environment.pth").write_text(
+        "".join(f"import site; site.addsitedir({folder!a})\n" for folder in sites)
+    )
+    scripts = Path(python.executable).parent
+    for script in scripts.glob("*" if is_environment(str(scripts.parent)) else "pip*"):
+        if not (home / "bin" / script.name).exists() and _is_python_script(script):
+            write_forwarder(home / "bin" / script.name, home / "bin" / "python", script)
+    return True
+
+
+def make_stand_in(place: Path, environment: Path, overlay: Path) -> None:
+    """What a run finds in the place of a user's environment: scripts that lead to the overlay."""
+    (place / "bin").mkdir(parents=True)
+    for program in (environment / "bin").glob("*"):
+        private = overlay / "bin" / program.name
+        if program.name.startswith("activate") and private.exists():
+            shutil.copy(private, place / "bin")
+        elif os.access(program, os.X_OK):
+            write_forwarder(place / "bin" / program.name, private if private.exists() else program)
+
+
+def write_forwarder(path: Path, *command: Path) -> None:
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+    path.chmod(0o755)
+
+
+def _is_python_script(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return bool(re.match(rb"#!(/bin/sh\n'" rb"''exec' )?[^\n]*python", file.read(1024)))
+    return False
+
+
+class SetupError(UserError):
+    def __init__(self, message: str, done: subprocess.CompletedProcess[str]) -> None:
+        super().__init__(redaction.redact("\n".join([message, *done.stdout.splitlines()[-15:]])))
+
+
+def run_setup(command: str, env: Mapping[str, str], folder: Path, version: str) -> None:
+    done = _run(["sh", "-c", command], env, folder)
+    if done.returncode:
+        raise SetupError(
+            f"The set-up command failed with exit status {done.returncode} for {version}. "
+            f"Correct the suite's `setup`: {command}",
+            done,
+        )
+
+
+def _run(argv: list[str], env: Mapping[str, str], folder: Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        argv, cwd=folder, env=env, errors="replace",
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )  # fmt: skip

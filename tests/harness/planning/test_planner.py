@@ -1,0 +1,157 @@
+"""The planner, from tables of records: no git, no store and no process."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from harness.planning.reuse import Stock, Target, plan_runs, select
+from harness.planning.seeds import plan_round
+from harness.store.record import Doubt, Fingerprint, Outcome, RunRecord, RunSpec
+
+BEGAN, NEW = "5", "9"
+SPEC = RunSpec("train", "A", 0, tree_hash="tree", code_hash="code", describe="v2", commit="c2")
+OTHER_COMMIT = dict(tree_hash="old", code_hash="old", describe="v1", commit="c1")
+UPGRADE = (Doubt("packages", "torch", "2.0"),)
+IDS = itertools.count()
+
+
+def run(seed=1, status="finished", created="1", **changes):
+    record = RunRecord(str(next(IDS)), created, [], SPEC, Fingerprint(trace="trace"))
+    return record.with_(seed=seed, outcome=Outcome(status), **changes)
+
+
+def target(cases="A", **wishes):
+    return Target({case: replace(SPEC, env_id=case) for case in cases}, BEGAN, **wishes)
+
+
+@pytest.mark.parametrize(
+    ("record", "wishes", "is_reused"),
+    [
+        (run(), {}, True),
+        (run(status="running"), {}, True),
+        (run(status="crashed"), {}, False),
+        (run(status="crashed", created=NEW), {}, True),  # it has just failed again
+        (run(status="cancelled"), {}, False),
+        (run(command="train --lr 1"), {}, False),
+        (run(arguments="--ablate"), {}, False),
+        (run(directory="below"), {}, False),
+        (run(suite_variables={"X": "1"}), {}, False),
+        (run(scripts="edited"), {}, False),
+        (run(**OTHER_COMMIT), {"borrows": True}, False),  # not before it has been tried
+        (run(tree_hash="with other docs"), {}, True),
+        (run(tree_hash="with other docs", trace=None), {}, False),
+        (run(), {"fresh": True}, False),
+        (run(created=NEW), {"fresh": True}, True),
+        (run(), {"renewed_cases": ["A"]}, False),
+        (run(), {"renewed_slots": [("A", 1)]}, False),
+        (run(), {"lowest_seed": 2}, False),
+        (run(), {"fills_a_name": True}, True),
+        (run(tree_hash="with other docs"), {"fills_a_name": True}, False),
+        (run(environment_hash="other"), {"fills_a_name": True}, False),
+        (run(), {"fills_a_name": True, "tags": ["mine"]}, False),
+        (run(tags=["mine"], environment_hash="x"), {"fills_a_name": True, "tags": ["mine"]}, True),
+    ],
+)
+def test_which_run_is_reused(record, wishes, is_reused):
+    plan = plan_runs(select(target(**wishes), Stock([record])), [("A", 1)])
+    assert (plan.starts, plan.keeps) == (
+        ([], {("A", 1): record}) if is_reused else ([("A", 1)], {})
+    )
+
+
+def test_a_doubt_stops_a_check_but_not_a_launch_nor_a_run_of_this_process():
+    stock = Stock([record := run()], {record.id: UPGRADE})
+    assert not select(target(), stock).runs
+    assert select(target(fills_a_name=True), stock).runs
+    assert select(target(), replace(stock, started_here=[record.id])).runs
+
+
+def test_a_new_failure_is_not_hidden_by_an_old_success():
+    records = [run(), failed := run(status="crashed", created=NEW)]
+    assert select(target(), Stock(records)).runs == {("A", 1): failed}
+
+
+def carried(retried, doubts=UPGRADE, old=None, **wishes):
+    """The seeds that count, of five stored ones a case. `retried` says which have repeated."""
+    cases = sorted({case for case, _ in retried})
+    stored = {(c, s): run(s, env_id=c, **old or {}) for c in cases for s in range(1, 6)}
+    again = {(case, seed): run(seed, env_id=case, created=NEW) for case, seed in retried}
+    stock = Stock(
+        [*stored.values(), *again.values()],
+        {record.id: doubts for record in stored.values()},
+        {(stored[slot].id, again[slot].id): repeats for slot, repeats in retried.items()},
+    )
+    return len(select(target(cases, **wishes), stock).runs) == len(stored)
+
+
+THREE = {("A", 1): True, ("A", 2): True, ("A", 3): True}
+
+
+@pytest.mark.parametrize(
+    ("retried", "options", "is_carried"),
+    [
+        (THREE, {}, True),
+        (THREE | {("A", 4): False}, {}, False),
+        ({("A", 1): True, ("A", 2): True}, {}, False),
+        ({("A", 1): True, ("B", 2): True, ("C", 3): True}, {}, True),
+        ({("A", 1): True, ("B", 1): True, ("C", 1): True}, {}, False),
+        ({("A", 1): True}, {"doubts": (Doubt("file", "a.py", is_cosmetic=True),)}, True),
+        (THREE, {"old": OTHER_COMMIT}, False),
+        (THREE, {"old": OTHER_COMMIT, "borrows": True}, True),
+        (THREE, {"old": OTHER_COMMIT, "borrows": True, "under_test": ["c1"]}, False),
+        (THREE, {"old": OTHER_COMMIT | {"describe": "v1-dirty-1"}, "borrows": True}, False),
+        (THREE, {"fresh": True}, False),
+    ],
+)
+def test_when_doubtful_runs_carry_over(retried, options, is_carried):
+    assert carried(retried, **options) == is_carried
+
+
+def first_round(base, head=None, counts=None, witnesses=3, doubts=()):
+    """`base` and `head` have a score for each slot; None is a crash."""
+    counts, scores, sides = counts or {"A": 1}, {}, []
+    for side in (base, head or {}):
+        runs = [
+            run(s, "crashed" if v is None else "finished", env_id=c) for (c, s), v in side.items()
+        ]
+        scores |= {record.id: value for record, value in zip(runs, side.values(), strict=True)}
+        stock = Stock(runs, {record.id: doubts for record in runs if side is base})
+        sides.append(select(target(counts), stock))
+    return plan_round(*sides, counts, scores, 1, witnesses)
+
+
+STORED = {("A", seed): score for seed, score in enumerate([40, 0, 50, 90, 60], 1)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "base_starts", "head_starts"),
+    [
+        (dict(base={}), [1], [1]),
+        (dict(base=STORED), [], [4]),
+        (dict(base=STORED, head={("A", 4): 90}), [], [2, 3]),  # the worst, and a middling one
+        (dict(base=STORED, head={("A", 4): 90}, witnesses=1), [], []),
+        (dict(base=STORED, head={("A", 4): 10}), [], []),
+        (dict(base=STORED, counts={"A": 7}), [6, 7], [1, 2, 3, 4, 5, 6, 7]),
+        (dict(base=STORED, doubts=UPGRADE), [2, 3, 4], [4]),
+        (dict(base=STORED | {("A", 9): None}), [9], [4]),
+    ],
+)
+def test_which_seeds_start(arguments, base_starts, head_starts):
+    plan = first_round(**arguments)
+    assert [[seed for _, seed in side.starts] for side in (plan.base, plan.head)] == [
+        base_starts,
+        head_starts,
+    ]
+
+
+def test_a_stored_seed_that_differs_always_comes_along():
+    plan = first_round(STORED, {("A", 4): 90, ("A", 5): 1})
+    assert (plan.has_work, list(plan.head.keeps)) == (False, [("A", 4), ("A", 5)])
+
+
+@pytest.mark.parametrize("stored", [0, 20])
+def test_cases_get_different_seeds(stored):
+    base = {(case, seed): seed for case in "ABC" for seed in range(1, stored + 1)}
+    starts = first_round(base, counts=dict.fromkeys("ABC", 5)).head.starts
+    assert len({seed for _, seed in starts}) == len(starts) == 15

@@ -1,0 +1,76 @@
+"""Being watched changes nothing, in any Python."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import harness
+from tests.harness.project import TRAINER
+from tests.needs import need
+
+ODD_CALLS = """
+import enum, pickle, sys, tempfile, threading
+class Name(str, enum.Enum):
+    DEBUG = "DEBUG"
+os.getenv(Name.DEBUG), os.path.exists(Name.DEBUG), os.path.exists(b"bytes"), os.path.exists(77)
+os.environ[Name.DEBUG] = Name.DEBUG
+pickle.loads(pickle.dumps(os.stat))(".")
+with tempfile.TemporaryFile(), open(tempfile.mkstemp()[1], "w+") as left_behind:
+    left_behind.read()
+assert sys.gettrace() is None and threading.active_count() == 1
+"""
+LONG_LOOP = """
+def step(number):
+    if number < 0:
+        return {0}  # never
+    if time.time() > late:
+        return {0}  # only late
+late, number = time.time() + 1, 0
+while time.time() < late + 1:
+    step(number := number + 1)
+level *= {0}  # once, at the end
+"""
+
+
+def python(version):
+    if sys.version.startswith(f"{version}."):
+        return sys.executable
+    versions = Path(os.environ.get("PYENV_ROOT", "~/.pyenv"), "versions").expanduser()
+    for found in [*versions.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
+        if found and not subprocess.run([found, "-V"], capture_output=True).returncode:
+            return found
+    return need(False, f"Python {version}")
+
+
+def checked(project, version, source):
+    command = f"{python(version)} train.py"
+    Path("suite.toml").write_text(f'command = "{command}"\nenv_ids = ["A"]')
+    Path("train.py").write_text(TRAINER + source.format(1))
+    project.commit("base")
+    Path("train.py").write_text(TRAINER + source.format(2))
+    return harness.check(base="main", max_seeds=1)
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.11", "3.12"])
+def test_a_script_cannot_tell_and_late_lines_are_still_seen(project, version):
+    result = checked(project, version, source := ODD_CALLS + LONG_LOOP)
+    never = (TRAINER + source).splitlines().index("        return {0}  # never") + 1
+    assert result.verdict == "identical"
+    assert result.sentence.endswith(f"untested: train.py:{never} never ran.")
+
+
+def test_a_debugger_keeps_its_place(project):
+    source = "import sys\nown = lambda *_: None\nsys.settrace(own)\nassert sys.gettrace() is own\n"
+    assert checked(project, "3.11", source + "level *= {0}").verdict == "identical"
+
+
+def test_a_python_that_is_too_old_is_named(project):
+    result = checked(project, "3.7", "level *= {0}")
+    assert (result.verdict, "3.8 or later" in result.sentence) == ("inconclusive", True)
+    said = project.launch("--num-seeds", 2)
+    assert "Python is 3.7" in said
+    assert not (project.store.folder(project.runs[0].id) / "output.log").read_text()
