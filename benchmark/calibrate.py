@@ -19,6 +19,7 @@ from benchmark.pools import (
     SHAPES,
     Pool,
     Rng,
+    correlated_pool,
     load_pool,
     made_up_pool,
     planted,

@@ -16,8 +16,11 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: |
+            3.8
             3.10
+            3.12
             3.11
+      - uses: mamba-org/setup-micromamba@v2
       - name: Install actionlint
         run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.7

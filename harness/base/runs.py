@@ -1,4 +1,4 @@
-"""What a curve, a run and a side of a comparison are, wherever they came from."""
+"""What a curve, a run, a side and a tag are, wherever they came from."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from harness.base import redaction
 from harness.base.cases import case_name
 from harness.base.errors import UserError
+from harness.base.files import digest
 from harness.base.metrics import RETURN_KEYS, Metrics
 from harness.base.notes import Note
 from harness.base.suite import Policy
@@ -20,6 +21,8 @@ from harness.base.text import listing
 
 if TYPE_CHECKING:
     import numpy as np
+MAX_TAG_LENGTH = 200
+DIRTY = "-dirty-"  # in the name of uncommitted code, between git's name and a hash
 
 
 CaseSeed = tuple[str, int]
@@ -106,3 +109,21 @@ def log_tail(folder: Path, lines: int = 15) -> list[str]:
         for line in redaction.redact(text).splitlines()
     )
     return [line[-300:] for line in printable if line.strip()][-lines:]
+
+
+def check_tag(tag: str) -> None:
+    if not tag.strip() or not tag.isprintable() or len(tag) > MAX_TAG_LENGTH:
+        raise UserError(
+            f"A tag is 1 to {MAX_TAG_LENGTH} printable characters, and {tag!r} is "
+            "not. Pick another."
+        )
+
+
+def short_tag(tag: str) -> str:
+    """W&B takes 64 characters. The start and end stay readable, and a hash keeps tags apart."""
+    return tag if len(tag) <= 64 else f"{tag[:30]}-{digest(tag, length=8)}-{tag[-24:]}"
+
+
+def command_tag(name: str) -> str:
+    """Tells W&B which of a suite's commands a run is, even if the script tracks by itself."""
+    return f"command:{name}"

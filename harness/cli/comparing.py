@@ -16,9 +16,8 @@ from harness.cli import EXIT_CODES
 from harness.cli.flags import add_scoring, choice_from
 from harness.cli.progress import print_table
 from harness.cli.verdicts import add_report, exit_status, out_folder, show
-from harness.commands.compare import Source, compare_sources
+from harness.commands.compare import Source, compare_sources, plot
 from harness.commands.history import history
-from harness.commands.plot import plot
 from harness.report.content import describe
 from harness.report.overview import overview_notes, overview_tables, write_overview
 from harness.report.terminal import make_console

@@ -116,7 +116,7 @@ def checked_out_versions(
         change = Change.between(base.snapshot, head.snapshot)
         if ahead := repository.commits_between(tip, commit):
             known.append(notes.base_is_ahead(str(request.base), len(ahead)))
-        if runs_the_same(base, head):
+        if runs_the_same(base, head) and not any(n.is_a(notes.suite_changed) for n in known):
             known.append(
                 notes.only_ignored_files(change.files) if change.files else notes.same_code()
             )

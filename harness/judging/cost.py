@@ -29,7 +29,7 @@ def seeds_to_pass(evidence: Mapping[str, Scores], policy: Policy) -> dict[str, i
         )
         for name, env in gated.items()
     }
-    for rows in averaged_rows(evidence).values() if policy.gate == "suite" else ():
+    for rows in averaged_rows(evidence, policy).values() if policy.gate == "suite" else ():
         spreads = np.array([env.spreads for env in rows.values()])  # [rows, measures]
         margin = float(np.mean([env.margin for env in rows.values()]))
         baseline = min(len(env.before) for env in rows.values())

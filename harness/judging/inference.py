@@ -43,11 +43,13 @@ class Difference:
         return cls._from_parts(estimate if abs(estimate) > rounding else 0.0, variances, sizes - 1)
 
     @classmethod
-    def mean_of(cls, parts: Sequence["Difference"], shared: "Correlation") -> "Difference":
+    def mean_of(
+        cls, parts: Sequence["Difference"], shared: "Correlation | None" = None
+    ) -> "Difference":
         estimate = float(np.mean([part.estimate for part in parts]))
         variances = np.square([part.error / len(parts) for part in parts])
         freedoms = [part.freedom for part in parts]
-        if shared.design_effect > 1:
+        if shared and shared.design_effect > 1:
             variances = np.r_[variances, (shared.design_effect - 1) * variances.sum()]
             freedoms.append(shared.freedom)
         return cls._from_parts(estimate, variances, np.array(freedoms))
@@ -84,6 +86,7 @@ class Correlation:
 
     design_effect: float  # its variance, against that of independent cases; at least 1
     freedom: float  # of that estimate
+    overlap: float  # the share of runs whose seed another case has already had
 
     @classmethod
     def of(
@@ -102,13 +105,18 @@ class Correlation:
                 squares[name] += residual**2
         independent = sum(squares.values())
         effect = sum(total**2 for total in sums.values()) / independent if independent else 1
-        return cls(max(effect, 1), max(len(sums) - 2, 1))
+        return cls(max(effect, 1), max(len(sums) - 2, 1), 1 - len(sums) / sum(map(len, units)))
 
     def widening(self, level: float) -> float:
-        """How much further out a sum must lie, to be as rare as this."""
-        uncertain = 1 - 1 / self.design_effect
-        freedom = self.freedom / max(uncertain**2, 1e-9)
-        return float(self.design_effect**0.5 * stdtrit(freedom, level) / ndtri(level))
+        """How much further out a sum must lie, to be as rare as this.
+
+        A few seeds that happen to agree make both a large sum and a small estimate of the effect,
+        so that is taken half a standard error above its estimate.
+        """
+        error = (2 / self.freedom) ** 0.5 * self.overlap
+        effect = self.design_effect * (1 + error / 2)
+        freedom = self.freedom / max((1 - 1 / effect) ** 2, 1e-9)
+        return float(effect**0.5 * stdtrit(freedom, level) / ndtri(level))
 
 
 def pooled_p_values(
@@ -141,7 +149,12 @@ def pooled_p_values(
         )
     for column in range(len(observed)):
         columns = [(old[:, column], new[:, column]) for old, new in standardized]
-        observed[column] /= Correlation.of(columns, units).widening(level)
+        # A shuffled sum is in units of all the spread, and t in units of that within the sides.
+        within = sum(len(side) * side.var() for pair in columns for side in pair)
+        total = sum(np.square(side).sum() for pair in columns for side in pair)
+        runs = sum(len(side) for pair in columns for side in pair) / len(pairs)
+        ratio = (within / total * (runs - 1) / (runs - 2)) ** 0.5 if total else 1
+        observed[column] /= max(1, Correlation.of(columns, units).widening(level) * min(ratio, 1))
     unit = np.maximum(shuffled.std(1, keepdims=True), 1e-100)
     shuffled, observed = shuffled / unit, observed[:, None] / unit
     as_low = (shuffled.min(0) <= observed + 1e-9).sum(1)

@@ -1,4 +1,7 @@
-"""Any number of sides, summarized without a verdict."""
+"""Any number of sides, summarized without a verdict. The aggregates are rliable's.
+
+Agarwal et al. 2021. Every task weighs the same, however many seeds it has.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,20 +16,73 @@ from harness.base.metrics import Metric
 from harness.base.notes import Note
 from harness.base.runs import Curve, Side
 from harness.base.text import listing
-from harness.judging.aggregates import (
-    Bootstrapped,
-    interquartile_mean,
-    performance_profile,
-    probability_of_improvement,
-    resampled_weights,
-)
-from harness.judging.evidence import sort_runs
+from harness.judging.evidence import FULL_LENGTH, median_end, sort_runs
 from harness.judging.scores import bin_centres, binned, final_score, reach, shared_steps
 from harness.judging.sides import MAX_CASES, row_name
-from harness.judging.window import FULL_LENGTH, median_end
 
+RESAMPLES = 5_000
+CONFIDENCE = 0.95
 FEWEST_FOR_BOOTSTRAP = 10  # n seeds give only (n - 1) / n of the true variance
 THRESHOLDS = 101
+
+
+ByTask = Sequence[np.ndarray]
+
+
+class Bootstrapped(NamedTuple):
+    """Numbers, or arrays of one shape."""
+
+    estimate: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def resampled_weights(scores: ByTask, rng: np.random.Generator) -> list[np.ndarray]:
+    """The stratified bootstrap: seeds are drawn again within each task.
+
+    For each task, [1 + RESAMPLES, seeds] shares that sum to 1. Row 0 is the sample itself.
+    """
+    weights = []
+    for task in scores:
+        even = np.full(len(task), 1 / len(task))
+        weights.append(np.vstack([even, rng.multinomial(len(task), even, RESAMPLES) / len(task)]))
+    return weights
+
+
+def interquartile_mean(scores: ByTask, weights: Sequence[np.ndarray]) -> Bootstrapped:
+    """The mean of the middle half of all runs."""
+    values = np.concatenate(scores)
+    order = values.argsort()
+    cut = (len(values) // 4) / len(values)  # whole runs, as scipy's trim_mean cuts
+    ends = (np.hstack(weights)[:, order] / len(scores)).cumsum(1).clip(cut, 1 - cut)
+    return _summarize(np.diff(ends, prepend=cut) @ values[order] / (1 - 2 * cut))
+
+
+def performance_profile(
+    scores: ByTask, weights: Sequence[np.ndarray], thresholds: np.ndarray
+) -> Bootstrapped:
+    """The share of runs that score above each threshold."""
+    is_above = np.concatenate(scores)[:, None] > thresholds
+    return _summarize(np.hstack(weights) @ is_above / len(scores))
+
+
+def probability_of_improvement(
+    scores: ByTask,
+    weights: Sequence[np.ndarray],
+    other_scores: ByTask,
+    other_weights: Sequence[np.ndarray],
+) -> Bootstrapped:
+    """That a run beats one of the other's, on a task drawn at random. A tie counts half."""
+    by_task = []
+    for x, w, y, v in zip(scores, weights, other_scores, other_weights, strict=True):
+        wins = (np.sign(x[:, None] - y) + 1) / 2
+        by_task.append((w @ wins * v).sum(1))
+    return _summarize(np.mean(by_task, axis=0))
+
+
+def _summarize(values: np.ndarray) -> Bootstrapped:
+    low, high = np.quantile(values[1:], [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2], axis=0)
+    return Bootstrapped(values[0], low, high)
 
 
 class SideCurves(NamedTuple):

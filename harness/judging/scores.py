@@ -94,10 +94,9 @@ class Scores:
     @property
     def units(self) -> list[Hashable]:
         """For each run, before and after: its side and its seed."""
-        runs = [
-            [(self.case or id(self), n) for n in range(len(s))] for s in (self.before, self.after)
-        ]
-        return [(side, seed) for side, seeds in enumerate(self.seeds or runs) for seed in seeds]
+        if not self.seeds:
+            return [object() for _ in range(len(self.before) + len(self.after))]
+        return [(side, seed) for side, seeds in enumerate(self.seeds) for seed in seeds]
 
     @property
     def scored(self) -> bool:
@@ -124,8 +123,10 @@ class Scores:
         """By measure; empty if a side has nothing to score."""
         if self.scored and self.identical:  # the same seeds leave no sampling error
             return (Difference(0, 0, 1),) * len(MEASURES)
-        measures = MEASURES if self.scored else ()
-        return tuple(Difference.between(self.before[:, m], self.after[:, m]) for m in measures)
+        return self.as_independent() if self.scored else ()
+
+    def as_independent(self) -> tuple[Difference, ...]:
+        return tuple(Difference.between(self.before[:, m], self.after[:, m]) for m in MEASURES)
 
     def deviation(self, measure: int) -> float:
         """How far seeds spread, as the interval takes it."""

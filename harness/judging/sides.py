@@ -16,11 +16,10 @@ from harness.base.suite import Policy
 from harness.base.text import listing
 from harness.base.verdicts import WORST_FIRST
 from harness.judging.cost import advise
-from harness.judging.evidence import CaseEvidence, gather_evidence
+from harness.judging.evidence import FULL_LENGTH, CaseEvidence, gather_evidence
 from harness.judging.result import CaseResult, Estimate, MeanResult, Result
 from harness.judging.scores import FINAL, MAIN, Scores, reach
 from harness.judging.verdict import CaseDecision, MeanDecision, decide
-from harness.judging.window import FULL_LENGTH
 
 MAX_CASES = 200
 WIDE_SPREAD = 0.25  # the standard deviation of a score's logarithm

@@ -32,7 +32,7 @@ class CaseDecision:
 
 @dataclass(frozen=True)
 class MeanDecision:
-    """The mean of the percentages of a group's cases, but for the watched and the identical."""
+    """The mean of the percentages of a group's cases, but for the watched."""
 
     names: list[str]
     differences: tuple[Difference, ...]  # by measure, as shares
@@ -59,7 +59,9 @@ def decide(evidence: Mapping[str, Scores], policy: Policy, known: Sequence[Note]
     for name, env in evidence.items():
         case = _decide_case(name, env, changes, policy)
         envs[name] = replace(case, holds_up_pass=_holds_up_pass(env, case.verdict, policy))
-    means = {group: _decide_mean(rows, policy) for group, rows in averaged_rows(evidence).items()}
+    means = {
+        group: _decide_mean(rows, policy) for group, rows in averaged_rows(evidence, policy).items()
+    }
     head_seeds = _head_seeds(evidence)
     seeds_missing = _seeds_missing(head_seeds, policy)
 
@@ -119,13 +121,15 @@ def allowed_drop(env: Scores, policy: Policy) -> float:
     return policy.guard if policy.gate == "suite" and _is_averaged(env) else env.margin
 
 
-def averaged_rows(evidence: Mapping[str, Scores]) -> dict[str, dict[str, Scores]]:
+def averaged_rows(evidence: Mapping[str, Scores], policy: Policy) -> dict[str, dict[str, Scores]]:
     """By group, then by name."""
     groups: dict[str, dict[str, Scores]] = defaultdict(dict)
     for name, env in evidence.items():
         if _is_averaged(env):
             groups[env.group][name] = env
-    # Cases that a change does not touch would only dilute it.
+    if policy.gate == "each":
+        return dict(sorted(groups.items()))
+    # Where the mean decides, cases that the change does not touch would dilute it.
     return {
         group: {name: env for name, env in rows.items() if not env.identical} or rows
         for group, rows in sorted(groups.items())
@@ -174,14 +178,18 @@ def _holds_up_pass(env: Scores, verdict: Verdict, policy: Policy) -> bool:
 
 
 def _decide_mean(rows: Mapping[str, Scores], policy: Policy) -> MeanDecision:
-    shares = [
-        [part / scale for part, scale in zip(env.differences, env.scales, strict=True)]
-        for env in rows.values()
-    ]
+    # Where it decides nothing, the mean takes all cases and sides as independent.
+    is_only_shown = policy.gate == "each" and not all(env.identical for env in rows.values())
+    shares = []
+    for env in rows.values():
+        is_even = len(env.before) == len(env.after) > 1
+        parts = env.as_independent() if is_only_shown and is_even else env.differences
+        shares.append([part / scale for part, scale in zip(parts, env.scales, strict=True)])
     units, differences = [env.units for env in rows.values()], []
     for m, of_measure in enumerate(zip(*shares, strict=True)):
         pairs = [(e.before[:, m] / e.scales[m], e.after[:, m] / e.scales[m]) for e in rows.values()]
-        differences.append(Difference.mean_of(of_measure, Correlation.of(pairs, units)))
+        shared = None if is_only_shown else Correlation.of(pairs, units)
+        differences.append(Difference.mean_of(of_measure, shared))
     margin = round(float(np.mean([env.margin for env in rows.values()])), 10)
     still_open = _open_measures(differences, np.full(len(MEASURES), margin), policy)
     return MeanDecision(list(rows), tuple(differences), margin, ruled_out=not still_open)

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from harness.base.runs import CaseSeed
-from harness.base.tags import DIRTY
+from harness.base.runs import DIRTY, CaseSeed
 from harness.store.record import ACTIVE, Doubt, RunRecord, RunSpec, latest_attempts
 
 WITNESSES = 3  # different seeds in all, on which `identical` and carrying runs over must rest

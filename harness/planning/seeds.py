@@ -44,7 +44,7 @@ def plan_round(
     stored = [(case, seed) for case in counts for seed in base.of_case(case)]
     paired = [(case, seed) for case, seed in stored if seed in head.of_case(case)]
     old = [*slots, *slots_that_test(base, list(counts), scores), *_failed(base, counts)]
-    new = [*slots, *_failed(head, counts)]
+    new = [*slots, *_failed(head, counts), *_seen_to_differ(base, head, counts, scores)]
     return RoundPlan(_with_stored(base, old, stored), _with_stored(head, new, paired))
 
 
@@ -117,6 +117,20 @@ def _preferences(
     yield [seed for seed in done if seed in scores]
     yield sorted(scores)
     yield list(done)
+
+
+def _seen_to_differ(
+    base: Selection, head: Selection, cases: Iterable[str], scores: FinalScores
+) -> Iterator[CaseSeed]:
+    """A doubtful run of the head that differs from the base's is run again before `identical`."""
+    for found in head.candidates:
+        if found.case in cases and _seem_identical(base, head, found.case, scores):
+            old, new = base.of_case(found.case), head.of_case(found.case)
+            untried = (seed for seed in found.good_seeds if seed in old and seed not in new)
+            differing = (
+                s for s in untried if scores.get(found.runs[s].id) != scores.get(old[s].id)
+            )
+            yield from ((found.case, seed) for seed in itertools.islice(differing, 1))
 
 
 def _failed(side: Selection, cases: Iterable[str]) -> list[CaseSeed]:

@@ -14,8 +14,7 @@ from matplotlib.lines import Line2D
 from harness.base import notes
 from harness.base.files import write_atomically
 from harness.base.text import number, shorten, shorten_apart, wrap
-from harness.judging.aggregates import Bootstrapped
-from harness.judging.overview import Aggregates, CaseOverview, Overview
+from harness.judging.overview import Aggregates, Bootstrapped, CaseOverview, Overview
 from harness.judging.scores import FINAL_SHARE
 from harness.report import markdown
 from harness.report.data import to_json

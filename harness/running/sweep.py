@@ -11,8 +11,7 @@ from harness.base import redaction
 from harness.base.cases import Case
 from harness.base.errors import UserError
 from harness.base.metrics import MetricChoice
-from harness.base.runs import CaseSeed, Side
-from harness.base.tags import check_tag
+from harness.base.runs import CaseSeed, Side, check_tag
 from harness.base.text import listing
 from harness.judging.evidence import sort_runs
 from harness.judging.sameness import equal, likeness
@@ -103,7 +102,11 @@ class Sweep:
 
     def final_scores(self, selection: Selection) -> dict[str, float]:
         """Of the runs that count or may yet, in their main metric that is no timing."""
-        hopeful = filter(None, map(selection.worth_testing, self.cases))
+        hopeful = [
+            found
+            for found in selection.candidates
+            if found is selection.worth_testing(found.case) or not found.is_of_other_code
+        ]
         runs = [*selection.runs.values(), *(r for found in hopeful for r in found.runs.values())]
         for record in (run for run in runs if run.succeeded and run.id not in self._scores):
             side = self.read([record])
@@ -305,7 +308,7 @@ class Sweep:
         roots = [str(work / root) for root in checkout.import_roots]
         search_path = [*roots, (os.environ | self.suite.variables).get("PYTHONPATH")]
         env = {
-            **checkout.variables,
+            **checkout.environment.variables,
             "CURVEDIFF_RUN_DIR": str(run_dir),
             "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
             "PYTHONUNBUFFERED": "1",

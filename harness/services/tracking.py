@@ -15,7 +15,7 @@ from urllib.parse import urlparse
 
 from harness.base.errors import UserError, require_wandb
 from harness.base.files import digest
-from harness.base.tags import command_tag, short_tag
+from harness.base.runs import command_tag, short_tag
 from harness.base.text import counted
 from harness.store.record import RunRecord, now
 from harness.store.store import Store

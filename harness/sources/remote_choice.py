@@ -11,8 +11,7 @@ from harness.base import notes
 from harness.base.cases import case_name
 from harness.base.errors import UserError
 from harness.base.notes import Note
-from harness.base.runs import require_one_experiment
-from harness.base.tags import command_tag, short_tag
+from harness.base.runs import command_tag, require_one_experiment, short_tag
 from harness.base.text import counted, listing, nearest
 
 SCHEME = "wandb://"

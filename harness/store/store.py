@@ -16,7 +16,7 @@ from harness.base import redaction
 from harness.base.errors import UserError
 from harness.base.files import digest, is_locked, safe_name, write_atomically
 from harness.base.git import Repository
-from harness.base.tags import check_tag
+from harness.base.runs import check_tag
 from harness.base.text import counted, nearest
 from harness.store.record import (
     ACTIVE,

@@ -4,32 +4,25 @@ import contextlib
 import functools
 import os
 import re
-import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness.base import redaction
 from harness.base.files import digest, file_hash, remove, try_lock, write_atomically
-from harness.base.git import GIT_LOCATION, Repository
+from harness.base.git import Repository
 from harness.base.suite import Suite, is_log_name, path_matcher
 from harness.base.text import listing
 from harness.probe.hooks import below, is_installed
 from harness.store.record import ACTIVE
 from harness.store.store import Store
-from harness.workspace.extras import copy_contents, shared_names, what_fits
+from harness.workspace.environment import Environment
+from harness.workspace.extras import copy_contents, names_in, shared_names, what_fits
 from harness.workspace.machine import is_library_cache, syntax_hash
 from harness.workspace.python import (
     Python,
-    ask_python,
-    interpreter_of,
     is_python,
-    make_overlay,
     make_stand_in,
-    poetrys_python,
-    run_setup,
-    search_path,
-    uses,
 )
 from harness.workspace.snapshot import (
     Snapshot,
@@ -55,14 +48,7 @@ class Checkout:
         self.worktrees = Repository(snapshot.origin).worktrees() if snapshot.tree_hash else []
         self.outside_scripts = self._outside_scripts()
         self.notices: list[str] = []  # to be told before training
-        # For the set-up and the runs. An empty value unsets a variable.
-        self.variables = suite.variables | {
-            "PATH": search_path(suite.variables.get("PATH"), [Path.cwd(), snapshot.origin]),
-            "GIT_CEILING_DIRECTORIES": str(store.root),
-            **dict.fromkeys(filter(GIT_LOCATION.match, os.environ), ""),
-        }
-        if suite.python:
-            self._activate(Path(suite.python).parent.parent, is_private=False)
+        self.environment = Environment(suite, snapshot.origin, self.home, store)
         for file in (
             file for folder in (Path(), snapshot.origin) for file in folder.glob("*.env*")
         ):
@@ -195,7 +181,9 @@ class Checkout:
         else:
             self._add_extras(layout)
             self._set_up(layout)
-        python = self._enter_environment()
+        python = self.environment.enter(
+            tree / self.directory, lambda word: self.relocate(word, tree)
+        )
         layout.modules.update(python.modules)
         if python.is_too_old:
             self.notices.append(
@@ -231,26 +219,14 @@ class Checkout:
         return outward
 
     def _set_up(self, layout: Layout) -> None:
-        if not self.suite.setup:
-            return
-        tree, overlay = self.snapshot.folder, self._overlay
-        before, installed = _names_in(tree), _names_in(overlay)
-        # What it installs goes to the overlay, or to an environment that it makes.
-        env = self._environment() | {"CURVEDIFF_CACHE": str(self.store.cache)}
-        env |= {"PATH": f"{overlay / 'bin'}{os.pathsep}{env['PATH']}"}
-        env |= {"POETRY_VIRTUALENVS_IN_PROJECT": "true"}
-        env = {k: v for k, v in env.items() if k not in ("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")}
-        run_setup(
-            self.suite.setup, env, tree / self.directory, self.snapshot.describe or "the copy"
-        )
-        made = _names_in(tree) - before
-        fitting, too_large = what_fits(tree, made, lambda name: False)
-        in_place = [*too_large, *(name for found in fitting for name in found.environments)]
-        layout.links.update({name: str(tree / name) for name in in_place})
-        if str(self.directory / ".venv") in in_place:
-            self._activate(tree / self.directory / ".venv")
-        elif _names_in(overlay) != installed:
-            self._activate(overlay)
+        """What it makes is copied for each run too, unless that is an environment, or too large."""
+        if self.suite.setup:
+            tree, version = self.snapshot.folder, self.snapshot.describe or "the copy"
+            before = names_in(tree)
+            self.environment.set_up(self.suite.setup, tree / self.directory, version)
+            fitting, too_large = what_fits(tree, names_in(tree) - before, lambda name: False)
+            in_place = [*too_large, *(name for found in fitting for name in found.environments)]
+            layout.links.update({name: str(tree / name) for name in in_place})
 
     def _add_extras(self, layout: Layout) -> None:
         origin, tree = self.snapshot.origin, self.snapshot.folder
@@ -279,7 +255,9 @@ class Checkout:
             copy_contents(contents, origin, tree)
             for name in contents.environments:
                 make_stand_in(
-                    tree / name, origin / name, self._overlay_of(origin / name / "bin/python")
+                    tree / name,
+                    origin / name,
+                    self.environment.overlay_of(origin / name / "bin/python"),
                 )
                 layout.environments.append(name)
         for name in layout.links:
@@ -312,71 +290,6 @@ class Checkout:
             str(n) for n in names if n and str(n) not in private and entry_over(str(n), private)
         ]
 
-    def _enter_environment(self) -> Python:
-        """Point uv and Poetry away from the user's environment, and ask the command's Python."""
-        commands = [case.words for case in self.cases.values()]
-        uses_uv = any(uses("uv", words) for words in commands)
-        if "UV_PROJECT_ENVIRONMENT" not in self.variables:  # or `setup` has made one
-            # A script of the project may start either tool too.
-            self.variables["UV_PROJECT_ENVIRONMENT"] = str(self._overlay_of(self._uv_python))
-            if uses_uv or self._poetrys_python:
-                self.variables["VIRTUAL_ENV"] = str(self._overlay)
-        interpreters = dict.fromkeys(
-            tuple(self.relocate(word, self.snapshot.folder) for word in interpreter_of(words))
-            for words in (commands if uses_uv else commands[:1])
-        )
-        here, env = self.snapshot.folder / self.directory, self._environment()
-        pythons = [ask_python(interpreter, env, here) for interpreter in interpreters]
-        if uses_uv:  # asking has installed this side's dependencies
-            self.variables["UV_NO_SYNC"] = "1"
-        return pythons[0]
-
-    @functools.cached_property
-    def _uv_python(self) -> Path | None:
-        name = os.environ.get("UV_PROJECT_ENVIRONMENT", ".venv")
-        pythons = (root / name / "bin/python" for root in (Path.cwd(), self.snapshot.origin))
-        return next(filter(Path.exists, pythons), None)
-
-    @functools.cached_property
-    def _poetrys_python(self) -> Path | None:
-        words = [word for case in self.cases.values() for word in case.words]
-        poetry = next((word for word in words if Path(word).name == "poetry"), None)
-        may_start_it = Path("poetry.lock").exists() and not is_python(words[0])
-        return (
-            poetrys_python(poetry or "poetry", self._environment())
-            if poetry or may_start_it
-            else None
-        )
-
-    @functools.cached_property
-    def _project_python(self) -> Path | None:
-        """That of the environment in which the user's own command would run."""
-        if any(uses("uv", case.words) for case in self.cases.values()):
-            return self._uv_python
-        path = self.variables["PATH"]
-        found = shutil.which("python", path=path) or shutil.which("python3", path=path)
-        return self._poetrys_python or (Path(found) if found else None)
-
-    @property
-    def _overlay(self) -> Path:
-        return self._overlay_of(self._project_python)
-
-    def _overlay_of(self, python: Path | None) -> Path:
-        """The project's lies where uv, looking upward from a copy, meets it before the user's."""
-        home = self.home / (".venv" if python == self._project_python else digest(python))
-        if python and not home.exists():
-            make_overlay(str(python), home, self._environment())
-        return home
-
-    def _activate(self, environment: Path, is_private: bool = True) -> None:
-        self.variables["PATH"] = f"{environment / 'bin'}{os.pathsep}{self.variables['PATH']}"
-        self.variables["VIRTUAL_ENV"] = str(environment)
-        if is_private:
-            self.variables["UV_PROJECT_ENVIRONMENT"] = str(environment)
-
-    def _environment(self) -> dict[str, str]:
-        return {name: value for name, value in (os.environ | self.variables).items() if value}
-
     def _inside(self, path: str) -> Path | None:
         if not Path(path).is_absolute():
             return None
@@ -402,11 +315,6 @@ def _split_flag(word: str) -> tuple[str, str]:
     """`--flag=`, if the word has one, and its value."""
     flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
     return flag + equals, value
-
-
-def _names_in(root: Path) -> set[str]:
-    names = (path.relative_to(root) for path in root.rglob("*"))
-    return {str(name) for name in names if not {".git", "__pycache__"} & set(name.parts)}
 
 
 @contextlib.contextmanager

@@ -117,3 +117,8 @@ def _contents(root: str, top: str, is_skipped: Callable[[str], bool]) -> Content
                 pending += [f"{name}/{inner}" for inner in os.listdir(path)]
                 found.folders.append(name)
     return found
+
+
+def names_in(root: Path) -> set[str]:
+    names = (path.relative_to(root) for path in root.rglob("*"))
+    return {str(name) for name in names if not {".git", "__pycache__"} & set(name.parts)}

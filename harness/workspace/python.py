@@ -1,14 +1,12 @@
 """The Python that a command starts: what it has, and a private layer over its environment."""
 
 import contextlib
-import importlib
 import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,32 +55,6 @@ class Python:
     def is_too_old(self) -> bool:
         version = tuple(map(int, re.findall(r"\d+", self.packages.get("python", ""))))
         return bool(version) and version < OLDEST_PYTHON
-
-
-def search_path(path: str | None, project: list[Path]) -> str:
-    """PATH for a command, so that `python` is the user's, whether or not it is activated."""
-    folders = (path or os.environ.get("PATH", os.defpath)).split(os.pathsep)
-    own = Path(sys.executable).parent
-    if "VIRTUAL_ENV" in os.environ or os.environ.get("CONDA_DEFAULT_ENV", "base") != "base":
-        first = []
-    elif sys.prefix != sys.base_prefix and not _is_isolated(project):
-        first = [own]
-    else:
-        first = [root / name / "bin" for root in project for name in (".venv", "venv")]
-        first = [folder for folder in first if (folder / "python").exists()][:1]
-    if _is_isolated(project) and Path(os.environ.get("VIRTUAL_ENV", "/")) != Path(sys.prefix):
-        folders = [folder for folder in folders if Path(folder).resolve() != own.resolve()]
-    return os.pathsep.join([*map(str, first), *folders])
-
-
-def _is_isolated(project: list[Path]) -> bool:
-    """Whether curvediff's virtual environment is its own, and not one that trains anything."""
-    home = Path(sys.prefix)
-    if any((home / marker).exists() for marker in ("pipx_metadata.json", "uv-receipt.toml")):
-        return True
-    is_projects = any(home == root / name for root in project for name in (".venv", "venv"))
-    trains = any(map(importlib.util.find_spec, ("torch", "jax", "tensorflow", "gymnasium", "gym")))
-    return sys.prefix != sys.base_prefix and not is_projects and not trains
 
 
 def is_python(program: str) -> bool:

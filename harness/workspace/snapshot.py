@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.base.errors import UserError
 from harness.base.files import digest
 from harness.base.git import Repository
-from harness.base.tags import DIRTY
+from harness.base.runs import DIRTY
 from harness.base.text import listing
 
 MAX_UNTRACKED_FILES = 20_000

@@ -113,7 +113,11 @@ def test_a_store_with_batches_and_several_metrics_gives_the_same_reports():
     restore(SECOND)
     assert curvediff("runs") == (SECOND / "runs.txt").read_text()
     curvediff("compare", "v1", "worse", "--out", "out", expect=1)
-    assert_still_holds(json.loads((SECOND / "compare.json").read_text()), report())
+    then = json.loads((SECOND / "compare.json").read_text())
+    # Its means had the identical case in them, and its command the hash of a secret.
+    assert_still_holds(
+        {k: v for k, v in then.items() if k not in ("change", "means", "worst_run")}, report()
+    )
     assert "0 runs to do, 9 already done" in curvediff("launch", "suite.toml")
 
 

@@ -1,6 +1,7 @@
-"""The table of formats, and which of them a file is in."""
+"""The table of formats, which of them a file is in, and where a CSV has its header."""
 
 import contextlib
+import csv
 import importlib
 import json
 import re
@@ -9,18 +10,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from harness.base.metrics import fold
-from harness.sources.formats.header import WITHIN_LINES, find_header
+from harness.base.metrics import RESULT_KEYS, fold
 from harness.sources.formats.log import (
     COUNTER_KEYS,
+    ENV_KEYS,
     LIKE_A_RETURN,
     MONITOR_KEYS,
+    SEED_KEYS,
     STEP_KEYS,
     Log,
     among,
 )
 
 HEAD_BYTES = 2**18
+SEPARATORS = ",;\t|"
+WITHIN_LINES = 50
+KNOWN = set(map(fold, (*STEP_KEYS, *COUNTER_KEYS, *ENV_KEYS, *SEED_KEYS, *RESULT_KEYS)))
+NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|nan|inf)", re.I)
 
 
 class Format(NamedTuple):
@@ -117,3 +123,44 @@ def _json_keys(line: str) -> tuple[str, ...]:
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         return tuple({**json.loads(line)})
     return ()
+
+
+class Header(NamedTuple):
+    line: int  # from 0
+    separator: str
+    names: list[str]
+
+    @property
+    def is_data(self) -> bool:
+        """Whether the file has no header, so that this is its first row."""
+        return all(NUMBER.fullmatch(name) for name in self.names[:2])
+
+
+def find_header(lines: list[str]) -> Header | None:
+    """Of the lines above the first numbers, the widest that has a known name, or else any."""
+    candidates: list[Header] = []
+    for number, line in enumerate(lines[:WITHIN_LINES]):
+        if not line.strip(SEPARATORS + ' "\0') or line.lstrip('"').startswith("#"):
+            continue
+        separator = max(SEPARATORS, key=re.sub(r'"[^"]*"', "", line).count)
+        candidate = Header(number, separator, cells_of(line, separator))
+        if candidate.is_data and len(candidate.names) > 1:
+            candidates = candidates or [candidate]
+            break
+        candidates.append(candidate)
+        if len(set(candidate.names)) > 3 and _has_known_name(candidate):
+            break
+    return max(candidates, key=lambda c: (_has_known_name(c), len(set(c.names))), default=None)
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    line = line[: csv.field_size_limit()].replace("\0", "")
+    return [
+        cell.strip()
+        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    ]
+
+
+def _has_known_name(header: Header) -> bool:
+    names = set(map(fold, header.names))
+    return bool(names & KNOWN) or names >= set(MONITOR_KEYS)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from harness.base.errors import UserError
 from harness.base.metrics import fold
-from harness.sources.formats.header import WITHIN_LINES, cells_of, find_header
+from harness.sources.formats.known import WITHIN_LINES, cells_of, find_header
 from harness.sources.formats.log import ENV_KEYS, among, read_text
 
 NOT_A_NUMBER = ("nan", "-nan", "+nan")

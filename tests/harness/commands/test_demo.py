@@ -4,18 +4,19 @@ from pathlib import Path
 
 from harness.cli import main
 from harness.commands import demo
+from harness.running.sweep import Sweep
 from tests.harness.project import report
 
 
 def test_it_trains_each_side_in_one_batch_and_leaves_only_its_report(monkeypatch):
-    batch_sizes, read_side = [], demo.side_from_attempts
+    batch_sizes, read_side = [], Sweep.side
 
-    def spy(store, label, runs, options):
+    def spy(sweep, runs):
         batch_sizes.extend(run.outcome.batch_size for run in runs)
-        return read_side(store, label, runs, options)
+        return read_side(sweep, runs)
 
     monkeypatch.setattr(demo, "STEPS", 2048)
-    monkeypatch.setattr(demo, "side_from_attempts", spy)
+    monkeypatch.setattr(Sweep, "side", spy)
     assert main(["demo"]) == 0
     assert batch_sizes == [8] * 16
     assert [path.name for path in Path().iterdir()] == ["curvediff-demo"]

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from harness.judging import aggregates
+from harness.judging import overview
 from tests.harness.made_up import frame, write_events
 from tests.harness.project import curvediff
 
@@ -17,19 +17,19 @@ def plot(*args):
 
 
 def sample(scores):
-    return list(scores), aggregates.resampled_weights(list(scores), np.random.default_rng(0))
+    return list(scores), overview.resampled_weights(list(scores), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 5), (16, 3)])
 def test_the_aggregates_match_their_definitions(shape):
     x, y = np.random.default_rng(1).integers(0, 10, (2, *shape)).astype(float)
-    assert aggregates.interquartile_mean(*sample(x)).estimate == pytest.approx(
+    assert overview.interquartile_mean(*sample(x)).estimate == pytest.approx(
         stats.trim_mean(x, 0.25, axis=None)
     )
     wins = stats.mannwhitneyu(x, y, axis=1, method="asymptotic").statistic / shape[1] ** 2
-    chance = aggregates.probability_of_improvement(*sample(x), *sample(y))
+    chance = overview.probability_of_improvement(*sample(x), *sample(y))
     assert chance.estimate == pytest.approx(wins.mean())
-    profile = aggregates.performance_profile(*sample(x), np.array([2, 7]))
+    profile = overview.performance_profile(*sample(x), np.array([2, 7]))
     assert profile.estimate == pytest.approx([(x > 2).mean(), (x > 7).mean()])
 
 
@@ -37,12 +37,12 @@ def test_the_bootstrap_draws_within_each_task():
     x = np.random.default_rng(2).normal(size=(4, 8)) + np.arange(4)[:, None]
     picks = np.random.default_rng(3).integers(0, 8, (4000, 4, 8))
     draws = stats.trim_mean(x[np.arange(4)[:, None], picks].reshape(4000, -1), 0.25, axis=1)
-    _, *interval = aggregates.interquartile_mean(*sample(x))
+    _, *interval = overview.interquartile_mean(*sample(x))
     assert interval == pytest.approx(np.quantile(draws, [0.025, 0.975]), abs=0.03)
 
 
 def test_a_task_with_more_seeds_weighs_no_more():
-    profile = aggregates.performance_profile(*sample([np.zeros(2), np.ones(20)]), np.array([0.5]))
+    profile = overview.performance_profile(*sample([np.zeros(2), np.ones(20)]), np.array([0.5]))
     assert profile.estimate == pytest.approx([0.5])
 
 

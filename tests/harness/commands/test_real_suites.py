@@ -165,7 +165,7 @@ def test_every_metric_that_is_named_is_judged():
         ("--metric a --goal min --metric b", {"a": "min", "b": None}),
         ("--metric a --metric b --goal max --goal min", {"a": "max", "b": "min"}),
         ("--metric return --metric a --goal min", {"return": None, "a": "min"}),
-        ("--metric q_loss --metric a --goal min", {"q_loss": "min", "a": "min"}),
+        ("--metric q_loss --metric a --goal min", {"q_loss": None, "a": "min"}),
         ("--metric a --metric b --goal min", None),
     ],
 )

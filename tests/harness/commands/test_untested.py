@@ -96,6 +96,7 @@ def test_a_python_that_cannot_be_seen_earns_no_pass(project, package):
 def test_code_from_a_nested_clone_earns_no_pass(project):
     git("clone", "-q", ".", "inner")
     suite("python inner/train.py")
+    git("commit", "-qam", "runs the clone")
     Path("inner/train.py").write_text(TRAINER.replace("LEVEL = 100", "LEVEL = 50"))
     assert "Make it a submodule" in check().sentence
     Path(".gitignore").write_text("inner/")

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
-from harness.base.suite import Suite
+from harness.base.suite import Policy, Suite
 from harness.judging.audit import audit_baseline, two_peaks
 from harness.judging.policy import policy_for
 from harness.judging.sameness import is_clock
@@ -34,7 +34,7 @@ def baseline(finals, starts=None, metrics=(RETURN,), **keys):
         return Run(case, seed, {m.key: Curve(STEPS, values) for m in metrics}, seconds=60)
 
     runs = [run(case, *seed) for case, scores in finals.items() for seed in enumerate(scores)]
-    return Side("main", runs, dict.fromkeys(finals, metrics), **keys)
+    return Side("main", runs, dict.fromkeys(finals, metrics), policy=Policy(**keys))
 
 
 def audited(side, repeats=None):

@@ -27,7 +27,7 @@ def rate(verdicts, shape, envs, seeds, trials, factors=1, gate="each"):
 
 @pytest.mark.parametrize("shape", ["normal, 10%", "two peaks", "at a ceiling", "rare collapse"])
 @pytest.mark.parametrize(
-    ("envs", "seeds", "trials"), [(1, 3, 300), (1, 5, 300), (3, 3, 100), (3, 5, 100), (12, 3, 30)]
+    ("envs", "seeds", "trials"), [(1, 3, 300), (1, 5, 300), (3, 3, 100), (3, 5, 100), (12, 3, 250)]
 )
 def test_false_regressions(shape, envs, seeds, trials):
     assert rate({"regression"}, shape, envs, seeds, trials) <= 0.05

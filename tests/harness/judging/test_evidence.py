@@ -9,10 +9,11 @@ from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
+from harness.judging import scores
 from harness.judging.evidence import gather_evidence, sort_runs
 from harness.judging.policy import policy_for
 from harness.judging.sides import judge
-from harness.report.sections import scores
+from harness.report.content import describe
 from tests.harness.made_up import RETURN, side, spread
 
 STEPS = np.arange(1.0, 101)
@@ -197,11 +198,11 @@ def test_only_fairly_timed_runs_count_for_a_timing():
 def test_what_only_the_after_side_has_is_noted_and_not_judged():
     levels = spread(100, 1, 3)
     result = judged(side({"A": levels}), side({"A": levels, "B": levels}))
-    assert ([env.name for env in result.envs], result.verdict) == (["A"], "identical")
+    assert ([env.name for env in result.rows], result.verdict) == (["A"], "identical")
     assert result.notes == [notes.only_after(["B"])]
     both = side({"A": levels}, metrics=(RETURN, Metric(key="new")))
     result = judged(replace(side({"A": levels}), metrics=both.metrics), both)
-    assert [env.name for env in result.envs] == ["A (r)"]
+    assert [env.name for env in result.rows] == ["A (r)"]
 
 
 def test_the_worst_case_comes_first_whatever_the_goal():
@@ -213,16 +214,16 @@ def test_the_worst_case_comes_first_whatever_the_goal():
             c: before[c] * (1 - sign * drop) for c, drop in zip("ABC", (0.2, 0.4, 0.3), strict=True)
         }
         result = judged(side(before, metrics), side(after, metrics))
-        assert [env.name for env in result.envs] == ["B", "C", "A"]
-        assert result.envs[0].sign == sign
+        assert [env.name for env in result.rows] == ["B", "C", "A"]
+        assert result.rows[0].sign == sign
         assert result.change.estimate == pytest.approx(-sign * 0.3)
-        assert result.envs[0].changes[0].margin == pytest.approx(1)
+        assert result.rows[0].changes[0].margin == pytest.approx(1)
 
 
 def test_runs_that_both_sides_share_count_once():
     before = side({"A": [1, 2, 3]})
     after = replace(before, runs=[before.runs[0], replace(before.runs[1], is_new=True)])
-    assert judged(before, after).runs == {"new": 1, "reused": 3}
+    assert describe(judged(before, after)).runs == {"new": 1, "reused": 3}
 
 
 def test_too_many_cases_are_refused():

@@ -94,11 +94,6 @@ def test_a_clear_drop_within_the_guard_is_still_a_regression():
     assert compared(cases, gate="suite").verdict == "regression"
 
 
-def test_identical_cases_count_as_no_change_in_the_mean():
-    result = compared({"A": (WILD, None), "B": (WILD, None), "C": (NOISY, 97)}, gate="suite")
-    assert (result.verdict, result.change.estimate) == ("pass", pytest.approx(-0.01))
-
-
 def test_a_baseline_near_zero_is_in_no_mean_and_keeps_its_own_margin():
     def verdict(zero, other):
         before = {"zero": spread(0.01, 1, 5), "A": spread(100, NOISY, 5)}
@@ -184,7 +179,7 @@ def test_equal_scores_with_another_loss_are_not_called_the_same_curves(cases):
     def logging(loss):
         series = {"loss": Curve(np.arange(2.0), np.array([1, loss]))}
         plain = side({case: [100, 90] for case in cases})
-        return replace(plain, runs=[replace(run, series=lambda _: series) for run in plain.runs])
+        return replace(plain, runs=[replace(run, all_curves=series) for run in plain.runs])
 
     sides = logging(0.5), logging(0.4)
     result = describe(judge(*sides, policy_for(*sides)))

@@ -33,7 +33,10 @@ def test_the_pooled_test_matches_full_enumeration():
     ]
     exact = np.mean(np.add.outer(*sums) <= sums[0][-1] + sums[1][-1] + 1e-9)
     p_down, _ = inference.pooled_p_values(
-        [(env[:3, None], env[3:, None]) for env in envs], np.ones((2, 1))
+        [(env[:3, None], env[3:, None]) for env in envs],
+        np.ones((2, 1)),
+        [range(6), range(6, 12)],
+        0.025,
     )
     assert p_down[0] == pytest.approx(exact, abs=0.015)
 

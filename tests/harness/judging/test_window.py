@@ -76,12 +76,13 @@ def test_a_loss_that_falls_beyond_the_window_is_no_problem():
     [
         ({"flags": {"max_grad_norm": 1}}, {"flags": {"max_grad_norm": 1}}, "failed_seeds"),
         ({"flags": {"max_grad_norm": 1}}, {"flags": {"max_grad_norm": 0.5}}, "ends_sooner"),
-        ({"flags": {"n": 1024}}, {"flags": {"n": 512}}, None),
+        ({"flags": {"steps": 1024}}, {"flags": {"steps": 512}}, None),
+        ({"flags": {"batch": 1024}}, {"flags": {"batch": 512}}, "ends_sooner"),
         ({}, {"command": {"command": "a --max-grad-norm 5"}}, "ends_sooner"),
-        ({}, {"command": {"command": "a --n=500"}}, None),
+        ({}, {"command": {"command": "a --total-frames=500"}}, None),
     ],
 )
-def test_a_budget_is_known_by_its_value_and_not_its_name(old, new, kind):
+def test_a_budget_is_known_by_its_name_and_its_value(old, new, kind):
     assert problem(runs(4, steps=STEPS[:50], **new), runs(1, **old)) == kind
 
 

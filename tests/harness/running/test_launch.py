@@ -121,7 +121,7 @@ def test_a_shallow_clone_a_subfolder_and_ignored_data(project, tmp_path, monkeyp
 
 
 def test_a_run_neither_overwrites_ignored_files_nor_appends_to_old_logs(project):
-    Path(".gitignore").write_text("*.pt")
+    Path(".gitignore").write_text("*.pt\n*.csv")
     Path("model.pt").write_text("precious")
     Path("metrics.csv").write_text("step,charts/episodic_return\n1,999\n")
     project.hook("assert not Path('metrics.csv').exists(); Path('model.pt').write_text('new')")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.base.tags import short_tag
+from harness.base.runs import short_tag
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
