@@ -1,10 +1,12 @@
 """Keeps secrets out of all that we show, store or send: by name, by value and by shape."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.base.files import digest
@@ -23,6 +25,9 @@ NOT_SECRET = re.compile(
 )
 RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{16,}")
 NOT_A_VALUE = re.compile(r"(?i)(none|null|true|false|<redacted-\w+>|\(secret \w+\)|[${].*|)", re.S)
+NUMBER = re.compile(
+    r"(?i)-?(\d+(\.\d*)?(e[-+]?\d{1,3})?|nan|inf(inity)?)}*"
+)  # it may end a JSON object
 MASK_OF_A_VARIABLE = re.compile(r"\(secret \w{12}\)")
 # In each, the last group is the secret.
 SHAPES = re.compile(
@@ -51,7 +56,7 @@ def is_secret(name: str, value: object) -> bool:
     if not isinstance(value, str | int) or NOT_A_VALUE.fullmatch(text := str(value)):
         return False
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower().rstrip("_0123456789")
-    if NOT_SECRET.search(words) or (text.isdigit() and not PASSWORD.search(words)):
+    if NOT_SECRET.search(words) or (NUMBER.fullmatch(text) and not PASSWORD.search(words)):
         return False
     # `obs_key` names an entry of a dictionary, and OPENAI_KEY is a secret.
     is_key = re.search(r"(^|_)(key|token|secret)(_|$)", words) and RANDOM_LOOKING.fullmatch(text)
@@ -72,6 +77,17 @@ def learn_from(text: str) -> None:
         learn({match[2]: match[match.lastindex or 0]})
 
 
+def learn_env_files(folders: Iterable[Path]) -> None:
+    for file in (file for folder in folders for file in folder.glob("*.env*")):
+        with contextlib.suppress(OSError):
+            learn_from(file.read_text(errors="replace").replace(" = ", "="))
+
+
+def known_secrets() -> dict[str, str]:
+    """The name of each, by its value."""
+    return _learned | _in_environment(tuple(os.environ.items()))
+
+
 def redact(text: str) -> str:
     """A known secret becomes `${ITS_NAME}`, and any other a mask that tells it from the next."""
     text = SHAPES.sub(_masked_shape, without_known_secrets(text))
@@ -85,7 +101,7 @@ def redact(text: str) -> str:
 
 
 def without_known_secrets(text: str) -> str:
-    known = _learned | _in_environment(tuple(os.environ.items()))
+    known = known_secrets()
     for value in sorted(known, key=len, reverse=True):
         text = text.replace(value, f"${{{known[value]}}}")
     return text

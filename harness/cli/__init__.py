@@ -37,6 +37,8 @@ COMMANDS = {
     "history": ("comparing", "draw the scores over the commits that have runs"),
     "runs": ("housekeeping", "list the tags, or the runs of one"),
     "tag": ("housekeeping", "name a baseline, or move the name; deletes no run"),
+    "push": ("housekeeping", "copy finished runs to a folder, S3 or GCS, for a team and its CI"),
+    "pull": ("housekeeping", "fetch the runs that were pushed there"),
     "gc": ("housekeeping", "show, or delete, the stored runs that nothing needs"),
     "cancel": ("housekeeping", "stop unfinished runs, here or on Slurm"),
     "comment": ("comment", "keep one pull request comment up to date, through gh"),

@@ -9,6 +9,7 @@ from harness.base.errors import UserError
 from harness.base.text import counted, listing
 from harness.cli.progress import print_table, time_taken
 from harness.commands.gc import Collection, Reason, Retention, collect_garbage
+from harness.commands.transfer import Transfer, pull, push
 from harness.running.driver import cancel
 from harness.store.record import RunRecord
 from harness.store.store import Store
@@ -87,6 +88,41 @@ def run_tag(args: Namespace) -> int:
     if left:
         others = listing(dict.fromkeys(name for run in left for name in run.tags))
         print(f"It no longer names {counted(len(left), 'other run')}, still there as {others}.")
+    return 0
+
+
+def add_push_arguments(parser: ArgumentParser) -> None:
+    _add_address(parser)
+    parser.add_argument("tags", nargs="*", metavar="TAG", help="or git refs (default: all runs)")
+
+
+def run_push(args: Namespace) -> int:
+    return _print_transfer(push(Store.here(), args.url, args.tags, args.artifacts), "Pushed")
+
+
+def add_pull_arguments(parser: ArgumentParser) -> None:
+    _add_address(parser)
+    parser.add_argument(
+        "--baselines", help="only the newest baseline of each case", action="store_true"
+    )
+
+
+def run_pull(args: Namespace) -> int:
+    return _print_transfer(pull(Store.here(), args.url, args.artifacts, args.baselines), "Pulled")
+
+
+def _add_address(parser: ArgumentParser) -> None:
+    parser.add_argument("url", metavar="URL", help="a folder, s3://BUCKET/PATH or gs://BUCKET/PATH")
+    parser.add_argument("--artifacts", help="checkpoints and videos too", action="store_true")
+
+
+def _print_transfer(transfer: Transfer, verb: str) -> int:
+    present = f", and skipped {transfer.present:,} already there" if transfer.present else ""
+    print(f"{verb} {counted(transfer.moved, 'run')}{present}.", *transfer.notices, sep="\n")
+    if transfer.failures:
+        raise UserError(
+            "\n".join([*transfer.failures, "Mend or delete what is named, and try again."])
+        )
     return 0
 
 

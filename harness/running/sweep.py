@@ -37,7 +37,7 @@ from harness.store.record import (
 )
 from harness.store.trace import Lines, Trace
 from harness.workspace.checkout import Checkout
-from harness.workspace.machine import counts_unseen, file_state, variable_states, variables_hash
+from harness.workspace.machine import counts_unseen, variable_states, variables_hash
 
 
 def executor_named(name: str) -> type[Executor]:
@@ -79,7 +79,7 @@ class Sweep:
         self._doubts: dict[tuple[str, bool], tuple[Doubt, ...]] = {}
         self._repeats: dict[tuple[str, str], bool] = {}
         self._scores: dict[str, float] = {}
-        self._file_state = functools.cache(lambda name: file_state(checkout.layout.locate(name)))
+        self._file_state = functools.cache(checkout.file_state)
 
     # Reading
 

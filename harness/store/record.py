@@ -1,6 +1,7 @@
 """The record of a run, and its manifest.json, which docs/store.md describes."""
 
 import json
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timezone
@@ -42,8 +43,12 @@ def _require_time_zone(text: str) -> str:
 Time = Annotated[str, AfterValidator(_require_time_zone)]
 
 
+def time_at(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="microseconds")
+
+
 def now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="microseconds")
+    return time_at(time.time())
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from harness.store.record import (
     RunSpec,
     from_manifest,
     now,
+    time_at,
     to_manifest,
 )
 
@@ -117,6 +119,13 @@ class Store:
         path = self.root / "baselines" / digest(spec.invocation)
         return path.read_text().split() if path.exists() else None
 
+    def baselines(self) -> dict[str, tuple[list[str], str]]:
+        """By a hash of the command: the ids of the runs, and when they were settled on."""
+        paths = (self.root / "baselines" / name for name in _names(self.root / "baselines"))
+        return {
+            path.name: (path.read_text().split(), time_at(path.stat().st_mtime)) for path in paths
+        }
+
     def intended_batch(self, run_id: str) -> str | None:
         """`read` shows a run's batch only once that has started, or been submitted."""
         run = self._decode(run_id)
@@ -204,13 +213,15 @@ class Store:
     def add(self, spec: RunSpec, tags: list[str], **fields: Any) -> RunRecord:
         run_id = _id_prefix(spec.env_id, spec.seed) + uuid.uuid4().hex[:10]
         run = RunRecord(run_id, now(), tags, spec, **fields)
-        self._index(run)
-        # A run's folder appears with its manifest in it, or not at all.
-        hidden = self.folder(f".{run_id}")
-        hidden.mkdir()
-        write_atomically(hidden / "manifest.json", json.dumps(to_manifest(run), indent=1).encode())
-        hidden.rename(self.folder(run_id))
+        (hidden := self.folder(f".{run_id}")).mkdir()
+        self.insert(run, hidden)
         return run
+
+    def insert(self, run: RunRecord, hidden: Path) -> None:
+        """A run's folder appears with its manifest in it, or not at all."""
+        self._index(run)
+        write_atomically(hidden / "manifest.json", json.dumps(to_manifest(run), indent=1).encode())
+        hidden.rename(self.folder(run.id))
 
     def update(self, run_id: str, **changes: Any) -> RunRecord:
         """Writes only the keys that change, so a manifest stays in the format that it has."""
@@ -291,10 +302,16 @@ class Store:
         write_atomically(self.root / "checks" / f"{before}-{after}", verdict.encode())
 
     def record_baseline(self, spec: RunSpec, run_ids: Iterable[str]) -> None:
-        (self.root / "baselines").mkdir(exist_ok=True)
-        write_atomically(
-            self.root / "baselines" / digest(spec.invocation), " ".join(run_ids).encode()
-        )
+        self.take_baseline(digest(spec.invocation), run_ids, now())
+
+    def take_baseline(self, key: str, run_ids: Iterable[str], time: str) -> None:
+        """Unless a later one is here. The file's time is that of the baseline."""
+        path = self.root / "baselines" / safe_name(key)
+        seconds = datetime.fromisoformat(time).timestamp()
+        if not path.exists() or not seconds < path.stat().st_mtime < datetime.now().timestamp():
+            path.parent.mkdir(exist_ok=True)
+            write_atomically(path, " ".join(run_ids).encode())
+            os.utime(path, (seconds, seconds))
 
     def _index(self, run: RunRecord) -> None:
         keys = [
@@ -312,20 +329,25 @@ class Store:
         self.named(existing)  # a wrong name is explained even where there is no store to lock
         with self.locked():
             runs = self.named(existing)
-            ids = {run.id for run in runs}
-            former = [run for run in self.tagged(new) if run.id not in ids]
-            if any(run.spec.describe == new for run in former):
-                raise UserError(f"{new!r} is git's name for other code, and stays. Pick another.")
-            for run in runs:
-                self.update(run.id, tags=list(dict.fromkeys([*run.tags, new])))
-            # Runs with no other name of the user's get one, so that they can still be told apart.
-            keepsake = f"{new}@{now()[:19]}"
-            left = []
-            for run in former:
-                tags = [tag for tag in run.tags if tag != new]
-                nameless = run.user_tags == [new]
-                left.append(self.update(run.id, tags=[*tags, keepsake] if nameless else tags))
-        return runs, left
+            return runs, self.name(runs, new)
+
+    def name(self, runs: list[RunRecord], new: str) -> list[RunRecord]:
+        """Under the lock, make a tag name exactly these. Returns the runs that it left."""
+        ids = {run.id for run in runs}
+        former = [run for run in self.tagged(new) if run.id not in ids]
+        if any(run.spec.describe == new for run in former):
+            raise UserError(f"{new!r} is git's name for other code, and stays. Pick another.")
+        for run in runs:
+            if new not in run.tags:
+                self.update(run.id, tags=[*run.tags, new])
+        # Runs with no other name of the user's get one, so that they can still be told apart.
+        keepsake = f"{new}@{now()[:19]}"
+        left = []
+        for run in former:
+            tags = [tag for tag in run.tags if tag != new]
+            nameless = run.user_tags == [new]
+            left.append(self.update(run.id, tags=[*tags, keepsake] if nameless else tags))
+        return left
 
 
 def _id_prefix(env_id: str, seed: int) -> str:

@@ -18,7 +18,7 @@ from harness.store.record import ACTIVE
 from harness.store.store import Store
 from harness.workspace.environment import Environment
 from harness.workspace.extras import copy_contents, names_in, shared_names, what_fits
-from harness.workspace.machine import is_library_cache, syntax_hash
+from harness.workspace.machine import file_state, is_library_cache, syntax_hash
 from harness.workspace.python import (
     Python,
     is_python,
@@ -49,11 +49,7 @@ class Checkout:
         self.outside_scripts = self._outside_scripts()
         self.notices: list[str] = []  # to be told before training
         self.environment = Environment(suite, snapshot.origin, self.home, store)
-        for file in (
-            file for folder in (Path(), snapshot.origin) for file in folder.glob("*.env*")
-        ):
-            with contextlib.suppress(OSError):
-                redaction.learn_from(file.read_text(errors="replace").replace(" = ", "="))
+        redaction.learn_env_files([Path(), snapshot.origin])
 
     @property
     def name(self) -> str | None:
@@ -126,6 +122,17 @@ class Checkout:
         own = (Path(f) for f in self.python.path if Path(f).is_relative_to(self.home))
         infos = (info.name.lower() for folder in own for info in folder.glob("*.dist-info"))
         return any(name.startswith(f"{package.replace('-', '_')}-") for name in infos)
+
+    def file_state(self, name: str) -> str:
+        """Of a file in a trace. Another machine has its installed packages in another folder."""
+        paths = [self.layout.locate(name)]
+        if is_installed(name):
+            paths += [
+                f"{folder}/{name.rpartition('-packages/')[2]}"
+                for folder in self.python.path
+                if is_installed(f"{folder}/")
+            ]
+        return file_state(next(filter(os.path.exists, paths), paths[0]))
 
     def syntax_hash(self, name: str) -> str | None:
         return syntax_hash(self.layout.locate(name))
