@@ -17,6 +17,7 @@ from harness.report.sections import (
     all_sections,
     left_out,
     reasons,
+    untested_line,
 )
 
 LONGEST_REPORT = 50_000  # characters; a GitHub comment takes 65,536
@@ -44,11 +45,11 @@ def render_markdown(report: Report) -> str:
     """The verdict, the figure and a few lines of why. The rest is folded."""
     verdict = report.verdict
     before, after = shorten_apart([report.before, report.after], 200)
-    untested = [f"> **Not tested:** {_line(text)}\n>" for text in report.untested]
+    untested = untested_line(report)
     parts = [
         f"## {tables.SYMBOLS[verdict]} curvediff: {verdict}",
         f"**{_line(report.sentence)}** {_line(tables.overall_line(report))}",
-        _within(["> [!WARNING]", *untested], LONGEST_BLOCK).removesuffix("\n>") if untested else "",
+        f"> [!WARNING]\n> **Not tested:** {_line(untested)}" if untested else "",
         f"Before: {code(before)}. After: {code(after)}.",
         PICTURE,
         "\n".join(f"- **{label}:** {_line(text)}" for label, text in reasons(report)),

@@ -6,7 +6,7 @@ from html import escape
 
 from harness.report import tables
 from harness.report.content import Report
-from harness.report.sections import Block, Code, Items, Table, all_sections, reasons
+from harness.report.sections import Block, Code, Items, Table, all_sections, reasons, untested_line
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
@@ -56,11 +56,9 @@ def _folded(title: str, parts: Iterable[str]) -> str:
 def render_fragment(report: Report, summary: bytes) -> str:
     """The picture, why, and the folded details, with no style that could leak into a host page."""
     why = (f"<strong>{label}:</strong> {escape(text)}" for label, text in reasons(report))
+    untested = escape(untested_line(report))
     parts = [
-        *(
-            f'<p class="untested"><strong>Not tested:</strong> {escape(text)}</p>'
-            for text in report.untested
-        ),
+        f'<p class="untested"><strong>Not tested:</strong> {untested}</p>' if untested else "",
         f"<p>Before: <code>{escape(report.before)}</code>. After: "
         f"<code>{escape(report.after)}</code>.<br>{escape(tables.overall_line(report))}</p>",
         _image(summary, f"{report.verdict}: {report.sentence}"),

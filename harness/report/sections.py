@@ -160,6 +160,16 @@ class Section(NamedTuple):
     blocks: list[Block]  # none if there is nothing to show
 
 
+def untested_line(report: Report) -> str:
+    if len(report.untested) > 1:
+        return f"{len(report.untested):,} parts of the change, each listed in the report."
+    return "".join(report.untested)
+
+
+def untested(report: Report) -> Section:
+    return Section("What was not tested", [Items(report.untested)] if report.untested[1:] else [])
+
+
 def scores(report: Report) -> Section:
     envs = report.envs
     rows = [*tables.mean_rows(report), *map(tables.env_row, envs)]
@@ -238,7 +248,7 @@ def method(report: Report) -> Section:
 
 
 def all_sections(report: Report) -> list[Section]:
-    makers = (scores, what_changed, what_moved, failed_runs, reproduce, method)
+    makers = (scores, untested, what_changed, what_moved, failed_runs, reproduce, method)
     return [section for make in makers if (section := make(report)).blocks]
 
 

@@ -35,7 +35,7 @@ def print_report(report: Report, console: Console) -> None:
     for remark in (*tables.routine_remarks(report), *tables.warnings(report)):
         console.print(remark)
     console.print(tables.overall_line(report))
-    for text in report.untested:
+    if text := sections.untested_line(report):
         console.print(Text.assemble(("Not tested:", "bold yellow"), " ", text))
     verdict = Text(f"Verdict: {report.verdict}.", STYLES[report.verdict])
     console.print(Text.assemble(verdict, " ", report.sentence))

@@ -59,7 +59,8 @@ def test_a_huge_report_fits_a_comment():
     result = replace(result, changed_files=many, untested=many, notes=many)
     text = render_markdown(result)
     assert len(text) < 60_000
-    assert text.count("<details>") == text.count("</details>") == 4
+    assert text.count("<details>") == text.count("</details>") == 5
+    assert text.count("Not tested") == 1 and "300 parts of the change" in text
     assert max(map(len, text.splitlines())) < 2500
     assert not re.search(r"[\d,]{14}", text)
     assert len(reasons(result)) <= 5
