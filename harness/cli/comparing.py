@@ -6,14 +6,13 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from harness.base.errors import UserError
 from harness.base.keys import validated
 from harness.base.suite import Suite
-from harness.base.suite_file import load_suite
+from harness.base.suite_file import find_suite, load_suite
 from harness.cli import EXIT_CODES
-from harness.cli.flags import add_scoring, choice_from
+from harness.cli.flags import add_scoring, add_suite, choice_from
 from harness.cli.progress import print_table
 from harness.cli.verdicts import add_report, exit_status, out_folder, show
 from harness.commands.compare import Source, compare_sources, plot
@@ -118,7 +117,7 @@ def _score_range(low: str, high: str) -> tuple[float, float]:
 
 
 def add_history_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
+    add_suite(parser)
     parser.add_argument(
         "--baseline",
         help="judge the newest against this (default: the tag `baseline`, else the oldest)",
@@ -130,6 +129,8 @@ def add_history_arguments(parser: ArgumentParser) -> None:
 
 def run_history(args: Namespace) -> int:
     store = Store.here()
+    with contextlib.suppress(UserError):  # without one, it draws the usual commands
+        args.suite = args.suite or find_suite()
     suite = load_suite(args.suite, vars(args)) if args.suite else None
     options = ReadOptions(args.step_key, cache=store.cache, restarts=args.restarts)
     with reading(store):

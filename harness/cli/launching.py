@@ -1,5 +1,6 @@
 """The commands that only run: init and launch."""
 
+import re
 import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -13,7 +14,9 @@ from harness.cli.flags import (
     add_keys,
     add_running,
     add_scoring,
+    add_suite,
     choice_from,
+    enter_suite,
     suite_from,
     tracking_from,
 )
@@ -81,7 +84,7 @@ def run_init(args: Namespace) -> int:
 
 
 def add_launch_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("suite", type=Path, nargs="?", metavar="SUITE.toml")
+    add_suite(parser)
     add_keys(parser, Suite, "num_seeds", "seeds_per_batch")
     parser.add_argument(
         "--tag",
@@ -94,6 +97,9 @@ def add_launch_arguments(parser: ArgumentParser) -> None:
 
 
 def run_launch(args: Namespace) -> int:
+    # A whole command with its environments needs no suite. One word may be a name in [commands].
+    if not (args.env_ids and re.search(r"[\s/]", args.command or "")):
+        enter_suite(args)
     suite = suite_from(args, may_only_print=True)
     if suite.workers == 0:
         for seed in suite.seeds:

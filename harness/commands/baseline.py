@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from harness.base.errors import UserError
 from harness.base.git import Repository
 from harness.base.notes import Note
 from harness.base.runs import CaseSeed
@@ -39,6 +40,7 @@ def fill_baseline(
         progress.say(f"The baseline is of the commit {checkout.name}, without uncommitted changes.")
         sweep = Sweep(checkout, tracking, fresh=fresh, borrows=True)
         sweep.claim()
+        _try_one_seed(sweep, ref, progress)
         # A few seeds first, where they may show a stored baseline to hold for this code too.
         selection = sweep.select()
         if tests := slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection)):
@@ -63,6 +65,44 @@ def fill_baseline(
     failed = sum(not run.succeeded for run in runs) + failed_repeats
     noted = notes_on_reuse(sweep.label, selection, {run.id for run in runs})
     return Baseline(audit, failed, len(sweep.started), reused, noted)
+
+
+class FirstSeedFailed(UserError):
+    exit_status = 4  # as for any run that failed
+
+
+def _try_one_seed(sweep: Sweep, ref: str | None, progress: Progress) -> None:
+    """Unless a command is known to run at this commit, so that a mistake costs one run."""
+    checkout, selection = sweep.checkout, sweep.select()
+    known = {
+        r.spec.command_name
+        for r in sweep.records()
+        if r.succeeded and r.spec.code_hash == checkout.code_hash
+    }
+    untried = {
+        c.command_name: c.name
+        for c in reversed(sweep.cases.values())
+        if c.command_name not in known
+    }
+    tests = dict(
+        reversed(slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection)))
+    )
+    slots = [(case, tests.get(case, sweep.suite.start_seed)) for case in untried.values()]
+    if slots:
+        progress.say("Trying one seed first.")
+        run_sweeps([(sweep, slots)], progress)
+    runs = sweep.select().runs
+    if failed := next((runs[slot] for slot in slots if runs[slot].failure), None):
+        advice = "The baseline leaves out uncommitted changes, so commit what it needs."
+        if not ref and checkout.snapshot.commit != Repository.required("baseline").commit("HEAD"):
+            advice = (
+                "That is `check`'s default base, and lacks your newer commits. To run those, add "
+                "--ref HEAD, and give `check` --base HEAD."
+            )
+        raise FirstSeedFailed(
+            f"The first seed {failed.failure}, so no more were started. It ran the commit "
+            f"{checkout.name}. {advice}"
+        )
 
 
 def _try_repeats(

@@ -197,6 +197,13 @@ class Checkout:
                 f"The command's Python is {python.packages['python']}. curvediff needs 3.8 or "
                 "later to see what a run reads, so no change to Python files can pass."
             )
+        for name in self._scripts_named():
+            inside = self._inside(os.path.abspath(name))
+            if inside and not os.path.lexists(layout.locate(str(inside))):
+                self.notices.append(
+                    f"{snapshot.describe} has no {name}. To run commits that are older than a "
+                    "script, copy it out of the repository, and name that copy in --command."
+                )
         for parent, folders, files in os.walk(tree):
             start = f"{parent}/".removeprefix(f"{tree}/")
             links = [name for name in folders if os.path.islink(f"{parent}/{name}")]
@@ -308,14 +315,17 @@ class Checkout:
     def _outside_scripts(self) -> dict[str, str]:
         """Scripts that the command names and git does not track, with their hashes."""
         scripts = {}
+        for path in map(os.path.abspath, self._scripts_named()):
+            if not (inside := self._inside(path)) or entry_over(str(inside), self.snapshot.extras):
+                scripts[path] = file_hash(Path(path))
+        return scripts
+
+    def _scripts_named(self) -> Iterator[str]:
         for words in (case.words for case in self.cases.values()):
             for previous, word in zip(["", *words], words, strict=False):
                 name = f"{word.replace('.', '/')}.py" if previous == "-m" else word
                 if name.endswith((".py", ".sh")) and os.path.isfile(name):
-                    inside = self._inside(path := os.path.abspath(name))
-                    if not inside or entry_over(str(inside), self.snapshot.extras):
-                        scripts[path] = file_hash(Path(path))
-        return scripts
+                    yield name
 
 
 def _split_flag(word: str) -> tuple[str, str]:

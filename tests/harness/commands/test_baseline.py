@@ -1,5 +1,7 @@
 """`baseline`, and what `check` makes of one."""
 
+import os
+import shutil
 from pathlib import Path
 
 import harness
@@ -36,3 +38,28 @@ def test_a_check_starts_on_a_seed_that_the_baseline_has(project):
 def test_a_failed_run_fails_the_baseline(project):
     project.hook("exit(1)", seed=2)
     assert "1 failed" in baseline("--num-seeds", "3", expect=4)
+
+
+def test_a_script_that_is_not_pushed_costs_one_run_and_a_hint(project):
+    git("update-ref", "refs/remotes/origin/main", "HEAD")
+    git("mv", "train.py", "newer.py")
+    suite = Path("suite.toml")
+    suite.write_text(suite.read_text().replace("train.py", "newer.py"))
+    git("commit", "-qam", "a script")
+    said = baseline(expect=4)
+    assert "--ref HEAD" in said and "has no newer.py" in said
+    assert project.statuses() == ["crashed"]
+    baseline("--ref", "HEAD", "--num-seeds", "2")
+
+    shutil.copy("newer.py", "..")
+    flags = "--command", "python ../newer.py", "--env-ids", "A"
+    assert "identical" in curvediff("check", "--base", "HEAD~1", *flags)
+
+
+def test_launch_and_history_find_the_suite_from_below(project):
+    Path("below").mkdir()
+    os.chdir("below")
+    curvediff("launch", "--env-ids", "A", "--num-seeds", "1")
+    assert [run.spec.directory for run in project.runs] == ["."]
+    Path("../suite.toml").write_text('command = "python other.py"\nenv_ids = ["A"]')
+    assert "this suite's command" in curvediff("history", expect=2)
