@@ -408,7 +408,7 @@ def same_code() -> str:
 
 @caveat
 def only_ignored_files(files: Names) -> str:
-    return f"Only files that are not code differ ({listing(files)})."
+    return f"Only files that the suite ignores differ ({listing(files)})."
 
 
 @caveat
@@ -605,6 +605,21 @@ def upgrade_was_judged(changes: Changes, verdict: str) -> str:
 def judged_by_the_stricter_suite(keys: Names) -> str:
     return (
         f"The change loosens the suite's {listing(keys)}, so the base's stricter setting was used."
+    )
+
+
+@caveat
+def accepted(row: str, drop: float, reason: str, goal: str) -> str:
+    harm = f"{'drop' if goal == 'max' else 'rise'} of {exact_percent(drop)}"
+    quoted = " ".join(reason.split())
+    return f'The change accepts a {harm} on {row} ("{quoted}"), so only more than that counts.'
+
+
+@routine
+def accepted_earlier(keys: Names) -> str:
+    return (
+        f"[accept] does not count for {listing(keys)}: only an entry that this change adds or "
+        "edits does, in a suite that git does not ignore."
     )
 
 

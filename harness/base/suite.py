@@ -4,8 +4,8 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -48,6 +48,7 @@ DEFAULT_GUARD = 0.5
 DEFAULT_IGNORE = (
     *("docs/**", "doc/**", "*.md", "*.rst", "LICENSE*", "LICENCE*", "COPYING*", "CITATION.cff"),
     *(".github/**", ".gitlab-ci.yml", ".circleci/**", ".pre-commit-config.yaml", ".gitignore"),
+    "tests/",
 )
 
 
@@ -100,6 +101,13 @@ MetricTable = Annotated[
 ]
 
 
+class Acceptance(Keys):
+    """An entry of [accept]."""
+
+    drop: Fraction
+    reason: Annotated[Text, Field(max_length=300), Expect("text of up to 300 characters")]
+
+
 @dataclass(frozen=True)
 class Policy:
     """How to judge. Each metric brings its own goal and margin."""
@@ -112,6 +120,7 @@ class Policy:
     watch: tuple[str, ...] = ()  # cases
     strict: bool = False
     max_seeds: int | None = None  # set where seeds are added in rounds
+    accepted: Mapping[str, Acceptance] = field(default_factory=dict)  # by the change that is judged
 
 
 def _is_below(folder: str) -> bool:
@@ -196,6 +205,10 @@ class Suite(Keys):
     watch: Annotated[list[Text], Expect('a list such as ["dqn/Acrobot-v1"]', "CASE")] = Field(
         default=[], description="cases that can raise an alarm, but cannot hold up a pass"
     )
+    accept: Annotated[
+        dict[Text, Acceptance],
+        Expect('a table such as "Hopper-v5" = { drop = 0.3, reason = "Why" }'),
+    ] = {}
 
     workers: Whole | None = Field(default=None, description="runs at once (default: one a core)")
     seeds_per_batch: Count = Field(

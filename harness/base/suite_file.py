@@ -1,5 +1,6 @@
 """Reads a suite from a TOML file and from flags, and words what is wrong with either."""
 
+import contextlib
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from harness.base.errors import UserError
 from harness.base.git import Repository
 from harness.base.keys import Model, validated
 from harness.base.metrics import MetricChoice
-from harness.base.suite import SlurmOptions, Suite
+from harness.base.suite import Acceptance, SlurmOptions, Suite
 from harness.base.text import listing, nearest
 
 if sys.version_info >= (3, 11):
@@ -58,6 +59,13 @@ def load_suite(
     _check_work(suite, path)
     _check_names(suite, written, path)
     return suite
+
+
+def acceptances_in(path: Path) -> dict[str, Acceptance]:
+    """None, if the file is no suite."""
+    with contextlib.suppress(UserError):
+        return validated(Suite, {"accept": _read_toml(path, None).get("accept", {})}, str).accept
+    return {}
 
 
 def _overridden(suite: Suite, given: Mapping[str, Any]) -> Suite:
@@ -108,7 +116,10 @@ def _check_names(suite: Suite, written: Suite, path: Path | None) -> None:
         for name, command in version.named_commands().items():
             for env_id in command.env_ids or version.env_ids or suite.env_ids:
                 known |= {env_id, case_name(name, env_id)}
-    for table in ("extra_args", "score_ranges", "watch"):
+    keys = {key for table in (suite, *written.commands.values()) for key in table.metrics}
+    rows = {f"{name} ({key})" for name in known for key in keys}
+    for table in ("extra_args", "score_ranges", "watch", "accept"):
+        known |= rows if table == "accept" else set()
         if strangers := sorted(set(getattr(suite, table)) - known):
             raise UserError(
                 f"{path or 'The suite'}: `{table}` has {strangers[0]!r}, which is no env id or "

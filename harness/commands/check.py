@@ -18,7 +18,7 @@ from harness.base.runs import Side
 from harness.base.suite import Suite
 from harness.base.text import counted
 from harness.commands.upgrade import Upgrade, judge_upgrade
-from harness.diagnosis.changes import Change
+from harness.diagnosis.changes import Change, newly_accepted
 from harness.diagnosis.requirements import uninstalled_requirements
 from harness.diagnosis.untested import (
     is_cosmetic,
@@ -134,6 +134,10 @@ def checked_out_versions(
         untagged = replace(effort.tracking, pull_request=None)
         before = Sweep(base, untagged, borrows=True, under_test=under_test - {None}, **wishes)
         after = Sweep(head, effort.tracking, **wishes)
+        accepted = newly_accepted(head.suite_file or "", base.snapshot, head.snapshot)
+        after.policy = replace(after.policy, accepted=accepted)
+        if spent := sorted(suite.accept.keys() - accepted.keys()):
+            known.append(notes.accepted_earlier(spent))
         if runs_the_same(base, head):
             after.started = before.started
         first_seed = max(suite.start_seed, lowest_seed)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from harness.base.suite import Acceptance
+from harness.base.suite_file import acceptances_in
 from harness.store.trace import Lines, Trace
 from harness.workspace.machine import MAX_SOURCE_BYTES, parse_quietly
 from harness.workspace.snapshot import Snapshot
@@ -64,6 +66,16 @@ class Change:
             name: sorted({*spans, *(o for s in spans if (o := self.openers.get((name, s[0]))))})
             for name, spans in lines.items()
         }
+
+
+def newly_accepted(suite_file: str, old: Snapshot, new: Snapshot) -> dict[str, Acceptance]:
+    """The entries of [accept] that the change adds or edits. To move the suite is neither."""
+    entries = acceptances_in(new.folder / suite_file) if suite_file in new.files else {}
+    others = (name for name in old.files if entries and name.endswith(".toml"))
+    for name in [suite_file] if suite_file in old.files else others:
+        earlier = acceptances_in(old.folder / name)
+        entries = {key: entry for key, entry in entries.items() if entry != earlier.get(key)}
+    return entries
 
 
 def _reached(traces: Iterable[Trace]) -> set[tuple[str, int]]:

@@ -114,7 +114,7 @@ def _unverified_code(
     base: Checkout, head: Checkout, changed: list[str], traces: list[Trace]
 ) -> Note | None:
     """Why it cannot be said that each side ran its own code, if there is such a reason."""
-    is_python_changed = any(name.endswith(".py") and not head.is_ignored(name) for name in changed)
+    is_python_changed = any(name.endswith(".py") for name in changed)  # even an ignored one may run
     if is_python_changed and any(trace.python_unseen for trace in traces):
         return notes.python_unseen()
     origin = head.snapshot.origin
@@ -134,8 +134,10 @@ def _unverified_code(
 def _shared_extension(head: Checkout, change: Change, traces: list[Trace]) -> Note | None:
     """Its sources changed, and both sides loaded the one build that the working tree has."""
     sources = [Path(name) for name in change.files if COMPILED_SOURCE.search(name)]
-    sources = [path for path in sources if not head.is_ignored(str(path))]
+    has_code = not all(head.is_ignored(str(path)) for path in sources)
     for name in sorted(filter(EXTENSION.search, _loaded(traces))) if sources else ():
+        if not has_code and (is_installed(name) or not head.is_ignored(name)):
+            continue
         is_installed_copy = is_installed(name) and not head.setup and head.is_own_module(name)
         if (
             head.is_local_input(name) and not name.startswith(("/usr/", "/lib"))

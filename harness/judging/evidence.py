@@ -112,6 +112,7 @@ def gather_evidence(
     metric: Metric,
     in_rounds: bool,
     is_main: bool = True,
+    is_accepted: bool = False,
 ) -> CaseEvidence:
     """`keys` are the sides' names for the metric.
 
@@ -157,7 +158,7 @@ def gather_evidence(
         if span and before.good and after.good and not equal_curves:
             old, new = list(before.good.values()), list(after.good.values())
             yield from steps_left_out(old, new, span, metric, budgets)
-            if is_main and (gain := clear_gain(before, metric)):
+            if is_main and not is_accepted and (gain := clear_gain(before, metric)):
                 change = Difference.between(
                     *(metric.sign * s.scores[:, FINAL] for s in (before, after))
                 )

@@ -6,8 +6,8 @@ import numpy as np
 
 from harness.base import notes
 from harness.base.metrics import Metric
-from harness.base.runs import Side
-from harness.base.suite import Policy, Suite
+from harness.base.runs import Run, Side
+from harness.base.suite import Acceptance, Policy, Suite
 from harness.judging.evidence import sort_runs
 from harness.judging.scores import final_score
 
@@ -16,6 +16,13 @@ def policy_for(before: Side, after: Side) -> Policy:
     """As the sides' suites say, the later one first."""
     main = next(iter({**before.metrics, **after.metrics}.values()))[0]
     return replace(after.policy or before.policy or Policy(), margin=main.margin)
+
+
+def acceptance_for(policy: Policy, run: Run, metric: Metric, is_main: bool) -> Acceptance | None:
+    """An entry that names no metric is for the main one."""
+    places = [run.case, run.env_id]
+    keys = [*(f"{place} ({metric.key})" for place in places), *places * is_main]
+    return next((policy.accepted[key] for key in keys if key in policy.accepted), None)
 
 
 def no_looser_than(earlier: Suite | None, before: Side, after: Side) -> Side:

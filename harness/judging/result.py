@@ -54,6 +54,7 @@ class CaseResult:
     metric: str
     goal: Goal
     margin: float
+    accepted: float  # the drop that the change intends, beyond which the margin lies
     group: str  # as in `Scores`
     watched: bool
     verdict: Verdict

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -86,10 +86,19 @@ class Scores:
     # Of each side. Cases that share a seed may be correlated. By default none is shared.
     seeds: tuple[Sequence[Hashable], Sequence[Hashable]] | None = None
     gain: float | None = None  # what training clearly adds to the baseline's score
+    accepted: float = 0  # a drop of this share is intended, and the margin lies beyond it
 
     def drops(self, share: float) -> np.ndarray:
         """[2]: so large a share of the score, but never more than half of what is learned."""
-        return np.minimum(share * self.scales, [self.gain / 2 if self.gain else np.inf, np.inf])
+        most = [self.gain / 2 if self.gain else np.inf, np.inf]
+        return np.minimum(share * self.scales, most) + self.accepted * self.scales
+
+    def excess(self, measure: int) -> Difference:
+        """The difference, without the drop that is accepted."""
+        difference = self.differences[measure]
+        return replace(
+            difference, estimate=difference.estimate + self.accepted * self.scales[measure]
+        )
 
     @property
     def units(self) -> list[Hashable]:

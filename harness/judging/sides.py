@@ -12,11 +12,12 @@ from harness.base.errors import UserError
 from harness.base.metrics import Goal, Metric
 from harness.base.notes import Note
 from harness.base.runs import Run, Side
-from harness.base.suite import Policy
+from harness.base.suite import Acceptance, Policy
 from harness.base.text import listing
 from harness.base.verdicts import WORST_FIRST
 from harness.judging.cost import advise
 from harness.judging.evidence import FULL_LENGTH, CaseEvidence, gather_evidence
+from harness.judging.policy import acceptance_for
 from harness.judging.result import CaseResult, Estimate, MeanResult, Result
 from harness.judging.scores import FINAL, MAIN, Scores, reach
 from harness.judging.verdict import CaseDecision, MeanDecision, decide
@@ -34,6 +35,7 @@ class Row(NamedTuple):
     group: str
     watched: bool
     evidence: CaseEvidence
+    accepted: Acceptance | None
 
 
 def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) -> Result:
@@ -74,9 +76,9 @@ def _rows(
         for position, (first, metric) in enumerate(zip(old, new, strict=True)):
             name = row_name(case, metric, len(new))
             keys = first.key, metric.key
-            found = gather_evidence(
-                earlier.get(case, []), later.get(case, []), keys, metric, in_rounds, not position
-            )
+            accepted = acceptance_for(policy, runs[0], metric, is_main=not position)
+            sides = earlier.get(case, []), later.get(case, [])
+            found = gather_evidence(*sides, keys, metric, in_rounds, not position, bool(accepted))
             # What is new has nothing to be judged against, but a failed run there still counts.
             is_new = not any(first.key in run.curves for run in earlier.get(case, []))
             if case not in earlier or (position and is_new and case in later):
@@ -84,7 +86,9 @@ def _rows(
                 if not found.after.failed:
                     continue
             group = metric.key if position else MAIN
-            rows[name] = Row(case, runs[0].env_id, keys, group, case in policy.watch, found)
+            rows[name] = Row(
+                case, runs[0].env_id, keys, group, case in policy.watch, found, accepted
+            )
     return rows, only_after
 
 
@@ -105,7 +109,9 @@ def _by_case(side: Side) -> dict[str, list[Run]]:
 def _as_scores(row: Row) -> Scores:
     found, metric = row.evidence, row.evidence.metric
     before, after = found.before.scores, found.after.scores
+    accepted = row.accepted.drop if row.accepted else 0
     if is_logarithmic := _is_logarithmic(found):
+        accepted = np.log1p(accepted)
         centre = np.exp(np.log(before).mean(0))  # so that a difference is a share of this
         before, after = (centre * (1 + np.log(side / centre)) for side in (before, after))
     return Scores(
@@ -122,6 +128,7 @@ def _as_scores(row: Row) -> Scores:
         case=row.case,
         seeds=(list(found.before.good)[: len(before)], list(found.after.good)[: len(after)]),
         gain=found.gain if row.group == MAIN and not is_logarithmic else None,
+        accepted=accepted,
     )
 
 
@@ -145,12 +152,13 @@ def _result(
     name: str, row: Row, scores: Scores, decided: CaseDecision, policy: Policy
 ) -> CaseResult:
     found, metric = row.evidence, row.evidence.metric
-    changes = []
+    changes, accepted = [], row.accepted.drop if row.accepted else 0
     for measure, oriented in enumerate(scores.differences):
         difference, scale = oriented / metric.sign, float(scores.scales[measure])
         shown_scale = None if scores.near_zero else scale
         interval = difference.interval(policy.tail)
-        changes.append(Estimate(difference.estimate, *interval, shown_scale, metric.margin * scale))
+        allowed = (metric.margin + accepted) * scale
+        changes.append(Estimate(difference.estimate, *interval, shown_scale, allowed))
     if _is_logarithmic(found):
         changes = list(map(_from_logarithms, changes, np.abs(scores.before.mean(0))))
     old_key, new_key = row.keys
@@ -161,6 +169,7 @@ def _result(
         metric=new_key if old_key in (new_key, "value") else f"{old_key} / {new_key}",
         goal=metric.goal,
         margin=metric.margin,
+        accepted=accepted,
         group=row.group,
         watched=row.watched,
         verdict=decided.verdict,
@@ -220,6 +229,11 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
             names[make].append(name)
     watched = list(dict.fromkeys(row.case for row in rows.values() if row.watched))
     return [
+        *(
+            notes.accepted(name, row.accepted.drop, row.accepted.reason, row.evidence.metric.goal)
+            for name, row in rows.items()
+            if row.accepted
+        ),
         *([notes.only_after(cases=only_after)] if only_after else []),
         *(notes.different_budgets(cases=cases, ends=ends) for ends, cases in budgets.items()),
         *(make(cases) for make, cases in names.items()),

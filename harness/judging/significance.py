@@ -72,7 +72,7 @@ def find_changes(evidence: Mapping[str, Scores], policy: Policy) -> Significance
 def _p_of_drop(env: Scores) -> np.ndarray:
     """[2], each scaled by its share so that the smaller stands for both."""
     is_large = np.array([d.estimate for d in env.differences]) <= -env.margin / 2 * env.scales
-    p = np.array([difference.p_drop() for difference in env.differences])
+    p = np.array([env.excess(measure).p_drop() for measure in MEASURES])
     return np.where(is_large, p / MEASURE_SHARES, 1)
 
 
@@ -90,7 +90,7 @@ def _pooled_by_group(
 ) -> tuple[PooledDrop | None, bool]:
     """What fell across cases, if anything, and whether anything rose."""
     groups = defaultdict(list)
-    for name in sorted(tested):
+    for name in sorted(name for name, env in tested.items() if not env.accepted):
         groups[tested[name].group].append(tested[name])
     pools = {group: envs for group, envs in groups.items() if len(envs) > 1}
     results = {

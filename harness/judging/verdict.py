@@ -118,14 +118,14 @@ def verdict_of_search(confirmation: Verdict, suspects: int) -> Verdict:
 
 def allowed_drop(env: Scores, policy: Policy) -> float:
     """What the gate must rule out on this case alone. One that is in no mean keeps its margin."""
-    return policy.guard if policy.gate == "suite" and _is_averaged(env) else env.margin
+    return policy.guard if policy.gate == "suite" and _is_averaged(env, policy) else env.margin
 
 
 def averaged_rows(evidence: Mapping[str, Scores], policy: Policy) -> dict[str, dict[str, Scores]]:
     """By group, then by name."""
     groups: dict[str, dict[str, Scores]] = defaultdict(dict)
     for name, env in evidence.items():
-        if _is_averaged(env):
+        if _is_averaged(env, policy):
             groups[env.group][name] = env
     if policy.gate == "each":
         return dict(sorted(groups.items()))
@@ -136,8 +136,9 @@ def averaged_rows(evidence: Mapping[str, Scores], policy: Policy) -> dict[str, d
     }
 
 
-def _is_averaged(env: Scores) -> bool:
-    return env.scored and not env.watched and not env.near_zero and bool(env.scales.all())
+def _is_averaged(env: Scores, policy: Policy) -> bool:
+    is_apart = env.watched or env.near_zero or (env.accepted and policy.gate == "suite")
+    return env.scored and not is_apart and bool(env.scales.all())
 
 
 def _decide_case(name: str, env: Scores, changes: Significance, policy: Policy) -> CaseDecision:
@@ -237,7 +238,7 @@ def _seeds_for_case(env: Scores, drop: float, level: float, policy: Policy) -> i
         estimate, deviation = env.differences[m].estimate, env.deviation(m)
         room = env.drops(drop)[m] + min(estimate, 0)
         to_pass.append(seeds_to_resolve(room, deviation, policy.tail, len(env.before)))
-        if estimate <= -env.margin / 2 * env.scales[m]:
+        if (estimate := env.excess(m).estimate) <= -env.margin / 2 * env.scales[m]:
             alarm_level = level * MEASURE_SHARES[m]
             to_alarm.append(seeds_to_resolve(-estimate, deviation, alarm_level, len(env.before)))
     if not to_pass:

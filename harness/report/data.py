@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from harness.base.redaction import redacted
 from harness.diagnosis.first_difference import FirstDifference
 from harness.diagnosis.moved import Move
 from harness.judging.evidence import SideRuns
@@ -100,6 +101,7 @@ def render_json(report: Report, figures: Mapping[str, str]) -> str:
         "margin": report.result.policy.margin,
         "gate": report.result.policy.gate,
         "guard": report.result.policy.guard,
+        "accepted": redacted({key: dict(a) for key, a in report.result.policy.accepted.items()}),
         "confidence": 1 - 2 * report.result.policy.tail,
         "change": _change(report.change),
         "envs": [_env(env, figures[env.name]) for env in report.envs],

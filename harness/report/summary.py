@@ -110,7 +110,9 @@ def _mean_row(report: Report) -> tuple[str, Bar] | None:
 
 def _bar(env: EnvResult) -> Bar:
     is_shown = env.verdict != "broken" and env.change and env.change.scale
-    return Bar(env.change if is_shown else None, env.goal, env.margin, COLOURS[env.verdict])
+    return Bar(
+        env.change if is_shown else None, env.goal, env.margin + env.accepted, COLOURS[env.verdict]
+    )
 
 
 def _change_words(env: EnvResult) -> str:

@@ -54,6 +54,7 @@ class Sweep:
         self.checkout, self.suite, self.store = checkout, checkout.suite, checkout.store
         self.cases, self.tracking = checkout.cases, tracking or Tracking()
         self.executor = executor_named(self.suite.executor)(self.store, self.suite)
+        self.policy = self.suite.policy
         self.scoring = {name: Scoring.of(case, self.suite) for name, case in self.cases.items()}
         specs = {name: self._spec(case) for name, case in self.cases.items()}
         self.target = Target(specs, now(), environment_hash=variables_hash(), **wishes)
@@ -124,7 +125,7 @@ class Sweep:
         )
         new = {self.store.folder(run.id) for run in records if run.created > self.target.began}
         runs = [replace(r, is_new=r.folder in new, fair_timing=r.folder in new) for r in side.runs]
-        return replace(side, runs=runs, notes=[], policy=self.suite.policy)
+        return replace(side, runs=runs, notes=[], policy=self.policy)
 
     def read(self, records: Iterable[RunRecord]) -> Side:
         side = self.side(records)

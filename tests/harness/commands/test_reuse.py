@@ -114,8 +114,9 @@ def test_the_base_never_borrows_the_runs_of_the_change(project):
 def test_ignored_files_cost_no_run_even_if_runs_never_repeat(project):
     project.commit("as on a GPU", STREAM=NEVER_REPEATS)
     project.launch()
-    Path("docs").mkdir()
-    Path("docs/conf.py").write_text("x = 1")
+    for folder in ("docs", "tests"):
+        Path(folder).mkdir()
+        Path(folder, "conf.py").write_text("x = 1")
     project.commit("docs")
     Path("README.md").write_text("words")
     result = check(strict=True)
@@ -138,6 +139,15 @@ def test_an_ignored_file_that_a_run_reads_is_code(project):
     Path("level.md").write_text("100")
     project.commit("settings in Markdown", LEVEL="int(open('level.md').read())")
     Path("level.md").write_text("50")
+    assert check().verdict == "regression"
+
+
+def test_a_module_of_the_tests_that_a_run_imports_is_code(project):
+    Path("tests").mkdir()
+    Path("tests/__init__.py").touch()
+    Path("tests/envs.py").write_text("LEVEL = 100")
+    project.commit("an env among the tests", LEVEL="__import__('tests.envs').envs.LEVEL")
+    Path("tests/envs.py").write_text("LEVEL = 50")
     assert check().verdict == "regression"
 
 
