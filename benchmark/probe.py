@@ -53,7 +53,7 @@ def main(steps: int = 100_000, repeats: int = 7) -> None:
     variants = {
         "no probe": None,
         "the probe": {},
-        "the probe, and a changed line in the update": as_if_changed("loss = losses.policy"),
+        "the probe, and a changed line in the update": as_if_changed("loss = pg_loss"),
         "the probe, and a changed line that never runs": as_if_changed("agent.load_state_dict"),
     }
     results = [[train(lines, steps) for lines in variants.values()] for _ in range(repeats)]

@@ -1,6 +1,7 @@
-"""CPU seconds and peak memory of a PPO sweep, ours beside its peers', start-up included.
+"""CPU seconds and peak memory of a PPO sweep, ours beside its peers'.
 
     python -m benchmark.speed --env-id CartPole-v1 --cleanrl PATH/ppo.py --rejax PATH/bin/python
+    python -m benchmark.speed --seeds 1 --no-start-up --cleanrl PATH/ppo.py
     python -m benchmark.speed --env-id starpilot --steps 16384 --seeds 1 --cores 2
 
 All get the same env, network, settings and cores. This needs Linux, to pin them to those cores.
@@ -29,17 +30,18 @@ class Contender:
     seconds: list[float] = field(default_factory=list)
     peak_gib: float = 0
 
-    def measure(self, flags: list[str], seeds: int, seed: int) -> None:
+    def measure(self, env_id: str, steps: int, seeds: int, seed: int) -> float:
         """Time one sweep. A peer with a process for each seed runs one, scaled to them all."""
         which = ["--seeds", *range(1, seeds + 1)] if self.takes_seeds else ["--seed", seed]
-        command = [str(word) for word in (*self.command, *flags, *which)]
+        flags = ["--env-id", env_id, "--total-timesteps", steps, *which]
+        command = [str(word) for word in (*self.command, *flags)]
         with tempfile.TemporaryDirectory() as folder:
             process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
         if status:
             raise SystemExit(f"{self.name} failed: {' '.join(command)}")
-        self.seconds.append((usage.ru_utime + usage.ru_stime) * (1 if self.takes_seeds else seeds))
         self.peak_gib = max(self.peak_gib, usage.ru_maxrss / 2**20)
+        return (usage.ru_utime + usage.ru_stime) * (1 if self.takes_seeds else seeds)
 
 
 def main(
@@ -48,6 +50,7 @@ def main(
     seeds: int = 20,
     cores: int = 1,
     repeats: int = 1,
+    start_up: bool = True,
     sb3: bool = True,
     envpool: bool = True,
     cleanrl: Path | None = None,
@@ -57,13 +60,16 @@ def main(
     """Print each contender's median, and how many times faster ours is.
 
     Args:
+        seeds: one is trained by ppo.py, and more by ppo_batched.py.
+        start_up: count it. Otherwise a run of 512 steps is timed too, and subtracted.
         cleanrl: CleanRL's ppo.py, whose defaults are ours for discrete control.
         rejax: a Python that has Rejax.
         earlier: ppo.py in another checkout of curvediff, run with a process for each seed.
     """
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     os.environ.update(OMP_NUM_THREADS=str(cores), PYTHONPATH=str(ROOT), CUDA_VISIBLE_DEVICES="")
-    python, script = sys.executable, ROOT / "single_file_algos" / "ppo.py"
+    python = sys.executable
+    script = ROOT / "single_file_algos" / ("ppo.py" if seeds == 1 else "ppo_batched.py")
     ours = [Contender("ours", [python, script], True)]
     if envpool and env_id in CLASSIC_CONTROL:
         ours.append(Contender("ours, EnvPool", [python, script, "--envpool"], True))
@@ -76,8 +82,8 @@ def main(
 
     for repeat in range(repeats):
         for contender in (*ours, *peers):
-            flags = ["--env-id", env_id, "--total-timesteps", str(steps)]
-            contender.measure(flags, seeds, seed=repeat + 1)
+            overhead = 0 if start_up else contender.measure(env_id, 512, seeds, repeat + 1)
+            contender.seconds.append(contender.measure(env_id, steps, seeds, repeat + 1) - overhead)
 
     print(f"{env_id}: {seeds} seed(s) of {steps:,} steps on {cores} core(s)")
     for contender in (*ours, *peers):

@@ -4,13 +4,11 @@ A step here is one demonstration step trained on. The policy is evaluated on the
 trains, and those returns are the run's curve.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -23,28 +21,26 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from torch import Tensor
 
-if __package__ != "single_file_algos" and Path(__file__).with_name("support").is_dir():
-    # A copy, or started as a file: use the support/ beside it, whatever this folder is called.
-    sys.modules["single_file_algos"] = ModuleType("single_file_algos")
-    sys.modules["single_file_algos"].__path__ = [str(Path(__file__).parent)]
-
-from single_file_algos.support.cli import RunArgs, ScriptError, missing_extra, run_script
-from single_file_algos.support.demos import Demonstrations, load_demos
-from single_file_algos.support.envs import env_kind, make_envs
-from single_file_algos.support.logs import RunLog
-from single_file_algos.support.machine import start_torch
-from single_file_algos.support.sb3 import AsVecEnv, choose_policy, save_policy
-from single_file_algos.support.spaces import WHOLE, parts_of
+if TYPE_CHECKING or __package__:
+    from .support import cli, logs, machine, sb3, seeds, spaces
+    from .support.demos import Demonstrations, load_demos
+    from .support.envs import env_kind, make_envs
+else:  # started as a file
+    from support import cli, logs, machine, sb3, seeds, spaces
+    from support.demos import Demonstrations, load_demos
+    from support.envs import env_kind, make_envs
 
 Augmentation = Literal["shift", "rotate", "flip", "jitter", "erase", "noise", "blur"]
 
 
 @dataclass
-class Args(RunArgs):
+class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, `module:Id` for your own env, or a Procgen game such as `starpilot`"""
     seed: int = 1
     """decides everything that is random, Procgen's levels included"""
+    seeds: tuple[int, ...] = ()
+    """in place of --seed: train these in turn"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
@@ -56,7 +52,7 @@ class Args(RunArgs):
     cuda: bool = True
     """use CUDA when it is there"""
     torch_deterministic: bool = True
-    """use only cuDNN's deterministic kernels"""
+    """use only kernels that give the same result each time"""
     track: bool = False
     """log to Weights & Biases too"""
     wandb_project_name: str | None = None
@@ -113,12 +109,12 @@ class PolicyView:
 
     def __init__(self, space: gym.Space, demos: Demonstrations, standardize: bool) -> None:
         self.moments: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self.parts = parts_of(space)
+        self.parts = spaces.parts_of(space)
         for key, part in self.parts.items():
             if is_image_space(part):
                 first, middle, last = part.shape
                 if first == last or middle < min(first, last):
-                    raise ScriptError(
+                    raise cli.ScriptError(
                         f"Images of shape {part.shape} could have their channels first or last. "
                         "SB3 takes the shortest axis for the channels, so resize them in the env."
                     )
@@ -133,10 +129,12 @@ class PolicyView:
                     self.moments[key] = seen.mean(0, dtype=np.float64), deviation
         self.images = [key for key, part in self.parts.items() if is_image_space(part)]
         self.space = (
-            self.parts[WHOLE] if WHOLE in self.parts else gym.spaces.Dict(list(self.parts.items()))
+            self.parts[spaces.WHOLE]
+            if spaces.WHOLE in self.parts
+            else gym.spaces.Dict(list(self.parts.items()))
         )
 
-    def __call__(self, obs: Any, key: str = WHOLE) -> Any:
+    def __call__(self, obs: Any, key: str = spaces.WHOLE) -> Any:
         """Takes one observation or a batch."""
         if isinstance(obs, dict):
             return {key: self(obs[key], key) for key in self.parts}
@@ -171,11 +169,11 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
     if not names:
         return lambda obs: obs
     if not view.images:
-        raise ScriptError("--augment works on images, and this env has none. Drop the flag.")
+        raise cli.ScriptError("--augment works on images, and this env has none. Drop the flag.")
     try:
         import kornia.augmentation as kornia
     except ImportError as error:
-        raise missing_extra("--augment", "augment") from error
+        raise cli.missing_extra("--augment", "augment") from error
 
     # Geometry moves all channels together. Colour and noise would differ between stacked
     # frames, so those see the stack as one tall picture, or one frame's noise repeated.
@@ -204,7 +202,7 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
         "blur": kornia.RandomGaussianBlur(3, (0.3, 1.5)),
     }
 
-    def augment(obs: Any, key: str = WHOLE) -> Any:
+    def augment(obs: Any, key: str = spaces.WHOLE) -> Any:
         if isinstance(obs, dict):
             return {key: augment(part, key) for key, part in obs.items()}
         if key not in view.images:
@@ -230,10 +228,12 @@ def cloning_loss(
     return surprise - ent_coef * entropy, metrics
 
 
-def evaluate(model: PPO, view: PolicyView, args: Args, log: RunLog, step: int, video: bool) -> None:
+def evaluate(
+    model: PPO, view: PolicyView, args: Args, log: logs.RunLog, step: int, video: bool
+) -> None:
     """One episode from each env, since taking the first to end would favour short ones."""
     games = make_envs(args, args.num_envs, log.video_dir if video else None)
-    with closing(ViewedEnvs(AsVecEnv(games, args.seed), view)) as envs:
+    with closing(ViewedEnvs(sb3.AsVecEnv(games, args.seed), view)) as envs:
         obs = envs.reset()
         returns, lengths = np.zeros(args.num_envs), np.zeros(args.num_envs, int)
         playing = np.ones(args.num_envs, bool)
@@ -247,29 +247,22 @@ def evaluate(model: PPO, view: PolicyView, args: Args, log: RunLog, step: int, v
         log.episode(step, raw_return, length)
 
 
-def train(args: Args) -> Path:
-    """Train, and return the run's folder."""
-    args.require_at_least(
-        1, "total_timesteps", "batch_size", "num_evals", "num_envs", "eval_max_steps"
-    )
-    args.require_at_least(0, "learning_rate")
-    log = RunLog(args, "bc")
+def train_seed(args: Args, log: logs.RunLog) -> None:
     games = make_envs(args, 1)
-    policy_name = choose_policy(games.single_observation_space, games.single_action_space)
+    policy_name = sb3.choose_policy(games.single_observation_space, games.single_action_space)
     demos = load_demos(args.demos, games.single_observation_space, games.single_action_space)
     view = PolicyView(games.single_observation_space, demos, args.norm_obs)
-    device = start_torch(args, images=bool(view.images))
+    device = machine.start_torch(args, images=bool(view.images))
     rng = np.random.default_rng(args.seed)
     augment = make_augmenter(args.augment, view)
     # PPO is only the container in which SB3 saves and loads a policy.
-    envs = ViewedEnvs(AsVecEnv(games, args.seed), view)
+    envs = ViewedEnvs(sb3.AsVecEnv(games, args.seed), view)
     model = PPO(policy_name, envs, n_steps=64, seed=args.seed, device=device)
     optimizer = torch.optim.Adam(model.policy.parameters(), args.learning_rate, fused=True)
 
     updates = max(1, args.total_timesteps // args.batch_size)
     evaluate_after = set(np.ceil(np.linspace(0, updates, args.num_evals + 1)).astype(int))
-    facts = dict(device=device.type, engine=games.metadata.get("engine"), demos_hash=demos.digest())
-    with log.open(**facts), closing(envs):
+    with log.open(games, device, demos_hash=demos.digest()), closing(envs):
         evaluate(model, view, args, log, step=0, video=False)
         for update in range(1, updates + 1):
             rate = args.learning_rate * (1 - (update - 1) / updates if args.anneal_lr else 1)
@@ -279,8 +272,7 @@ def train(args: Args) -> Path:
             loss, metrics = cloning_loss(
                 model.policy, inputs, torch.as_tensor(actions, device=device), args.ent_coef
             )
-            if not loss.isfinite():
-                raise ScriptError(f"Training diverged at update {update}. Lower --learning-rate.")
+            log.require_finite(update * args.batch_size, {"loss": loss.item()})
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -290,9 +282,13 @@ def train(args: Args) -> Path:
                 log.recent_returns.clear()
                 evaluate(model, view, args, log, step, video=update == updates)
                 log.iteration(step, metrics | {"charts/learning_rate": rate})
-        save_policy(model, games, view.moments, log.folder / "policy.zip")
-    return log.folder
+        sb3.save_policy(model, games, view.moments, log.folder / "policy.zip")
+
+
+def train(args: Args) -> Path:
+    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    return seeds.train_in_turn(train_seed, args, "bc")
 
 
 if __name__ == "__main__":
-    run_script(train, Args, defaults_for)
+    cli.run_script(train, Args, defaults_for)

@@ -6,14 +6,12 @@ reward of one sign would teach it to survive, or to die, whatever the demonstrat
 
 import copy
 import math
-import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -29,18 +27,14 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from torch import Tensor, nn
 from torch.nn import functional
 
-if __package__ != "single_file_algos" and Path(__file__).with_name("support").is_dir():
-    # A copy, or started as a file: use the support/ beside it, whatever this folder is called.
-    sys.modules["single_file_algos"] = ModuleType("single_file_algos")
-    sys.modules["single_file_algos"].__path__ = [str(Path(__file__).parent)]
-
-from single_file_algos.support.cli import RunArgs, ScriptError, missing_extra, run_script
-from single_file_algos.support.demos import Demonstrations, load_demos
-from single_file_algos.support.envs import env_kind, make_envs
-from single_file_algos.support.logs import EpisodeTotals, RunLog
-from single_file_algos.support.machine import start_torch
-from single_file_algos.support.sb3 import AsVecEnv, choose_policy, save_policy
-from single_file_algos.support.spaces import WHOLE, choices, parts_of
+if TYPE_CHECKING or __package__:
+    from .support import cli, logs, machine, sb3, seeds, spaces
+    from .support.demos import Demonstrations, load_demos
+    from .support.envs import env_kind, make_envs
+else:  # started as a file
+    from support import cli, logs, machine, sb3, seeds, spaces
+    from support.demos import Demonstrations, load_demos
+    from support.envs import env_kind, make_envs
 
 Augmentation = Literal["shift", "rotate", "flip", "jitter", "erase", "noise", "blur"]
 PPO_METRICS = {  # CleanRL's name, and SB3's
@@ -54,11 +48,13 @@ PPO_METRICS = {  # CleanRL's name, and SB3's
 
 
 @dataclass
-class Args(RunArgs):
+class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, `module:Id` for your own env, or a Procgen game such as `starpilot`"""
     seed: int = 1
     """decides everything that is random, Procgen's levels included"""
+    seeds: tuple[int, ...] = ()
+    """in place of --seed: train these in turn"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
@@ -70,7 +66,7 @@ class Args(RunArgs):
     cuda: bool = True
     """use CUDA when it is there"""
     torch_deterministic: bool = True
-    """use only cuDNN's deterministic kernels"""
+    """use only kernels that give the same result each time"""
     track: bool = False
     """log to Weights & Biases too"""
     wandb_project_name: str | None = None
@@ -138,19 +134,6 @@ def defaults_for(env_id: str) -> dict[str, Any]:
     return families[env_kind(env_id)]
 
 
-def check_args(args: Args) -> None:
-    args.require_at_least(1, "total_timesteps", "num_envs", "num_steps", "num_minibatches")
-    args.require_at_least(1, "update_epochs", "disc_updates", "disc_batch_size")
-    args.require_at_least(0, "horizon", "learning_rate", "disc_learning_rate")
-    args.require_at_least(1e-8, "norm_reward_std")
-    args.require_fraction("gamma", "gae_lambda")
-    if (batch_size := args.num_envs * args.num_steps) < 2 * args.num_minibatches:
-        raise ScriptError(
-            f"A round of {batch_size} steps is too small for {args.num_minibatches} minibatches. "
-            "Raise --num-steps or lower --num-minibatches."
-        )
-
-
 # Observations: the env, the demonstrations, the policy and the discriminator must agree
 
 
@@ -163,12 +146,12 @@ class PolicyView:
 
     def __init__(self, space: gym.Space, demos: Demonstrations, standardize: bool) -> None:
         self.moments: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self.parts = parts_of(space)
+        self.parts = spaces.parts_of(space)
         for key, part in self.parts.items():
             if is_image_space(part):
                 first, middle, last = part.shape
                 if first == last or middle < min(first, last):
-                    raise ScriptError(
+                    raise cli.ScriptError(
                         f"Images of shape {part.shape} could have their channels first or last. "
                         "SB3 takes the shortest axis for the channels, so resize them in the env."
                     )
@@ -183,10 +166,12 @@ class PolicyView:
                     self.moments[key] = seen.mean(0, dtype=np.float64), deviation
         self.images = [key for key, part in self.parts.items() if is_image_space(part)]
         self.space = (
-            self.parts[WHOLE] if WHOLE in self.parts else gym.spaces.Dict(list(self.parts.items()))
+            self.parts[spaces.WHOLE]
+            if spaces.WHOLE in self.parts
+            else gym.spaces.Dict(list(self.parts.items()))
         )
 
-    def __call__(self, obs: Any, key: str = WHOLE) -> Any:
+    def __call__(self, obs: Any, key: str = spaces.WHOLE) -> Any:
         """Takes one observation or a batch."""
         if isinstance(obs, dict):
             return {key: self(obs[key], key) for key in self.parts}
@@ -221,11 +206,11 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
     if not names:
         return lambda obs: obs
     if not view.images:
-        raise ScriptError("--augment works on images, and this env has none. Drop the flag.")
+        raise cli.ScriptError("--augment works on images, and this env has none. Drop the flag.")
     try:
         import kornia.augmentation as kornia
     except ImportError as error:
-        raise missing_extra("--augment", "augment") from error
+        raise cli.missing_extra("--augment", "augment") from error
 
     # Geometry moves all channels together. Colour and noise would differ between stacked
     # frames, so those see the stack as one tall picture, or one frame's noise repeated.
@@ -254,7 +239,7 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
         "blur": kornia.RandomGaussianBlur(3, (0.3, 1.5)),
     }
 
-    def augment(obs: Any, key: str = WHOLE) -> Any:
+    def augment(obs: Any, key: str = spaces.WHOLE) -> Any:
         if isinstance(obs, dict):
             return {key: augment(part, key) for key, part in obs.items()}
         if key not in view.images:
@@ -280,7 +265,7 @@ class Discriminator(nn.Module):
         self.encoder = policy.make_features_extractor()  # of the same kind, but its own
         # With torch's default weights a CNN's features barely differ, and nothing is learned.
         self.encoder.apply(lambda layer: policy.init_weights(layer, math.sqrt(2)))
-        sizes = choices(self.actions)
+        sizes = spaces.choices(self.actions)
         self.discrete = bool(sizes)
         self.offsets = np.cumsum([0, *sizes])[:-1]  # where each component's outputs start
         size = gym.spaces.flatdim(self.actions)
@@ -438,20 +423,17 @@ class ScaledReward(VecNormalize):
         return self.std * super().normalize_reward(reward)
 
 
-def train(args: Args) -> Path:
-    """Train, and return the run's folder."""
-    check_args(args)
-    log = RunLog(args, "gail")
+def train_seed(args: Args, log: logs.RunLog) -> None:
     games = make_envs(args, args.num_envs, log.video_dir)
-    policy_name = choose_policy(games.single_observation_space, games.single_action_space)
+    policy_name = sb3.choose_policy(games.single_observation_space, games.single_action_space)
     demos = load_demos(args.demos, games.single_observation_space, games.single_action_space)
     view = PolicyView(games.single_observation_space, demos, args.norm_obs)
-    device = start_torch(args, images=bool(view.images))
+    device = machine.start_torch(args, images=bool(view.images))
     rng = np.random.default_rng(args.seed)
     augment = make_augmenter(args.augment, view)
 
-    true_returns = EpisodeTotals((args.num_envs,), log.episode)  # beneath every wrapper
-    viewed = ViewedEnvs(AsVecEnv(games, args.seed, true_returns.add), view)
+    true_returns = logs.EpisodeTotals((args.num_envs,), log.episode)  # beneath every wrapper
+    viewed = ViewedEnvs(sb3.AsVecEnv(games, args.seed, true_returns.add), view)
     learned = LearnedReward(viewed, lambda *step: discriminator.reward(*step))
     episodes = FixedHorizon(learned, args.horizon) if args.horizon else learned
     round_size = args.num_envs * args.num_steps
@@ -478,8 +460,7 @@ def train(args: Args) -> Path:
         return obs_as_tensor(view(obs), device), torch.as_tensor(actions, device=device)
 
     rounds = max(1, args.total_timesteps // round_size)
-    facts = dict(device=device.type, engine=games.metadata.get("engine"), demos_hash=demos.digest())
-    with log.open(**facts), closing(games):
+    with log.open(games, device, demos_hash=demos.digest()), closing(games):
         if args.horizon:
             print(f"The learner's episodes have a fixed horizon of {args.horizon} steps.")
         else:
@@ -500,13 +481,14 @@ def train(args: Args) -> Path:
             if learned.recent_returns:
                 metrics["rollout/ep_rew_wrapped_mean"] = float(np.mean(learned.recent_returns))
             log.iteration(model.num_timesteps, metrics)
-            if not math.isfinite(metrics["disc/loss"] + metrics["losses/value_loss"]):
-                raise ScriptError(
-                    f"Training diverged in round {done + 1}. Lower the learning rates."
-                )
-        save_policy(model, games, view.moments, log.folder / "policy.zip")
-    return log.folder
+            log.require_finite(model.num_timesteps, metrics)
+        sb3.save_policy(model, games, view.moments, log.folder / "policy.zip")
+
+
+def train(args: Args) -> Path:
+    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    return seeds.train_in_turn(train_seed, args, "gail")
 
 
 if __name__ == "__main__":
-    run_script(train, Args, defaults_for)
+    cli.run_script(train, Args, defaults_for)

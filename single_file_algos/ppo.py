@@ -1,21 +1,15 @@
 """Proximal Policy Optimization (Schulman et al. 2017), for vectors and images.
 
 Defaults depend on the env: `--env-id starpilot --help` shows Procgen's.
-
-`--seeds 1 2 3` trains S seeds at once. Networks are written for one seed, and `SeedStack` runs S of
-them as one. Data has a seed axis first, as in [S, B] for a minibatch; with `--seed`, S is 1. If an
-edit mixes seeds, as `.mean()` does where `.mean(1)` would not, they are trained in turn instead.
 """
 
 import math
-import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -23,39 +17,36 @@ import torch
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch import Tensor, nn
 
-if __package__ != "single_file_algos" and Path(__file__).with_name("support").is_dir():
-    # A copy, or started as a file: use the support/ beside it, whatever this folder is called.
-    sys.modules["single_file_algos"] = ModuleType("single_file_algos")
-    sys.modules["single_file_algos"].__path__ = [str(Path(__file__).parent)]
-
-from single_file_algos.support import spaces
-from single_file_algos.support.adam import Adam
-from single_file_algos.support.cli import RunArgs, ScriptError, run_script
-from single_file_algos.support.envs import env_kind, make_envs, reset
-from single_file_algos.support.logs import EpisodeTotals, RunLog
-from single_file_algos.support.machine import start_torch
-from single_file_algos.support.seeds import SeedLogs, train_seeds
-from single_file_algos.support.stacking import SeedStack
+if TYPE_CHECKING or __package__:
+    from .support import cli, gpu, logs, machine, seeds, spaces
+    from .support.envs import env_kind, make_envs, reset
+else:  # started as a file
+    from support import cli, gpu, logs, machine, seeds, spaces
+    from support.envs import env_kind, make_envs, reset
 
 
 @dataclass
-class Args(RunArgs):
+class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, `module:Id` for your own env, or a Procgen game such as `starpilot`"""
     seed: int = 1
     """decides everything that is random, Procgen's levels included"""
+    seeds: tuple[int, ...] = ()
+    """in place of --seed: train these in turn (for vectors, ppo_batched.py is far faster)"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
     """Procgen: how many different levels there are (0: no limit)"""
     start_level: int = 0
     """Procgen: the first of those levels"""
+    envpool: bool = False
+    """run classic control on EnvPool's faster envs, not on Gymnasium's"""
     exp_name: str = ""
     """the experiment's name in the run's folder and in W&B (default: the script's name)"""
     cuda: bool = True
     """use CUDA when it is there"""
     torch_deterministic: bool = True
-    """use only cuDNN's deterministic kernels"""
+    """use only kernels that give the same result each time"""
     track: bool = False
     """log to Weights & Biases too"""
     wandb_project_name: str | None = None
@@ -109,10 +100,10 @@ class Args(RunArgs):
     """where the env's images have their channels"""
     slice_size: int | None = None
     """rows in one backward pass; no effect on the gradient (default: what suits the device)"""
-    seeds: tuple[int, ...] = ()
-    """in place of --seed: train all of these in one process, each exactly as it would alone"""
-    envpool: bool = False
-    """run classic control on EnvPool's faster envs, not on Gymnasium's"""
+    compile: bool = False
+    """compile acting and the update, and capture them as CUDA graphs (untested on CUDA)"""
+    bfloat16: bool = False
+    """run the CNN in bfloat16, which changes more than rounding"""
 
 
 def defaults_for(env_id: str) -> dict[str, Any]:
@@ -132,95 +123,42 @@ def defaults_for(env_id: str) -> dict[str, Any]:
     return families[env_kind(env_id)]
 
 
-def check_args(args: Args) -> None:
-    args.require_at_least(1, "total_timesteps", "num_envs", "num_steps")
-    args.require_at_least(1, "num_minibatches", "update_epochs", "slice_size")
-    args.require_at_least(0, "learning_rate", "clip_coef", "max_grad_norm")
-    args.require_fraction("gamma", "gae_lambda", "reward_norm_gamma")
-    if (batch_size := args.num_envs * args.num_steps) < 2 * args.num_minibatches:
-        raise ScriptError(
-            f"A rollout of {batch_size} steps is too small for {args.num_minibatches} minibatches. "
-            "Raise --num-steps or lower --num-minibatches."
-        )
+class ObservationFilter(spaces.Layout):
+    """Turns the env's observations into the network's: [N, C, H, W] images or [N, D] vectors."""
 
-
-# Observations and rewards
-
-
-def has_channels_last(shape: tuple[int, ...], channels: str) -> bool:
-    """The channels are at whichever end of the last three axes is the only short one."""
-    if len(shape) == 2 or channels != "auto":
-        return len(shape) > 2 and channels == "last"
-    for short in (4, 16):
-        if (shape[-3] <= short) != (shape[-1] <= short):
-            return shape[-1] <= short
-    raise ScriptError(
-        f"Images of shape {shape} could have their channels first or last. "
-        "Say which with --channels first or --channels last."
-    )
-
-
-class ObservationFilter:
-    """Turns the env's observations into the network's: [N, C, H, W] images or [N, D] vectors.
-
-    With `seed_axis=(S,)`, it takes S * N observations and gives [S, N, ...].
-    """
-
-    def __init__(self, space: gym.Space, args: Args, seed_axis: tuple[int, ...] = ()) -> None:
-        self.space, self.seed_axis = space, seed_axis
-        self.is_image = spaces.is_image(space)
-        self.moments: RunningMeanStd | None = None
-        self.shape: tuple[int, ...]
-        if isinstance(space, gym.spaces.Box) and self.is_image:
-            self.transpose = has_channels_last(space.shape, args.channels)
-            height, width = space.shape[-3:-1] if self.transpose else space.shape[-2:]
-            self.shape = (math.prod(space.shape) // (height * width), height, width)
-            self.dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
-            self.brightest = float(space.high.max()) if space.is_bounded() else 1.0
-        else:
-            self.shape, self.dtype = (spaces.vector_size(space),), np.dtype(np.float32)
-            if args.norm_obs:
-                self.moments = RunningMeanStd(shape=(*seed_axis, *self.shape))
+    def __init__(self, space: gym.Space, args: Args) -> None:
+        super().__init__(space, args.channels)
+        standardize = args.norm_obs and not self.is_image
+        self.moments = RunningMeanStd(shape=self.shape) if standardize else None
 
     def __call__(self, obs: Any, learn: bool = False) -> np.ndarray:
-        if not self.is_image:
-            obs = spaces.as_vectors(self.space, obs)
-        elif self.transpose:
-            obs = np.moveaxis(obs, -1, -3)  # the only transposition; stacked frames become channels
-        obs = obs.reshape(*self.seed_axis, -1, *self.shape)
+        obs = self.arrange(obs)
         if self.moments:
-            by_env = obs.swapaxes(0, -2)  # the moments are taken over the first axis
             if learn:
-                self.moments.update(by_env)
-            by_env = (by_env - self.moments.mean) / np.sqrt(self.moments.var + 1e-8)
-            obs = by_env.clip(-10, 10).swapaxes(0, -2)
+                self.moments.update(obs)
+            obs = ((obs - self.moments.mean) / np.sqrt(self.moments.var + 1e-8)).clip(-10, 10)
         return obs.astype(self.dtype, copy=False)
 
 
 class RewardNormalizer:
     """Divides each reward by the standard deviation of all discounted returns up to its step."""
 
-    def __init__(self, num_seeds: int, num_envs: int, gamma: float) -> None:
-        self.gamma = gamma
-        self.returns = np.zeros((num_seeds, num_envs))
-        self.count = 1e-4  # a faint prior of variance 1
-        self.sum, self.sum_of_squares = np.zeros(num_seeds), np.full(num_seeds, 1e-4)
+    def __init__(self, args: Args) -> None:
+        self.gamma = args.gamma if args.reward_norm_gamma is None else args.reward_norm_gamma
+        self.returns = np.zeros(args.num_envs)
+        self.count, self.sum, self.sum_of_squares = 1e-4, 0.0, 1e-4  # a faint prior of variance 1
 
-    def __call__(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        """Takes and returns a whole rollout, [T, S, N]."""
+    def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
         returns = np.empty(rewards.shape)
         for t in range(len(rewards)):
             returns[t] = self.gamma * self.returns + rewards[t]
-            self.returns = returns[t] * ~ended[t]
-        count = self.count + rewards.shape[-1] * np.arange(1, len(rewards) + 1)[:, None]
-        total = self.sum + returns.sum(-1).cumsum(0)
-        squares = self.sum_of_squares + np.square(returns).sum(-1).cumsum(0)
-        self.count, self.sum, self.sum_of_squares = count[-1].item(), total[-1], squares[-1]
+            self.returns = returns[t] * ~dones[t]
+        count = self.count + rewards.shape[1] * np.arange(1, len(rewards) + 1)
+        total = self.sum + returns.sum(1).cumsum()
+        squares = self.sum_of_squares + np.square(returns).sum(1).cumsum()
+        self.count, self.sum, self.sum_of_squares = count[-1], total[-1], squares[-1]
         variance = np.maximum(squares / count - (total / count) ** 2, 0)
-        return (rewards / np.sqrt(variance + 1e-8)[..., None]).clip(-10, 10)
-
-
-# Networks
+        return (rewards / np.sqrt(variance + 1e-8)[:, None]).clip(-10, 10)
 
 
 def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
@@ -245,11 +183,6 @@ def mlp(inputs: int, outputs: int, gain: float) -> nn.Sequential:
 
 def nature_cnn(shape: tuple[int, ...]) -> tuple[nn.Module, int]:
     """Mnih et al. 2015. Returns the network and its number of features."""
-    if min(shape[1:]) < 36:
-        raise ScriptError(
-            f"The Nature network needs images of 36x36 or more, not {shape[1]}x{shape[2]}. "
-            "Use --network impala."
-        )
     net = nn.Sequential(
         *(orthogonal(nn.Conv2d(shape[0], 32, 8, stride=4)), nn.ReLU(inplace=True)),
         *(orthogonal(nn.Conv2d(32, 64, 4, stride=2)), nn.ReLU(inplace=True)),
@@ -284,295 +217,220 @@ class Agent(nn.Module):
     """Two MLPs for vectors, or two heads on one CNN for images.
 
     The actor's output, `policy` below, is a Gaussian's mean, or the logits of one categorical for
-    each component of a discrete action, side by side.
+    each component of a discrete action, side by side. Discrete actions are kept one-hot.
     """
 
-    def __init__(self, observe: ObservationFilter, actions: gym.Space, network: str) -> None:
+    def __init__(self, observe: ObservationFilter, action_space: gym.Space, args: Args) -> None:
         super().__init__()
-        spaces.require_array_actions(actions)
-        if network != "auto" and (network == "mlp") == observe.is_image:
-            raise ScriptError(
-                f"--network {network} does not fit observations of shape {observe.space.shape}. "
-                "Use --network auto."
-            )
-        self.action_space: Any = actions
-        self.choices = spaces.choices(actions)
-        self.discrete = bool(self.choices)
-        self.policy_size = sum(self.choices) if self.discrete else gym.spaces.flatdim(actions)
-        self.offsets = np.cumsum([0, *self.choices])  # where each categorical's logits start
-        self.log_std = nn.Parameter(torch.zeros(self.policy_size), requires_grad=not self.discrete)
-        self.cnn: nn.Module | None = None
-        if observe.is_image:
-            if network == "auto":
-                network = "nature" if min(observe.shape[1:]) >= 36 else "impala"
-            self.brightest = observe.brightest
-            self.cnn, features = (nature_cnn if network == "nature" else impala_cnn)(observe.shape)
-            self.actor = nn.Sequential(orthogonal(nn.Linear(features, self.policy_size), 0.01))
+        self.action_space, self.choices = action_space, spaces.choices(action_space)
+        size = spaces.policy_size(action_space)
+        self.log_std = nn.Parameter(torch.zeros(size), requires_grad=not self.choices)
+        self.network = observe.network_for(args.network, args.bfloat16)
+        self.brightest, self.use_bfloat16 = observe.brightest, args.bfloat16
+        if self.network == "mlp":
+            self.actor = mlp(observe.shape[0], size, 0.01)
+            self.critic = mlp(observe.shape[0], 1, 1.0)
+        else:
+            cnn = nature_cnn if self.network == "nature" else impala_cnn
+            self.cnn, features = cnn(observe.shape)
+            self.actor = nn.Sequential(orthogonal(nn.Linear(features, size), 0.01))
             self.critic = nn.Sequential(orthogonal(nn.Linear(features, 1), 1.0))
             self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        else:
-            self.actor = mlp(observe.shape[0], self.policy_size, 0.01)
-            self.critic = mlp(observe.shape[0], 1, 1.0)
-        self.network = network if observe.is_image else "mlp"
 
     def forward(self, obs: Tensor, with_value: bool = True) -> tuple[Tensor, Any]:
-        if self.cnn:  # channels last in memory, whatever the axes say, doubles a CPU's speed
-            obs = self.cnn(obs.movedim(-3, -1).contiguous().movedim(-1, -3) / self.brightest)
+        if self.network != "mlp":
+            with torch.autocast(obs.device.type, torch.bfloat16, self.use_bfloat16):
+                obs = self.cnn(gpu.channels_last(obs) / self.brightest).float()
         return self.actor(obs), self.critic(obs).squeeze(-1) if with_value else None
 
-    def log_softmax(self, policy: Tensor) -> Tensor:
-        if len(self.choices) == 1:  # the same as below, but faster
-            return policy.log_softmax(-1)
-        return torch.cat([logits.log_softmax(-1) for logits in policy.split(self.choices, -1)], -1)
-
     def log_prob_and_entropy(self, policy: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        if self.discrete:
-            log_probs = self.log_softmax(policy)
-            entropy = -(log_probs.exp() * log_probs).sum(-1)
-            return log_probs.gather(-1, actions.view(*entropy.shape, -1)).sum(-1), entropy
+        if self.choices:
+            logprobs = torch.cat([x.log_softmax(-1) for x in policy.split(self.choices, -1)], -1)
+            return (logprobs * actions).sum(-1), -(logprobs.exp() * logprobs).sum(-1)
         z = (actions - policy) / self.log_std.exp()
-        log_volume = (self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)
-        entropy = (log_volume + 0.5 * self.policy_size).expand(policy.shape[:-1])
+        log_volume = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
+        entropy = (log_volume + 0.5 * len(self.log_std)).expand(len(policy))
         return -0.5 * z.square().sum(-1) - log_volume, entropy
 
     def draw_noise(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
-        """Noise for `choose`, drawn for many steps at once."""
-        if self.discrete:
-            return rng.gumbel(size=(*shape, self.policy_size))
-        return rng.standard_normal((*shape, self.policy_size), np.float32)
+        shape = (*shape, len(self.log_std))
+        return rng.gumbel(size=shape) if self.choices else rng.standard_normal(shape, np.float32)
 
     def choose(self, policy: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sampled actions (the chosen logits' indices, if discrete), and the same for the envs."""
-        space = self.action_space
-        if self.discrete:
-            scores = policy + noise  # the Gumbel-max trick
-            if isinstance(space, gym.spaces.Discrete):  # the same as below, but faster
-                pick = scores.argmax(-1, keepdims=True)
-                return pick, (pick.ravel() + space.start).astype(space.dtype)
-            best = [scores[..., a:b].argmax(-1, keepdims=True) for a, b in pairwise(self.offsets)]
-            picks = np.concatenate(best, -1)
-            return picks + self.offsets[:-1], spaces.from_indices(space, picks)
-        actions = policy + noise * self.log_std.detach().exp().cpu().numpy()
-        finite = np.nan_to_num(actions)  # a diverged seed must not crash its companions' process
-        return actions, finite.reshape(-1, *space.shape).clip(space.low, space.high)
-
-
-def predictor(agent: Agent, slice_size: int) -> Callable[..., tuple[np.ndarray, Any]]:
-    """The agent's forward pass from arrays to arrays. Call it under `torch.no_grad`."""
-    device = agent.log_std.device
-    env_axis = 0 if agent.log_std.ndim == 1 else 1  # after the seed axis, if there is one
-
-    def predict(obs: np.ndarray, with_value: bool = True) -> tuple[np.ndarray, Any]:
-        inputs = torch.as_tensor(obs, device=device)
-        if obs.shape[env_axis] <= slice_size:
-            policy, value = agent(inputs, with_value)
-        else:
-            parts = zip(*map(agent, inputs.split(slice_size, env_axis)), strict=True)
-            policy, value = (torch.cat(part, env_axis) for part in parts)
-        return policy.numpy(force=True), value.numpy(force=True) if with_value else None
-
-    return predict
-
-
-# Step 1: the rollout
-
-
-@dataclass
-class Rollout:
-    """Arrays of [T, S, N, ...]: T steps of the N envs of each of S seeds."""
-
-    obs: np.ndarray
-    policies: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    ended: np.ndarray  # the episode ended here, in any way
-    values: np.ndarray
-    next_values: np.ndarray  # of the state that the action led to: 0 if it is terminal
+        """Sampled actions, as the loss takes them and as the envs do."""
+        if self.choices:
+            return spaces.argmax(self.action_space, policy + noise)  # the Gumbel-max trick
+        actions = policy + noise * self.log_std.exp().numpy(force=True)
+        return actions, spaces.clip(self.action_space, actions)
 
 
 class Collector:
+    """Plays rollouts. Observations go to the device once, and stay there."""
+
     def __init__(
-        self, envs: gym.vector.VectorEnv, observe: ObservationFilter, args: Args, logs: SeedLogs
+        self, envs: gym.vector.VectorEnv, observe: ObservationFilter, args: Args, log: logs.RunLog
     ) -> None:
         self.envs, self.observe = envs, observe
-        self.episodes = EpisodeTotals((len(logs.seeds), args.num_envs), logs.episode)
-        self.next_obs = observe(reset(envs, *logs.seeds), learn=True)
-        self.obs = np.empty((args.num_steps, *self.next_obs.shape), observe.dtype)
+        self.episodes = logs.EpisodeTotals((args.num_envs,), log.episode)
+        self.next_obs = observe(reset(envs, args.seed), learn=True)
 
     @torch.no_grad()
-    def collect(self, agent: Agent, rngs: list[np.random.Generator], slice_size: int) -> Rollout:
-        predict = predictor(agent, slice_size)
-        num_steps, num_seeds, num_envs = self.obs.shape[:3]
-        noise = np.stack([agent.draw_noise(rng, num_steps, num_envs) for rng in rngs], axis=1)
-        final_values = np.zeros((num_steps, num_seeds, num_envs), np.float32)
-        values_later = agent.network == "mlp"  # one pass over all steps is much cheaper
-        rows = []
-        for t in range(num_steps):
-            self.obs[t] = self.next_obs
-            policy, value = predict(self.obs[t], with_value=not values_later)
+    def collect(self, agent: Agent, act: Callable, obs: Tensor, noise: np.ndarray) -> tuple:
+        """Fills `obs`, and returns the rest of the rollout as arrays of [steps, envs, ...]."""
+        final_values, rows = np.zeros(obs.shape[:2], np.float32), []
+        for t, seen in enumerate(obs):
+            seen.copy_(gpu.upload(self.next_obs, seen.device))
+            policy, value = gpu.download(*act(seen))
             action, env_action = agent.choose(policy, noise[t])
-            obs, *outcome, info = self.envs.step(env_action)
-            reward, terminated, truncated = (x.reshape(num_seeds, num_envs) for x in outcome)
-            self.next_obs = self.observe(obs, learn=True)
-            ended = terminated | truncated
-            self.episodes.add(reward, ended)
-            rows.append((policy, action, reward, ended, value))
+            next_obs, reward, terminated, truncated, info = self.envs.step(env_action)
+            self.next_obs = self.observe(next_obs, learn=True)
+            done = terminated | truncated
+            self.episodes.add(reward, done)
+            rows.append((policy, action, reward, done, value))
             # A time limit is no part of the task, so the state where it struck keeps its value.
             if truncated.any():
-                _, final_value = predict(self.observe(info["final_obs"]))
+                final_obs = gpu.upload(self.observe(info["final_obs"]), obs.device)
+                _, final_value = gpu.download(*agent(final_obs))
                 final_values[t] = np.where(terminated, 0, final_value)
 
-        policies, actions, rewards, ended, values = map(np.array, zip(*rows, strict=True))
-        if values_later:
-            _, values = predict(
-                self.obs.swapaxes(0, 1).reshape(num_seeds, num_steps * num_envs, -1)
-            )
-            values = values.reshape(num_seeds, num_steps, num_envs).swapaxes(0, 1)
-        _, last_value = predict(self.next_obs)
-        next_values = np.where(ended, final_values, np.vstack([values[1:], last_value[None]]))
-        return Rollout(self.obs, policies, actions, rewards, ended, values, next_values)
+        policies, actions, rewards, dones, values = map(np.array, zip(*rows, strict=True))
+        if agent.network == "mlp":  # one pass of its critic over all steps is much cheaper
+            _, values = gpu.download(*agent(obs))
+        _, last_value = gpu.download(*agent(gpu.upload(self.next_obs, obs.device)))
+        next_values = np.where(dones, final_values, np.vstack([values[1:], last_value]))
+        return policies, actions, rewards, dones, values, next_values
 
 
-# Step 2: advantages
-
-
-def estimate_advantages(rollout: Rollout, gamma: float, gae_lambda: float) -> np.ndarray:
-    """Generalized advantage estimation (Schulman et al. 2016), [T, S, N]."""
-    advantages = rollout.rewards + gamma * rollout.next_values - rollout.values
-    carry = gamma * gae_lambda * ~rollout.ended
+def estimate_advantages(
+    rewards: np.ndarray, dones: np.ndarray, values: np.ndarray, next_values: np.ndarray, args: Args
+) -> np.ndarray:
+    """Generalized advantage estimation (Schulman et al. 2016)."""
+    advantages = rewards + args.gamma * next_values - values
+    carry = args.gamma * args.gae_lambda * ~dones
     for t in reversed(range(len(advantages) - 1)):
         advantages[t] += carry[t] * advantages[t + 1]
     return advantages.astype(np.float32)
 
 
-# Step 3: the update
-
-
 class Batch(NamedTuple):
-    """Tensors of [S, B, ...]."""
-
     obs: Tensor
     actions: Tensor
-    log_probs: Tensor
+    logprobs: Tensor
     values: Tensor
     advantages: Tensor
     returns: Tensor
 
 
-class Losses(NamedTuple):
-    """For each row of a batch: [S, B]."""
-
-    policy: Tensor
-    value: Tensor
-    entropy: Tensor
-    log_ratios: Tensor
+@torch.no_grad()
+def make_batch(agent: Agent, obs: Tensor, *arrays: np.ndarray) -> Batch:
+    policies, actions, *rest = (gpu.upload(array, obs.device).flatten(0, 1) for array in arrays)
+    logprobs, _ = agent.log_prob_and_entropy(policies, actions)
+    return Batch(obs.flatten(0, 1), actions, logprobs, *rest)
 
 
-def make_batch(agent: Agent, rollout: Rollout, advantages: np.ndarray) -> Batch:
-    obs, policies, actions, values, advantage = (
-        torch.as_tensor(array, device=agent.log_std.device).transpose(0, 1).flatten(1, 2)
-        for array in (rollout.obs, rollout.policies, rollout.actions, rollout.values, advantages)
-    )
-    with torch.no_grad():
-        log_probs, _ = agent.log_prob_and_entropy(policies, actions)
-    return Batch(obs, actions, log_probs, values, advantage, advantage + values)
-
-
-def ppo_losses(agent: Agent, old: Batch, args: Args) -> Losses:
+def ppo_loss(agent: Agent, args: Args, old: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    """What to minimize and what to log, for each row."""
     policy, values = agent(old.obs)
-    log_probs, entropy = agent.log_prob_and_entropy(policy, old.actions)
-    log_ratios = log_probs - old.log_probs
-    ratios = log_ratios.exp()
-    clipped_ratios = ratios.clamp(1 - args.clip_coef, 1 + args.clip_coef)
-    objective = torch.min(ratios * old.advantages, clipped_ratios * old.advantages)
+    logprobs, entropy = agent.log_prob_and_entropy(policy, old.actions)
+    logratio = logprobs - old.logprobs
+    ratio = logratio.exp()
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    pg_loss = -torch.min(ratio * old.advantages, clipped_ratio * old.advantages)
 
     errors = (values - old.returns).square()
     if args.clip_vloss:
         clipped_values = values.clamp(old.values - args.clip_coef, old.values + args.clip_coef)
         errors = torch.max(errors, (clipped_values - old.returns).square())
-    return Losses(-objective, 0.5 * errors, entropy, log_ratios)
+    v_loss = 0.5 * errors
+
+    loss = pg_loss - args.ent_coef * entropy + args.vf_coef * v_loss
+    return loss, {
+        "losses/policy_loss": pg_loss.detach(),
+        "losses/value_loss": v_loss.detach(),
+        "losses/entropy": entropy.detach(),
+        "losses/old_approx_kl": -logratio.detach(),
+        "losses/approx_kl": logratio.detach().expm1() - logratio.detach(),
+        "losses/clipfrac": ratio != clipped_ratio,
+    }
 
 
-def backpropagate(agent: Agent, minibatch: Batch, args: Args, slice_size: int) -> list[Losses]:
-    """Add up the minibatch's gradient over slices small enough to stay in the CPU's cache."""
+def gradient_step(
+    agent: Agent, optimizer: torch.optim.Optimizer, loss_of: Callable, args: Args, minibatch: Batch
+) -> list[dict[str, Tensor]]:
     if args.norm_adv:
-        std, mean = torch.std_mean(minibatch.advantages, dim=1, keepdim=True)
+        std, mean = torch.std_mean(minibatch.advantages)
         minibatch = minibatch._replace(advantages=(minibatch.advantages - mean) / (std + 1e-8))
-    size, parts = minibatch.obs.shape[1], []
-    for start in range(0, size, slice_size):
-        part = minibatch
-        if size > slice_size:
-            part = Batch(*(column[:, start : start + slice_size] for column in minibatch))
-        losses = ppo_losses(agent, part, args)
-        loss = losses.policy + args.vf_coef * losses.value - args.ent_coef * losses.entropy
-        # Seeds share no weights, so each gets the gradient of its own mean.
-        (loss.sum() / size).backward()
-        parts.append(losses)
-    return parts
+    optimizer.zero_grad()
+    logged = []
+    size = machine.slice_size(args.slice_size, agent.network, minibatch.obs.device)
+    for part in machine.slices(minibatch, size):
+        loss, metrics = loss_of(agent, args, part)
+        (loss.sum() / len(minibatch.obs)).backward()
+        logged.append(metrics)
+    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+    optimizer.step()
+    return logged
 
 
-def update(
-    stack: SeedStack[Agent],
-    optimizer: Adam,
-    batch: Batch,
-    args: Args,
-    rngs: list[np.random.Generator],
-    slice_size: int,
-) -> dict[str, np.ndarray]:
-    """Train on one rollout, and return the last epoch's metrics, each [S]."""
-    num_seeds, batch_size = batch.advantages.shape
-    each_seed = torch.arange(num_seeds)[:, None]
+def update(learn: Callable, batch: Batch, args: Args, rng: np.random.Generator) -> dict[str, float]:
+    """Train on one rollout, and return the last epoch's metrics."""
     for _ in range(args.update_epochs):
-        order = torch.as_tensor(np.stack([rng.permutation(batch_size) for rng in rngs]))
-        epoch: list[Losses] = []
-        for rows in order.tensor_split(args.num_minibatches, dim=1):
-            stack.gradients.zero_()
-            minibatch = Batch(*(column[each_seed, rows] for column in batch))
-            epoch += backpropagate(stack.network, minibatch, args, slice_size)
-            stack.clip_gradients(args.max_grad_norm)
-            optimizer.step()
-        losses = Losses(*(torch.cat(parts, dim=1).detach() for parts in zip(*epoch, strict=True)))
-        ratios = losses.log_ratios.double().exp()
-        approx_kl = (ratios - 1 - losses.log_ratios).mean(1)
-        if args.target_kl is not None and approx_kl.item() > args.target_kl:
+        order = gpu.upload(rng.permutation(len(batch.obs)), batch.obs.device)
+        logged = []
+        for rows in order.tensor_split(args.num_minibatches):
+            logged += learn(Batch(*(column[rows] for column in batch)))
+        if args.target_kl is not None and logs.means(logged)["losses/approx_kl"] > args.target_kl:
             break
-
-    metrics = {
-        "losses/policy_loss": losses.policy.mean(1),
-        "losses/value_loss": losses.value.mean(1),
-        "losses/entropy": losses.entropy.mean(1),
-        "losses/old_approx_kl": -losses.log_ratios.mean(1),
-        "losses/approx_kl": approx_kl,
-        "losses/clipfrac": ((ratios - 1).abs() > args.clip_coef).float().mean(1),
-        "losses/explained_variance": 1 - batch.advantages.var(1) / batch.returns.var(1),
-    }
-    return {name: values.cpu().numpy() for name, values in metrics.items()}
+    explained = 1 - batch.advantages.var() / batch.returns.var()
+    return logs.means(logged) | {"losses/explained_variance": explained.item()}
 
 
-# Checkpoints
+def train_seed(args: Args, log: logs.RunLog) -> None:
+    envs = make_envs(args, args.num_envs, log.video_dir)
+    observe = ObservationFilter(envs.single_observation_space, args)
+    normalize = RewardNormalizer(args)
+    device = machine.start_torch(args, observe.is_image)
+    rng = np.random.default_rng(args.seed)
+    agent = Agent(observe, envs.single_action_space, args).to(device)
+    rate = torch.tensor(float(args.learning_rate), device=device)  # a graph would freeze a float
+    optimizer = torch.optim.Adam(
+        agent.parameters(), rate, eps=1e-5, fused=True, capturable=args.compile
+    )
+
+    tuning = gpu.Tuning(args.compile, args.torch_deterministic, device)
+    act = tuning.capture(tuning.compile(lambda obs: agent(obs, with_value=observe.is_image)))
+    learn = tuning.capture(partial(gradient_step, agent, optimizer, tuning.compile(ppo_loss), args))
+
+    obs = gpu.empty_observations(observe, (args.num_steps, args.num_envs), device)
+    batch_size = args.num_envs * args.num_steps
+    num_iterations = max(1, args.total_timesteps // batch_size)
+    with log.open(envs, device), closing(envs), tuning:
+        collector = Collector(envs, observe, args, log)
+        for iteration in range(num_iterations):
+            lr = args.learning_rate * (1 - iteration / num_iterations if args.anneal_lr else 1)
+            optimizer.param_groups[0]["lr"] = rate.fill_(lr)
+
+            noise = agent.draw_noise(rng, args.num_steps, args.num_envs)
+            rollout = collector.collect(agent, act, obs, noise)
+            policies, actions, rewards, dones, values, next_values = rollout
+            if args.norm_reward:
+                rewards = normalize(rewards, dones)
+            advantages = estimate_advantages(rewards, dones, values, next_values, args)
+            returns = advantages + values
+            batch = make_batch(agent, obs, policies, actions, values, advantages, returns)
+            metrics = update(learn, batch, args, rng)
+
+            global_step = (iteration + 1) * batch_size
+            log.iteration(global_step, metrics | {"charts/learning_rate": lr})
+            log.require_finite(global_step, metrics)
+        log.save_checkpoint("ppo", agent.state_dict(), observe.moments, normalize)
 
 
-def save_checkpoint(
-    log: RunLog, agent: Agent, observe: ObservationFilter, normalize: RewardNormalizer, index: int
-) -> None:
-    """Save one seed: `agent` is its own, and `index` its place on the seed axis."""
-    statistics = {}
-    if moments := observe.moments:
-        statistics = dict(mean=moments.mean[index], var=moments.var[index], count=moments.count)
-    checkpoint = {
-        "format_version": 1,
-        "algorithm": "ppo",
-        "args": log.flags(),
-        "agent": {name: weights.cpu().clone() for name, weights in agent.state_dict().items()},
-        "obs_statistics": {name: torch.tensor(np.asarray(x)) for name, x in statistics.items()},
-        "reward_statistics": {
-            "gamma": float(normalize.gamma),
-            "count": normalize.count,
-            "sum": float(normalize.sum[index]),
-            "sum_of_squares": float(normalize.sum_of_squares[index]),
-        },
-    }
-    log.save(checkpoint)
+def train(args: Args) -> Path:
+    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    if len(args.seeds) > 1 and env_kind(args.env_id) in ("discrete", "continuous"):
+        print("The seeds train in turn. ppo_batched.py trains them at once, several times faster.")
+    return seeds.train_in_turn(train_seed, args, "ppo")
 
 
 def load_agent(
@@ -582,57 +440,10 @@ def load_agent(
     observe = ObservationFilter(observations, args)
     for name, value in checkpoint["obs_statistics"].items():
         setattr(observe.moments, name, value.numpy())
-    agent = Agent(observe, actions, args.network)
+    agent = Agent(observe, actions, args)
     agent.load_state_dict(checkpoint["agent"])
     return agent, observe
 
 
-def train_together(args: Args, logs: SeedLogs) -> None:
-    seeds = logs.seeds
-    envs = make_envs(args, args.num_envs, logs.video_dir, seeds, args.envpool)
-    observe = ObservationFilter(envs.single_observation_space, args, (len(seeds),))
-    device = start_torch(args, observe.is_image)
-    rngs = [np.random.default_rng(seed) for seed in seeds]
-    stack = SeedStack(lambda: Agent(observe, envs.single_action_space, args.network), seeds, device)
-    agent = stack.network
-    optimizer = Adam([stack.weights], args.learning_rate, eps=1e-5)
-    norm_gamma = args.gamma if args.reward_norm_gamma is None else args.reward_norm_gamma
-    normalize = RewardNormalizer(len(seeds), args.num_envs, norm_gamma)
-
-    batch_size = args.num_envs * args.num_steps
-    iterations = max(1, args.total_timesteps // batch_size)
-    cpu_slices = {"impala": 32, "nature": 256} if device.type == "cpu" else {}
-    slice_size = args.slice_size or cpu_slices.get(agent.network, batch_size)
-
-    with logs.open(device=device.type, engine=envs.metadata.get("engine")), closing(envs):
-        collector = Collector(envs, observe, args, logs)
-        for iteration in range(iterations):
-            rate = args.learning_rate * (1 - iteration / iterations if args.anneal_lr else 1)
-            optimizer.param_groups[0]["lr"] = rate
-
-            rollout = collector.collect(agent, rngs, slice_size)
-            if args.norm_reward:
-                rollout.rewards = normalize(rollout.rewards, rollout.ended)
-            advantages = estimate_advantages(rollout, args.gamma, args.gae_lambda)
-            batch = make_batch(agent, rollout, advantages)
-            metrics = update(stack, optimizer, batch, args, rngs, slice_size)
-
-            step = (iteration + 1) * batch_size
-            logs.iteration(step, {**metrics, "charts/learning_rate": rate})
-            logs.end_diverged(step, metrics["losses/policy_loss"] + metrics["losses/value_loss"])
-            if not logs.live:
-                break
-        for index, log in logs.live.items():
-            save_checkpoint(log, stack.members[index], observe, normalize, index)
-
-
-def train(args: Args) -> Path:
-    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
-    check_args(args)
-    # A CNN gains nothing from companions, and --target-kl ends each seed's update at its own time.
-    in_turn = env_kind(args.env_id) in ("image", "procgen") or args.target_kl is not None
-    return train_seeds(train_together, args, "ppo", in_turn)
-
-
 if __name__ == "__main__":
-    run_script(train, Args, defaults_for)
+    cli.run_script(train, Args, defaults_for)

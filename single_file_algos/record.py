@@ -6,14 +6,12 @@ and its statistics are pickles, so load only ones that you trust.
 
 import copy
 import pickle
-import sys
 import zipfile
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -23,16 +21,15 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import iterate
 from stable_baselines3.common.save_util import load_from_zip_file
 
-if __package__ != "single_file_algos" and Path(__file__).with_name("support").is_dir():
-    # A copy, or started as a file: use the support/ beside it, whatever this folder is called.
-    sys.modules["single_file_algos"] = ModuleType("single_file_algos")
-    sys.modules["single_file_algos"].__path__ = [str(Path(__file__).parent)]
-
-from single_file_algos import ppg, ppo
-from single_file_algos.support.cli import EnvArgs, ScriptError, run_script
-from single_file_algos.support.demos import save_demos
-from single_file_algos.support.envs import make_envs, reset
-from single_file_algos.support.sb3 import sb3_actions
+if TYPE_CHECKING or __package__:
+    from . import ppg, ppo
+    from .support import cli, demos, sb3
+    from .support.envs import make_envs, reset
+else:  # started as a file
+    import ppg
+    import ppo
+    from support import cli, demos, sb3
+    from support.envs import make_envs, reset
 
 Expert = Callable[[Any], np.ndarray]  # from the env's observations to its actions
 MAX_ENVS = 16
@@ -40,7 +37,7 @@ MAX_EPISODE_STEPS = 1_000_000
 
 
 @dataclass
-class Args(EnvArgs):
+class Args(cli.EnvArgs):
     env_id: str = ""
     """the env; a checkpoint of ours knows its own, and its Procgen levels"""
     seed: int = 1
@@ -70,11 +67,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         checkpoint = torch.load(path, weights_only=True)
         version = checkpoint["format_version"]
     except Exception as error:  # torch has no one error for a file that is not its own
-        raise ScriptError(
+        raise cli.ScriptError(
             f"{path} is neither a checkpoint of our PPO or PPG nor an SB3 zip. Check --expert."
         ) from error
     if version > 1:
-        raise ScriptError(f"{path} was saved by a newer curvediff. Upgrade curvediff.")
+        raise cli.ScriptError(f"{path} was saved by a newer curvediff. Upgrade curvediff.")
     return checkpoint
 
 
@@ -86,14 +83,14 @@ def our_expert(checkpoint: dict[str, Any], envs: VectorEnv, args: Args) -> Exper
         )
     except RuntimeError as error:
         trained_on = checkpoint["args"]["env_id"]
-        raise ScriptError(
+        raise cli.ScriptError(
             f"An expert for {trained_on} does not fit {args.env_id}. Drop --env-id."
         ) from error
-    predict, rng = script.predictor(agent, MAX_ENVS), np.random.default_rng(args.seed)
+    rng = np.random.default_rng(args.seed)
 
     @torch.no_grad()
     def act(obs: np.ndarray) -> np.ndarray:
-        policy, _ = predict(np.ascontiguousarray(observe(obs)))
+        policy = agent(torch.from_numpy(observe(obs)))[0].numpy()
         noise = agent.draw_noise(rng, len(policy)) * (not args.deterministic)
         return agent.choose(policy, noise)[1]
 
@@ -111,9 +108,9 @@ def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
     policy.load_state_dict(weights["policy"])
     if data["action_space"] not in (
         envs.single_action_space,
-        sb3_actions(envs.single_action_space),
+        sb3.sb3_actions(envs.single_action_space),
     ):
-        raise ScriptError(
+        raise cli.ScriptError(
             f"{path} acts in {data['action_space']}, and {args.env_id} in "
             f"{envs.single_action_space}. Check --env-id."
         )
@@ -126,7 +123,7 @@ def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
     raw = data.get("_last_original_obs")
     was_normalized = raw is not None and not data_equivalence(raw, data["_last_obs"])
     if (was_normalized or statistics) and not (statistics and statistics.is_file()):
-        raise ScriptError(
+        raise cli.ScriptError(
             f"{path} needs its VecNormalize statistics, without which it plays badly. "
             "Name their file with --vecnormalize PATH."
         )
@@ -138,7 +135,7 @@ def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
             seen = normalizer.normalize_obs(obs) if normalizer else obs
             return policy.predict(seen, deterministic=args.deterministic)[0]
         except ValueError as error:
-            raise ScriptError(
+            raise cli.ScriptError(
                 f"{path} sees {data['observation_space']}, and {args.env_id} gives "
                 f"{envs.single_observation_space}. Check --env-id."
             ) from error
@@ -171,20 +168,24 @@ def play(envs: VectorEnv, expert: Expert, count: int, seed: int) -> list[dict[st
                 episodes.append(episode | {"terminal": bool(terminated[env])})
                 under_way[env], quotas[env] = begin(seen), quotas[env] - 1
             elif len(episode["acts"]) >= MAX_EPISODE_STEPS:
-                raise ScriptError("An episode passed a million steps. Give the env a time limit.")
+                raise cli.ScriptError(
+                    "An episode passed a million steps. Give the env a time limit."
+                )
     return episodes
 
 
 def record(args: Args) -> float:
     """Write the demonstrations, and return the expert's mean return."""
-    args.require_at_least(1, "episodes")
+    args.check()
     if args.out.exists() and not args.overwrite:
-        raise ScriptError(f"{args.out} is already there. Choose another --out, or add --overwrite.")
+        raise cli.ScriptError(
+            f"{args.out} is already there. Choose another --out, or add --overwrite."
+        )
     path, checkpoint = Path(args.expert), None
     if args.expert != "random":
         path = path / "checkpoint.pt" if path.is_dir() else path
         if not args.expert or not path.is_file():
-            raise ScriptError(
+            raise cli.ScriptError(
                 f"There is no expert at {path}. Name a checkpoint or a zip with --expert."
             )
         if not (zipfile.is_zipfile(path) and zipfile.Path(path, "policy.pth").exists()):
@@ -194,7 +195,7 @@ def record(args: Args) -> float:
         unset = [name for name in names if getattr(args, name) == getattr(Args, name)]
         args = replace(args, **{name: checkpoint["args"][name] for name in unset})
     if not args.env_id:
-        raise ScriptError("This expert does not know its env. Name it with --env-id.")
+        raise cli.ScriptError("This expert does not know its env. Name it with --env-id.")
 
     torch.manual_seed(args.seed)
     with closing(make_envs(args, min(args.episodes, MAX_ENVS))) as envs:
@@ -206,7 +207,7 @@ def record(args: Args) -> float:
         else:
             expert = sb3_expert(path, envs, args)
         episodes = play(envs, expert, args.episodes, args.seed)
-    save_demos(args.out, episodes)
+    demos.save_demos(args.out, episodes)
     returns = np.array([sum(episode["rews"]) for episode in episodes])
     steps = sum(len(episode["acts"]) for episode in episodes)
     print(f"Wrote {len(episodes)} episodes of {args.env_id}, {steps:,} steps, to {args.out}")
@@ -215,4 +216,4 @@ def record(args: Args) -> float:
 
 
 if __name__ == "__main__":
-    run_script(record, Args)
+    cli.run_script(record, Args)

@@ -25,7 +25,7 @@ ENV_ID, SEEDS, STEPS = "CartPole-v1", 8, 50_000
 
 def demo(store: Store, progress: Progress) -> Report:
     """Works in the store's folder, so that it neither needs nor touches the user's repository."""
-    script = Path(__file__).parents[2] / "single_file_algos" / "ppo.py"
+    script = Path(__file__).parents[2] / "single_file_algos" / "ppo_batched.py"
     if not script.exists() or not importlib.util.find_spec("torch"):
         raise UserError(
             "The demo trains curvediff's own PPO, which curvediff-core leaves out. Install the "

@@ -7,6 +7,16 @@ from typing import Any, TypeVar
 
 import tyro
 
+AT_LEAST = {
+    0: """seed num_levels start_level learning_rate clip_coef max_grad_norm e_auxiliary beta_clone
+        horizon disc_learning_rate""",
+    1e-8: "norm_reward_std",
+    1: """total_timesteps num_envs num_steps num_minibatches update_epochs slice_size n_iteration
+        num_aux_rollouts e_policy v_value batch_size num_evals eval_max_steps disc_updates
+        disc_batch_size episodes""",
+}
+FRACTIONS = ("gamma", "gae_lambda", "reward_norm_gamma")
+
 
 class ScriptError(Exception):
     """Something the user can put right; shown without a traceback."""
@@ -20,19 +30,25 @@ class EnvArgs:
     distribution_mode: str
     num_levels: int
     start_level: int
+    envpool = False
 
-    def require_at_least(self, lowest: float, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not value >= lowest:
-                flag = name.replace("_", "-")
-                raise ScriptError(f"--{flag} must be {lowest} or more, not {value}.")
-
-    def require_fraction(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not 0 <= value <= 1:
-                raise ScriptError(f"--{name.replace('_', '-')} must be from 0 to 1, not {value}.")
+    def check(self) -> None:
+        """Refuse values out of range, for whichever of the known flags a script has."""
+        flags = {name: value for name, value in vars(self).items() if value is not None}
+        for name, value in flags.items():
+            flag = f"--{name.replace('_', '-')}"
+            for lowest, names in AT_LEAST.items():
+                if name in names.split() and not value >= lowest:
+                    raise ScriptError(f"{flag} must be {lowest} or more, not {value}.")
+            if name in FRACTIONS and not 0 <= value <= 1:
+                raise ScriptError(f"{flag} must be from 0 to 1, not {value}.")
+        if minibatches := flags.get("num_minibatches"):
+            steps = flags["num_envs"] * flags["num_steps"]
+            if steps < 2 * minibatches:
+                raise ScriptError(
+                    f"A rollout of {steps} steps is too small for {minibatches} minibatches. "
+                    "Raise --num-steps or lower --num-minibatches."
+                )
 
 
 class RunArgs(EnvArgs):
@@ -44,7 +60,7 @@ class RunArgs(EnvArgs):
     track: bool
     wandb_project_name: str | None
     wandb_entity: str | None
-    capture_video: bool
+    capture_video = False
 
 
 ArgsT = TypeVar("ArgsT", bound=EnvArgs)
@@ -60,9 +76,7 @@ def parse_args(
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     peek.add_argument("--env-id", "--env_id", default=args_class.env_id)
     defaults = args_class(**defaults_for(peek.parse_known_args(argv)[0].env_id))
-    args = tyro.cli(args_class, default=defaults, args=argv, description=description)
-    args.require_at_least(0, "seed", "num_levels", "start_level")
-    return args
+    return tyro.cli(args_class, default=defaults, args=argv, description=description)
 
 
 def run_script(

@@ -66,11 +66,7 @@ def make_env(env_id: str, render: bool = False) -> gym.Env:
 
 
 def make_envs(
-    args: EnvArgs,
-    num_envs: int,
-    video_dir: Path | None = None,
-    run_seeds: Sequence[int] = (),
-    envpool: bool = False,
+    args: EnvArgs, num_envs: int, video_dir: Path | None = None, run_seeds: Sequence[int] = ()
 ) -> VectorEnv:
     """`num_envs` envs for each of `run_seeds` (default: `args.seed`), one run's after another."""
     run_seeds = run_seeds or [args.seed]
@@ -78,7 +74,7 @@ def make_envs(
     if args.env_id in GAMES:
         games = make_procgen(args, num_envs, *run_seeds)
         return RecordFirstEnv(games, video_dir, lambda obs: obs[0]) if video_dir else games
-    if envpool:
+    if args.envpool:
         if video_dir:
             raise ScriptError("--capture-video needs Gymnasium's envs. Drop it, or --envpool.")
         return make_classic_control(args.env_id, env_seeds(run_seeds, num_envs))

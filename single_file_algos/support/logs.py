@@ -2,23 +2,30 @@
 
 import copy
 import json
+import math
 import os
 import re
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
+from torch import Tensor
 
-from .cli import RunArgs
+from .cli import RunArgs, ScriptError
 from .events import EventFile
 from .tracking import Tracker
 
 SECONDS_BETWEEN_PROGRESS_LINES = 5
+
+
+class Diverged(ScriptError):
+    """The fault of one seed, where any other `ScriptError` is about the settings."""
 
 
 class RunLog:
@@ -47,9 +54,9 @@ class RunLog:
         """Without `seeds`, since a run is the same whatever its companions."""
         return {name: value for name, value in vars(self.args).items() if name != "seeds"}
 
-    def open(self, **facts: Any) -> "RunLog":
+    def open(self, envs: VectorEnv, device: torch.device, **facts: Any) -> "RunLog":
         """Start logging. `facts` join the flags in `config.json`, which `compare` reads."""
-        config = self.flags() | facts
+        config = self.flags() | dict(device=device.type, engine=envs.metadata.get("engine")) | facts
         if self.tracked:
             self.tracker = Tracker(self.args, self.name, config, self.folder, self.alone)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +87,31 @@ class RunLog:
             self.last_printed = now
             print(f"{self.prefix}step {step:,}: {self._recent()}, {speed:,.0f} steps/s", flush=True)
 
-    def save(self, checkpoint: dict[str, Any]) -> None:
+    def require_finite(self, step: int, metrics: Mapping[str, float]) -> None:
+        if all(math.isfinite(value) for tag, value in metrics.items() if tag.endswith("loss")):
+            return
+        if not self.alone:
+            self.scalars(step, {"charts/episodic_return": math.nan})
+        raise Diverged(
+            f"Training diverged to NaN by step {step:,}. Check that the env's rewards and "
+            "observations are finite, or lower --learning-rate."
+        )
+
+    def save_checkpoint(
+        self, algorithm: str, weights: Mapping[str, Tensor], obs_moments: Any, reward_sums: Any
+    ) -> None:
+        obs_names = ("mean", "var", "count") if obs_moments else ()
+        reward_names = ("gamma", "count", "sum", "sum_of_squares")
+        checkpoint = {
+            "format_version": 1,
+            "algorithm": algorithm,
+            "args": self.flags(),
+            "agent": {name: weight.detach().cpu().clone() for name, weight in weights.items()},
+            "obs_statistics": {
+                name: torch.tensor(np.asarray(getattr(obs_moments, name))) for name in obs_names
+            },
+            "reward_statistics": {name: float(getattr(reward_sums, name)) for name in reward_names},
+        }
         torch.save(checkpoint, self.folder / "checkpoint.pt")
 
     def fail(self, reason: str) -> None:
@@ -113,6 +144,14 @@ class RunLog:
             print(f"{self.prefix}Done: {self._recent()}", flush=True)
         if self.tracker:
             self.tracker.finish(self.video_dir, self.failed)
+
+
+def means(logged: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
+    """Each metric's mean over the rows, its last axis, of several minibatches."""
+    return {
+        tag: torch.cat([metrics[tag] for metrics in logged], -1).double().mean(-1).tolist()
+        for tag in logged[0]
+    }
 
 
 class EpisodeTotals:

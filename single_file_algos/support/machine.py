@@ -1,9 +1,10 @@
-"""Seeding torch, choosing its device, and asking how much memory there is."""
+"""Seeding torch, choosing its device, and fitting the work to the cache and the memory."""
 
 import ctypes
 import functools
 import platform
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -12,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from .cli import RunArgs, ScriptError
 
 GIB = 2**30
+ROWS_IN_CPU_CACHE = {"impala": 32, "nature": 256}
 
 
 def start_torch(args: RunArgs, images: bool) -> torch.device:
@@ -19,13 +21,23 @@ def start_torch(args: RunArgs, images: bool) -> torch.device:
     torch.backends.cudnn.deterministic = args.torch_deterministic
     keep_freed_memory()
     keep_numpy_to_one_thread()
-    if not images:
-        torch.set_num_threads(1)  # threads only slow a network this small
-    return torch.device("cuda" if uses_cuda(args) else "cpu")
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    if device.type == "cuda" or not images:
+        torch.set_num_threads(1)  # threads slow a small network, and take cores from the envs
+    return device
 
 
-def uses_cuda(args: RunArgs) -> bool:
-    return args.cuda and torch.cuda.is_available()
+def slice_size(asked: int | None, network: str, device: torch.device) -> int | None:
+    """The rows in one pass through a network, if not all. On a CPU, few are faster."""
+    return asked or (ROWS_IN_CPU_CACHE.get(network) if device.type == "cpu" else None)
+
+
+def slices(columns: Any, size: int | None) -> list[Any]:
+    """A named tuple of tensors, cut along the rows."""
+    if not size:
+        return [columns]
+    parts = zip(*(column.split(size) for column in columns), strict=True)
+    return [type(columns)(*part) for part in parts]
 
 
 @functools.cache
@@ -63,9 +75,3 @@ def require_memory(what: str, size: int, remedy: str) -> None:
             f"{what} needs {size / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. "
             f"{remedy}"
         )
-
-
-def announce_memory(what: str, size: int, remedy: str) -> None:
-    require_memory(what, size, remedy)
-    amount = f"{size / GIB:.1f} GiB" if size >= GIB / 10 else f"{size / 2**20:.1f} MiB"
-    print(f"{what} takes {amount} of host memory.", flush=True)

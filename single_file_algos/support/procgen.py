@@ -1,6 +1,7 @@
 """Procgen's 16 games behind Gymnasium's vector interface, on either of two engines."""
 
 import importlib.util
+import os
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +16,13 @@ GAMES = (
     *("bigfish", "bossfight", "caveflyer", "chaser", "climber", "coinrun", "dodgeball", "fruitbot"),
     *("heist", "jumper", "leaper", "maze", "miner", "ninja", "plunder", "starpilot"),
 )
+
+
+def env_threads(num_envs: int) -> int:
+    """One for each core that the run was given: a launcher's share, or all that it may use."""
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(num_envs, int(share) if share.isdigit() else cores or 1))
 
 
 class OpenAIProcgen(VectorEnv):
@@ -40,18 +48,20 @@ class OpenAIProcgen(VectorEnv):
             num_levels=args.num_levels,
             start_level=args.start_level,
             rand_seed=seed,
+            num_threads=env_threads(num_envs),
         )
+        self.frames = self.games.observe()[1]["rgb"]
 
     def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
         """The current frames: this engine cannot abandon an episode."""
-        return self.games.observe()[1]["rgb"], {}
+        return self.frames, {}
 
     def step(self, actions: np.ndarray) -> Step:
-        before = self.games.observe()[1]["rgb"]
         self.games.act(np.asarray(actions, np.int32))
         rewards, obs, ended = self.games.observe()
+        before, self.frames = self.frames, obs["rgb"]
         # The frame before the last is the nearest thing to a final observation.
-        return obs["rgb"], rewards, ended, np.zeros_like(ended), {"final_obs": before}
+        return self.frames, rewards, ended, np.zeros_like(ended), {"final_obs": before}
 
     def close_extras(self, **_: Any) -> None:
         self.games.close()
@@ -75,4 +85,5 @@ def make_procgen(args: EnvArgs, num_envs: int, run_seed: int) -> VectorEnv:
         start_level=args.start_level,
         seed=seed,
         channel_first=False,
+        num_threads=env_threads(num_envs),
     )

@@ -18,6 +18,7 @@ from .cli import ScriptError
 from .envs import reset
 from .spaces import (
     ARRAY_SPACES,
+    NATURE_MIN_SIDE,
     choices,
     first_choice,
     from_indices,
@@ -26,7 +27,6 @@ from .spaces import (
     require_array_actions,
 )
 
-NATURE_MIN_SIDE = 36
 CNN_FEATURES_IN_DICT = 256  # CombinedExtractor's default
 MAX_FLATTENED_PIXELS = 4_096  # up to here an MLP can stand in for a CNN
 

@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as flat arrays."""
+"""Between Gymnasium's spaces and the arrays that networks take and give."""
 
 import math
 from typing import Any
@@ -11,6 +11,7 @@ from .cli import ScriptError
 
 WHOLE = ""  # the key of an observation that is not a Dict
 ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
+NATURE_MIN_SIDE = 36
 
 
 def parts_of(space: gym.Space) -> dict[str, Any]:
@@ -48,6 +49,28 @@ def from_indices(space: gym.Space, indices: np.ndarray) -> np.ndarray:
     return values.astype(space.dtype, copy=False)
 
 
+def argmax(space: gym.Space, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The best choice of each component: one-hot in the shape of `scores`, and as env actions."""
+    if isinstance(space, Discrete):  # the same as below, but faster
+        best = scores.argmax(-1, keepdims=True)
+        return best == np.arange(space.n), (best.ravel() + space.start).astype(space.dtype)
+    parts = np.split(scores, np.cumsum(choices(space))[:-1], axis=-1)
+    bests = [part.argmax(-1, keepdims=True) for part in parts]
+    one_hot = [best == np.arange(size) for best, size in zip(bests, choices(space), strict=True)]
+    return np.concatenate(one_hot, -1), from_indices(space, np.concatenate(bests, -1))
+
+
+def clip(space: Any, actions: np.ndarray) -> np.ndarray:
+    """Flat actions as a Box takes them. Never NaN: a diverged seed must not crash its env."""
+    return np.nan_to_num(actions).reshape(-1, *space.shape).clip(space.low, space.high)
+
+
+def policy_size(space: gym.Space) -> int:
+    """The outputs that an actor needs: a logit for each choice, or a mean for each dimension."""
+    require_array_actions(space)
+    return sum(choices(space)) or gym.spaces.flatdim(space)
+
+
 def require_array_actions(space: gym.Space) -> None:
     if not isinstance(space, ARRAY_SPACES):
         raise ScriptError(
@@ -74,3 +97,57 @@ def as_vectors(space: gym.Space, batch: Any) -> np.ndarray:
         return np.hstack([as_vectors(part, batch[key]) for key, part in space.items()])
     components = zip(to_indices(space, batch).T, choices(space), strict=True)
     return np.hstack([indices[:, None] == np.arange(size) for indices, size in components])
+
+
+def has_channels_last(shape: tuple[int, ...], channels: str) -> bool:
+    """The channels are at whichever end of the last three axes is the only short one."""
+    if len(shape) == 2 or channels != "auto":
+        return len(shape) > 2 and channels == "last"
+    for short in (4, 16):
+        if (shape[-3] <= short) != (shape[-1] <= short):
+            return shape[-1] <= short
+    raise ScriptError(
+        f"Images of shape {shape} could have their channels first or last. "
+        "Say which with --channels first or --channels last."
+    )
+
+
+class Layout:
+    """Arranges observations as [N, C, H, W] images or [N, D] vectors. No value changes."""
+
+    def __init__(self, space: gym.Space, channels: str = "auto") -> None:
+        self.space, self.is_image = space, is_image(space)
+        self.shape: tuple[int, ...]
+        if isinstance(space, Box) and self.is_image:
+            self.transpose = has_channels_last(space.shape, channels)
+            height, width = space.shape[-3:-1] if self.transpose else space.shape[-2:]
+            self.shape = (math.prod(space.shape) // (height * width), height, width)
+            self.dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
+            self.brightest = float(space.high.max()) if space.is_bounded() else 1.0
+        else:
+            self.shape, self.dtype, self.brightest = (
+                (vector_size(space),),
+                np.dtype(np.float32),
+                1.0,
+            )
+
+    def arrange(self, obs: Any) -> np.ndarray:
+        if not self.is_image:
+            return as_vectors(self.space, obs)
+        if self.transpose:
+            obs = np.moveaxis(obs, -1, -3)  # the only transposition; stacked frames become channels
+        return obs.reshape(-1, *self.shape)
+
+    def network_for(self, network: str, bfloat16: bool) -> str:
+        """What `--network` means for these observations, if it fits them."""
+        fitting = ["nature", "impala"] if self.is_image else ["mlp"]
+        if self.is_image and min(self.shape[1:]) < NATURE_MIN_SIDE:
+            fitting.remove("nature")
+        if network not in ("auto", *fitting):
+            raise ScriptError(
+                f"--network {network} does not fit observations of shape {self.space.shape}. "
+                f"Use --network {fitting[0]}."
+            )
+        if bfloat16 and not self.is_image:
+            raise ScriptError("--bfloat16 is for CNNs, and this env has no images. Drop the flag.")
+        return fitting[0] if network == "auto" else network

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args
 
 import gymnasium as gym
@@ -13,11 +14,12 @@ import torch
 from stable_baselines3 import PPO
 
 from single_file_algos import bc, gail, record
+from single_file_algos.support import sb3
 from single_file_algos.support.cli import ScriptError
 from single_file_algos.support.demos import Demonstrations, save_demos
 from single_file_algos.support.envs import make_envs
 from single_file_algos.support.sb3 import AsVecEnv
-from tests.single_file_algos.training import learning, returns, train
+from tests.single_file_algos.training import curves_in, learning, returns, train
 
 BRIEF = {
     bc: dict(total_timesteps=32, batch_size=16, num_evals=1, num_envs=2),
@@ -111,8 +113,8 @@ def test_learns_with_other_spaces_and_saves_a_policy_for_the_envs_own_actions(sc
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Pixels-dict-v0", "FrozenLake-v1"])
 def test_the_saved_policy_has_the_standardization_folded_in(script, env_id, monkeypatch):
     record.record(record.Args(env_id=env_id, expert="random", episodes=2))
-    seen, save, make_view = {}, script.save_policy, script.PolicyView
-    monkeypatch.setattr(script, "save_policy", lambda m, *a: save(seen.setdefault("model", m), *a))
+    seen, save, make_view = {}, sb3.save_policy, script.PolicyView
+    monkeypatch.setattr(sb3, "save_policy", lambda m, *a: save(seen.setdefault("model", m), *a))
     monkeypatch.setattr(script, "PolicyView", lambda *a: seen.setdefault("view", make_view(*a)))
     folder, _ = train(script, env_id, demos=Path("demos.npz"), **BRIEF[script])
     raw, _ = gym.make(env_id).reset(seed=0)
@@ -136,6 +138,15 @@ print(PPO.load("{shifted}/policy.zip").predict(zeros(2), deterministic=True)[0])
         [sys.executable, "-W", "error::UserWarning", "-c", code], capture_output=True, text=True
     )
     assert done.stdout.split() in (["0", "-1"], ["1", "-1"]), done.stderr
+
+
+def test_seeds_in_turn_are_the_runs_that_they_would_be_alone(script):
+    settings = BRIEF[script] | dict(demos=expert_demos("Pixels-last-v0"), augment=("shift",))
+    _, alone = train(script, "Pixels-last-v0", seed=7, **settings)
+    folder, _ = train(script, "Pixels-last-v0", seeds=(2, 7), **settings)
+    assert learning(curves_in(folder / "seed-7")) == learning(alone)
+    assert learning(curves_in(folder / "seed-2")) != learning(alone)
+    assert len(list(folder.glob("seed-*/policy.zip"))) == 2
 
 
 def test_misfitting_demonstrations_stop_it_before_a_log_exists(script):
@@ -265,7 +276,7 @@ def test_steps_a_second_count_from_the_start_of_the_run(monkeypatch):
     from single_file_algos.support import logs
 
     monkeypatch.setattr(logs.time, "perf_counter", iter([0, 2, 8]).__next__)
-    log = logs.RunLog(gail.Args(), "gail").open()
+    log = logs.RunLog(gail.Args(), "gail").open(SimpleNamespace(metadata={}), torch.device("cpu"))
     speeds = []
     log.scalars = lambda step, values: speeds.append(values["charts/SPS"])
     log.iteration(16, {})

@@ -9,9 +9,8 @@ import torch
 from torch import tensor
 
 from single_file_algos import ppg, ppo
-from single_file_algos.support import machine
+from single_file_algos.support import gpu, logs, machine
 from single_file_algos.support.cli import ScriptError
-from single_file_algos.support.stacking import SeedStack
 from tests.single_file_algos.training import train
 
 OBS = torch.zeros(2, 1)
@@ -21,7 +20,7 @@ ENTROPY = -(0.75 * math.log(0.75) + 0.25 * math.log(0.25))
 def constant_agent(script, actions=None):
     """Picks action 0 three times in four, and values every state at 1."""
     observe = script.ObservationFilter(gym.spaces.Box(-1, 1, (1,)), script.Args())
-    agent = script.Agent(observe, actions or gym.spaces.Discrete(2), "auto")
+    agent = script.Agent(observe, actions or gym.spaces.Discrete(2), script.Args())
     actor = agent.actor if script is ppg else agent.actor[-1]
     actor.bias.data[:] = tensor([math.log(3), 0])
     agent.critic[-1].bias.data[:] = 1
@@ -32,38 +31,47 @@ def test_ppo_losses():
     # The ratios are 1.5 and 0.5. With advantages 2 and 1, the first is clipped and the second not.
     old = ppo.Batch(
         OBS,
-        tensor([0, 1]),
+        torch.eye(2),
         tensor([0.5, 0.5]).log(),
         tensor([0.0, 1]),
         tensor([2.0, 1]),
         tensor([2.0, 4]),
     )
-    losses = ppo.ppo_losses(constant_agent(ppo), old, ppo.Args())
-    assert losses.policy.mean().item() == pytest.approx(-(1.2 * 2 + 0.5 * 1) / 2)
-    assert losses.value.mean().item() == pytest.approx(
-        0.5 * (1.8**2 + 3**2) / 2
-    )  # 1 is clipped to 0.2
-    assert losses.entropy.mean().item() == pytest.approx(ENTROPY)
+    loss, logged = ppo.ppo_loss(constant_agent(ppo), ppo.Args(), old)
+    policy_loss = -(1.2 * 2 + 0.5 * 1) / 2
+    value_loss = 0.5 * (1.8**2 + 3**2) / 2  # the first value, 1, is clipped to 0.2
+    assert loss.mean().item() == pytest.approx(policy_loss + 0.5 * value_loss - 0.01 * ENTROPY)
+    assert logs.means([logged]) == pytest.approx(
+        {
+            "losses/policy_loss": policy_loss,
+            "losses/value_loss": value_loss,
+            "losses/entropy": ENTROPY,
+            "losses/old_approx_kl": -math.log(1.5 * 0.5) / 2,
+            "losses/approx_kl": (0.5 - math.log(1.5) - 0.5 - math.log(0.5)) / 2,
+            "losses/clipfrac": 1,
+        }
+    )
 
 
 def test_ppg_policy_and_value_losses():
     agent = constant_agent(ppg)
     old = ppg.Batch(
-        OBS, tensor([0, 1]), tensor([0.5, 0.5]).log(), tensor([-2.0, -1]), tensor([2.0, 4])
+        OBS, torch.eye(2), tensor([0.5, 0.5]).log(), tensor([-2.0, -1]), tensor([2.0, 4])
     )
-    loss, _ = ppg.policy_loss(agent, old, ppg.Args(ent_coef=0.1))
+    loss, _ = ppg.policy_loss(agent, ppg.Args(ent_coef=0.1), old)
     assert loss.mean().item() == pytest.approx((1.5 * 2 + 0.8 * 1) / 2 - 0.1 * ENTROPY)
-    assert ppg.value_loss(agent, OBS, old.returns, "")[0].tolist() == [0.5, 4.5]
+    assert ppg.value_loss(agent, ppg.Args(), old)[0].tolist() == [0.5, 4.5]
 
 
-def test_ppg_joint_loss():
+def test_ppg_auxiliary_loss():
     agent = constant_agent(ppg)
     agent.aux_critic.bias.data[:] = 3
-    loss, _ = ppg.joint_loss(agent, OBS, tensor([2.0, 6]), torch.zeros(2, 2), agent.log_std, beta=2)
+    old = ppg.AuxBatch(OBS, tensor([2.0, 6]), torch.zeros(2, 2), torch.zeros(2, 2))
+    loss, _ = ppg.auxiliary_loss(agent, ppg.Args(beta_clone=2), old)
     kl_old_to_new = 0.5 * math.log(0.5 / 0.75) + 0.5 * math.log(0.5 / 0.25)
-    assert loss.mean().item() == pytest.approx(0.5 * (1 + 9) / 2 + 2 * kl_old_to_new)
+    assert loss.mean().item() == pytest.approx(0.5 * (1 + 9 + 1 + 25) / 2 + 2 * kl_old_to_new)
     loss.sum().backward()
-    assert all(p.grad is None for p in agent.critic.parameters())
+    assert agent.critic[-1].bias.grad.item() == (1 - 2) + (1 - 6)  # of its own error alone
     assert agent.encoder[2].bias.grad.any()  # the values reach the policy's features
 
 
@@ -96,7 +104,7 @@ def test_ppg_cloning_term_holds_the_policy():
 
 def test_ppg_starts_from_the_papers_norms():
     observe = ppg.ObservationFilter(gym.spaces.Box(0, 255, (64, 64, 3), "uint8"), ppg.Args())
-    agent = ppg.Agent(observe, gym.spaces.Discrete(15), "impala")
+    agent = ppg.Agent(observe, gym.spaces.Discrete(15), ppg.Args(network="impala"))
     in_block = math.sqrt(1 / math.sqrt(3) / math.sqrt(2))  # three stacks of two blocks
     encoder = [1, *[in_block] * 4] * 3 + [1.4]
     layers = [weight for name, weight in agent.named_parameters() if name.endswith("weight")]
@@ -117,13 +125,13 @@ def test_ppgs_first_step_on_images_is_nearly_the_learning_rate():
 def test_ppgs_auxiliary_passes_take_whole_rollouts_and_never_more_rows_than_those():
     args = ppg.Args(num_envs=2, num_steps=5, num_aux_rollouts=2, e_auxiliary=1)
     observe = ppg.ObservationFilter(gym.spaces.Box(-1, 1, (1,)), args)
-    stack = SeedStack(lambda: ppg.Agent(observe, gym.spaces.Discrete(2), "auto"), [1], "cpu")
-    passes = []
-    stack.network.encoder.register_forward_hook(lambda _, x, __: passes.append(x[0].flatten()))
+    agent, passes = ppg.Agent(observe, gym.spaces.Discrete(2), args), []
+    agent.encoder.register_forward_hook(lambda _, x, __: passes.append(x[0].flatten()))
     # An observation is its rollout's number: three of each of two envs.
-    obs = torch.arange(6.0).view(3, 1, 2).expand(3, 5, 2).reshape(1, 30, 1)
-    trainer = ppg.Trainer(stack, args, [np.random.default_rng(0)], slice_size=1000)
-    ppg.auxiliary_phase(stack.network, trainer, obs, torch.zeros(1, 30), args)
+    obs = torch.arange(6.0).view(3, 1, 2, 1).expand(3, 5, 2, 1)
+    tuning = gpu.Tuning(False, False, torch.device("cpu"))
+    trainer = ppg.Trainer(agent, ppg.auxiliary_loss, args, tuning)
+    ppg.auxiliary_phase(trainer, agent.policy, obs, torch.zeros(3, 5, 2), np.random.default_rng(0))
     assert [len(rows) for rows in passes] == [10] * 6  # three record the old policy
     assert [len(rows.unique()) for rows in passes[3:]] == [2, 2, 2]
     assert torch.cat(passes[3:]).long().bincount().tolist() == [5] * 6

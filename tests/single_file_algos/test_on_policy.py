@@ -14,8 +14,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from single_file_algos import ppg, ppo, record
 from single_file_algos.support.cli import ScriptError, parse_args
 from single_file_algos.support.envs import make_envs
-from single_file_algos.support.stacking import SeedStack
-from tests.single_file_algos.training import learning, returns, train
+from tests.single_file_algos.training import gradients_of, learning, returns, train
 
 
 @pytest.fixture(params=[ppo, ppg], ids=["ppo", "ppg"])
@@ -23,21 +22,18 @@ def script(request):
     return request.param
 
 
-def rollout_valuing_ten_plus_obs(script, env_id, monkeypatch):
-    def predict(obs, with_value=True):
-        return np.zeros((1, 1, 2), np.float32), 10 + obs[..., 0]
-
-    monkeypatch.setattr(script, "predictor", lambda *_: predict)
+def rollout_valuing_ten_plus_obs(script, env_id, network):
     args = script.Args(env_id=env_id, num_envs=1, num_steps=5)
     envs = make_envs(args, 1)
-    observe = script.ObservationFilter(envs.single_observation_space, args, (1,))
-    agent = script.Agent(observe, envs.single_action_space, "auto")
-    logs = SimpleNamespace(seeds=[1], episode=lambda *_: None)
-    buffer = [np.empty((5, 1, 1, 1), np.float32)] if script is ppg else []
-    collector = script.Collector(envs, observe, args, logs)
-    return collector.collect(agent, *buffer, [np.random.default_rng(0)], 8)
+    observe = script.ObservationFilter(envs.single_observation_space, args)
+    agent = script.Agent(observe, envs.single_action_space, args)
+    agent.network, agent.forward = network, lambda obs: (torch.zeros(1, 2), 10 + obs[..., 0])
+    collector = script.Collector(envs, observe, args, SimpleNamespace(episode=lambda *_: None))
+    obs = torch.empty(5, 1, 1)
+    return obs, *collector.collect(agent, agent, obs, np.zeros((5, 1, 2)))[2:]
 
 
+@pytest.mark.parametrize("network", ["mlp", "impala"])  # which get their values at other times
 @pytest.mark.parametrize(
     ("env_id", "final_value", "advantages"),
     [
@@ -47,12 +43,14 @@ def rollout_valuing_ten_plus_obs(script, env_id, monkeypatch):
         ("TimesOut-v0", 13, [-4.40625, -3.625, -2.5, -4.25, -3]),
     ],
 )
-def test_episode_boundaries_by_hand(script, env_id, final_value, advantages, monkeypatch):
-    rollout = rollout_valuing_ten_plus_obs(script, env_id, monkeypatch)
-    assert rollout.obs.ravel().tolist() == [0, 1, 2, 0, 1]  # no row for the reset
-    assert rollout.rewards.ravel().tolist() == [1, 2, 3, 1, 2]
-    assert rollout.next_values.ravel().tolist() == [11, 12, final_value, 11, 12]
-    assert script.estimate_advantages(rollout, 0.5, 0.5).ravel().tolist() == advantages
+def test_episode_boundaries_by_hand(script, env_id, final_value, advantages, network):
+    obs, rewards, dones, values, next_values = rollout_valuing_ten_plus_obs(script, env_id, network)
+    assert obs.ravel().tolist() == [0, 1, 2, 0, 1]  # no row for the reset
+    assert rewards.ravel().tolist() == [1, 2, 3, 1, 2]
+    assert next_values.ravel().tolist() == [11, 12, final_value, 11, 12]
+    args = script.Args(gamma=0.5, gae_lambda=0.5)
+    estimates = script.estimate_advantages(rewards, dones, values, next_values, args)
+    assert estimates.ravel().tolist() == advantages
 
 
 @pytest.mark.parametrize(
@@ -60,7 +58,7 @@ def test_episode_boundaries_by_hand(script, env_id, final_value, advantages, mon
 )
 def test_reward_normalizer_by_hand(script, gamma, discounted):
     rewards, ended = np.array([[1.0], [2], [3], [1]]), np.array([[0], [0], [1], [0]], bool)
-    scaled = script.RewardNormalizer(1, 1, gamma)(rewards[:, None], ended[:, None]).ravel()
+    scaled = script.RewardNormalizer(script.Args(num_envs=1, gamma=gamma))(rewards, ended).ravel()
     expected = [10, *(rewards[t, 0] / np.std(discounted[: t + 1]) for t in (1, 2, 3))]
     assert scaled == pytest.approx(expected, rel=3e-4)
 
@@ -74,11 +72,8 @@ def test_reward_normalizer_matches_sb3s_statistics_across_rollouts(script):
         moments.update(running)
         expected.append(np.clip(reward / np.sqrt(moments.var + 1e-8), -10, 10))
         running[over] = 0
-    normalize = script.RewardNormalizer(1, 3, 0.999)
-    scaled = [
-        normalize(rewards[part, None], ended[part, None])[:, 0]
-        for part in (slice(25), slice(25, 60))
-    ]
+    normalize = script.RewardNormalizer(script.Args(num_envs=3, gamma=0.999))
+    scaled = [normalize(rewards[part], ended[part]) for part in (slice(25), slice(25, 60))]
     np.testing.assert_allclose(np.vstack(scaled), expected, rtol=1e-9)
 
 
@@ -157,14 +152,14 @@ def test_an_ambiguous_shape_asks_for_the_flag(script):
 def test_distributions_match_torch(script, actions):
     torch.manual_seed(0)
     observe = script.ObservationFilter(gym.spaces.Box(-1, 1, (2,)), script.Args())
-    agent = script.Agent(observe, actions, "auto")
+    agent = script.Agent(observe, actions, script.Args())
     agent.log_std.data[:] = torch.tensor([-0.5, 0, 0.3])
     policy = torch.tensor([[0.5, -1, 0.2]]).expand(20_000, 3)
     noise = agent.draw_noise(np.random.default_rng(0), len(policy))
     drawn = torch.as_tensor(agent.choose(policy.numpy(), noise)[0])
     log_probs, entropy = agent.log_prob_and_entropy(policy, drawn)
-    if agent.discrete:
-        drawn = drawn[:, 0]
+    if agent.choices:
+        drawn = drawn.nonzero()[:, 1]
         reference = torch.distributions.Categorical(logits=policy)
         torch.testing.assert_close(
             drawn.bincount() / len(drawn), reference.probs[0], atol=0.01, rtol=0
@@ -179,7 +174,7 @@ def test_distributions_match_torch(script, actions):
 
 def test_a_multidiscrete_action_is_independent_categoricals(script):
     observe = script.ObservationFilter(gym.spaces.Box(-1, 1, (2,)), script.Args())
-    agent = script.Agent(observe, gym.spaces.MultiDiscrete([3, 2], start=[-1, 5]), "auto")
+    agent = script.Agent(observe, gym.spaces.MultiDiscrete([3, 2], start=[-1, 5]), script.Args())
     probabilities = np.array([[0.5, 0.25, 0.25, 0.1, 0.9]])
     actions, for_env = agent.choose(np.log(probabilities), noise=0)
     assert for_env.tolist() == [[-1, 6]]
@@ -198,23 +193,34 @@ def test_learns_with_other_spaces_and_can_be_recorded(script, space):
     assert record.record(record.Args(expert=str(folder), deterministic=True)) > 7  # of 8
 
 
+@pytest.mark.parametrize(
+    ("env_id", "settings", "message"),
+    [
+        ("PixelsSmall-v0", dict(network="nature"), r"\(18, 22, 3\). Use --network impala"),
+        ("CartPole-v1", dict(network="impala"), "Use --network mlp"),
+        ("CartPole-v1", dict(bfloat16=True), "--bfloat16 is for CNNs"),
+        ("CartPole-v1", dict(gamma=1.5), "--gamma must be from 0 to 1, not 1.5"),
+        ("CartPole-v1", dict(num_envs=0), "--num-envs must be 1 or more, not 0"),
+        ("CartPole-v1", dict(num_steps=1), "4 steps is too small for 4 minibatches"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(script, env_id, settings, message):
+    with pytest.raises(ScriptError, match=message):
+        train(script, env_id, **settings)
+
+
 def test_a_dict_with_an_image_is_refused(script):
     with pytest.raises(ScriptError, match="flat Dict of vectors"):
         train(script, "Pixels-dict-v0")
 
 
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Pixels-last-v0"])
-def test_slicing_a_minibatch_does_not_change_its_gradient(script, env_id, monkeypatch):
-    gradients = []
-    monkeypatch.setattr(
-        SeedStack, "clip_gradients", lambda stack, _: gradients[-1].append(stack.gradients.clone())
-    )
-    for slice_size in (1000, 7):  # seven leaves a shorter last slice
-        gradients.append([])
-        train(
-            script, env_id, total_timesteps=40, num_envs=2, num_steps=20, num_minibatches=2,
-            learning_rate=0, max_grad_norm=1, slice_size=slice_size,
-        )  # fmt: skip
+def test_slicing_a_minibatch_does_not_change_its_gradient(script, env_id):
+    settings = dict(total_timesteps=40, num_envs=2, num_steps=20, num_minibatches=2)
+    gradients = [
+        gradients_of(script, env_id, learning_rate=0, max_grad_norm=1e9, slice_size=n, **settings)
+        for n in (1000, 7)  # seven leaves a shorter last slice
+    ]
     assert gradients[0][0].abs().max() > 1e-3
     for whole, sliced in zip(*gradients, strict=True):
         torch.testing.assert_close(sliced, whole, atol=2e-5, rtol=1e-3)

@@ -3,19 +3,26 @@
 import importlib.util
 import json
 from pathlib import Path
-from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from single_file_algos import ppg, ppo
+from single_file_algos import ppg, ppo, ppo_batched
 from single_file_algos.support import logs
 from single_file_algos.support.cli import ScriptError, parse_args
 from single_file_algos.support.envs import env_seeds, make_envs, reset
 from tests.needs import need
-from tests.single_file_algos.training import curves_in, learning, returns, train
+from tests.single_file_algos.training import (
+    curves_in,
+    gradients_of,
+    learning,
+    returns,
+    train,
+    weights_in,
+)
 
 # Sizes that fill no vector register, where rounding is likeliest to depend on a seed's place.
 BRIEF = dict(total_timesteps=222, num_envs=3, num_steps=37, num_minibatches=2)
@@ -24,7 +31,7 @@ POISONED = [env_seeds([seed], 1)[0] % 4 == 0 for seed in range(20)]
 BAD, GOOD = POISONED.index(True), [seed for seed in range(20) if not POISONED[seed]][:2]
 
 
-@pytest.fixture(params=[ppo, ppg], ids=["ppo", "ppg"])
+@pytest.fixture(params=[ppo, ppo_batched, ppg], ids=["ppo", "batched", "ppg"])
 def script(request):
     return request.param
 
@@ -37,49 +44,79 @@ def everything(folder):
     return learning(curves_in(folder)), (folder / "config.json").read_text(), checkpoint
 
 
-def assert_companions_change_nothing(script, env_id, together=True, **settings):
-    is_ppg = hasattr(script.Args, "e_policy")
-    settings |= dict(e_policy=2, v_value=1, e_auxiliary=1) if is_ppg else dict(update_epochs=2)
+def assert_companions_change_nothing(script, env_id, **settings):
     alone, _ = train(script, env_id, seed=7, **settings)
-    with mock.patch.object(script, "train_together", wraps=script.train_together) as spy:
-        folder, _ = train(script, env_id, seeds=(1, 7, 2), **settings)
-    assert len(spy.call_args.args[1].seeds) == (3 if together else 1)
+    folder, _ = train(script, env_id, seeds=(1, 7, 2), **settings)
     assert everything(folder / "seed-7") == everything(alone)
     assert everything(folder / "seed-2")[0] != everything(alone)[0]
 
 
-@pytest.mark.parametrize(
+each_kind_of_env = pytest.mark.parametrize(
     ("env_id", "settings"),
     [
         ("CartPole-v1", dict(total_timesteps=1024)),
-        ("CartPole-v1", BRIEF | dict(slice_size=1, total_timesteps=9, num_steps=3)),
-        ("Pendulum-v1", BRIEF | dict(total_timesteps=666)),
+        ("CartPole-v1", BRIEF | dict(norm_adv=False, clip_vloss=False, norm_reward=False)),
+        ("Pendulum-v1", BRIEF | dict(total_timesteps=666, update_epochs=2, ent_coef=0.01)),
         ("FrozenLake-v1", BRIEF),
         ("SignGrid-v0", BRIEF | dict(norm_obs=True, num_envs=1)),
         ("SignDict-v0", BRIEF),
         ("TimesOut-v0", BRIEF | dict(norm_obs=True, num_envs=17)),
-        ("Pixels-last-v0", BRIEF | dict(total_timesteps=12, num_steps=4, together=False)),
     ],
 )
-def test_a_seed_does_not_depend_on_its_companions(script, env_id, settings):
-    assert_companions_change_nothing(script, env_id, **settings)
 
 
-def test_each_seed_stops_its_update_at_its_own_kl():
-    assert_companions_change_nothing(ppo, "CartPole-v1", together=False, target_kl=1e-5, **BRIEF)
+@each_kind_of_env
+def test_a_batched_seed_does_not_depend_on_its_companions(env_id, settings):
+    assert_companions_change_nothing(ppo_batched, env_id, **settings)
+
+
+@each_kind_of_env
+def test_a_batched_seed_learns_what_ppo_does_up_to_rounding(env_id, settings):
+    plain, curves = train(ppo, env_id, seed=7, **settings)
+    batched = train(ppo_batched, env_id, seeds=(1, 7), **settings)[0] / "seed-7"
+    assert curves_in(batched).keys() == curves.keys()
+    for tag, (steps, values) in curves_in(batched).items():
+        assert steps.tolist() == curves[tag].steps.tolist()
+        if tag != "charts/SPS":
+            assert values == pytest.approx(curves[tag].values, rel=1e-4, abs=1e-6), tag
+
+    # A single step of Adam moves a weight by up to 2.5e-4.
+    torch.testing.assert_close(weights_in(batched), weights_in(plain), atol=2e-6, rtol=0)
+    ours, theirs = (torch.load(folder / "checkpoint.pt") for folder in (batched, plain))
+    for part in ("obs_statistics", "reward_statistics"):
+        torch.testing.assert_close(ours[part], theirs[part], atol=1e-6, rtol=1e-5)
+    env = gym.make(env_id)
+    agent, _ = ppo.load_agent(ours, env.observation_space, env.action_space)
+    torch.testing.assert_close(agent.state_dict(), ours["agent"])
+
+
+@pytest.mark.parametrize("script", [ppo, ppg], ids=["ppo", "ppg"])
+def test_seeds_in_turn_are_the_runs_that_they_would_be_alone(script, capsys):
+    assert_companions_change_nothing(script, "GlobalStream-v0", **SHORT)
+    assert ("ppo_batched.py" in capsys.readouterr().out) == (script is ppo)
+
+
+def test_batched_seeds_refuse_images():
+    with pytest.raises(ScriptError, match=r"For images use ppo\.py"):
+        train(ppo_batched, "Pixels-last-v0")
+
+
+def test_an_update_stops_after_the_epoch_that_passes_the_target_kl():
+    steps = [len(gradients_of(ppo, "CartPole-v1", target_kl=kl, **BRIEF)) for kl in (1e-12, 1)]
+    assert steps == [2 * 2, 2 * 2 * 4]
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_envpool_keeps_seeds_apart_too_and_is_recorded(env_id):
     need(importlib.util.find_spec("envpool"), "EnvPool")
-    assert_companions_change_nothing(ppo, env_id, envpool=True, **BRIEF)
+    assert_companions_change_nothing(ppo_batched, env_id, envpool=True, **BRIEF)
     folder, _ = train(ppo, env_id, envpool=True, **BRIEF)
     assert json.loads((folder / "config.json").read_text())["engine"].startswith("envpool ")
 
 
 def test_envpool_reports_a_time_limit_with_its_final_observation():
     need(importlib.util.find_spec("envpool"), "EnvPool")
-    envs = make_envs(ppo.Args("Pendulum-v1"), 2, envpool=True)
+    envs = make_envs(ppo.Args("Pendulum-v1", envpool=True), 2)
     obs = reset(envs, 1)
     for step in range(1, 401):
         before = obs
@@ -87,11 +124,6 @@ def test_envpool_reports_a_time_limit_with_its_final_observation():
         assert (terminated.any(), truncated.all()) == (False, step % 200 == 0)
     assert np.abs(info["final_obs"] - before).max() < 0.8  # one step's swing
     assert not np.array_equal(info["final_obs"], obs)
-
-
-def test_an_env_that_draws_from_a_global_stream_gets_its_seeds_in_turn(capsys):
-    assert_companions_change_nothing(ppo, "GlobalStream-v0", together=False, **SHORT)
-    assert "seed 2 learns differently among the others" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -112,8 +144,8 @@ def test_one_seed_fails_and_the_others_lose_nothing(script, env_id, reason, caps
     assert f"seed {BAD}: {reason}" in capsys.readouterr().err
 
 
-def test_a_diverged_seeds_curve_ends_in_nan():
-    folder, _ = train(ppo, "PoisonedAtRandom-v0", seeds=(BAD, GOOD[0]), **SHORT)
+def test_a_diverged_seeds_curve_ends_in_nan(script):
+    folder, _ = train(script, "PoisonedAtRandom-v0", seeds=(BAD, GOOD[0]), **SHORT)
     curves = curves_in(folder / f"seed-{BAD}")
     assert np.isnan(returns(curves)[-1])
     assert curves["charts/episodic_return"].steps[-1] == 64

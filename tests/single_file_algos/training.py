@@ -3,6 +3,9 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
 from harness.sources.logs import read_logs
 from tests.single_file_algos import envs  # noqa: F401 - registers them
 
@@ -31,3 +34,20 @@ def learning(curves):
     return {
         key: [a.tobytes() for a in curve] for key, curve in curves.items() if key != "charts/SPS"
     }
+
+
+def weights_in(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)["agent"]
+
+
+def gradients_of(script, env_id, **settings):
+    """The gradient at each optimizer step of a run, as one vector."""
+    seen = []
+
+    def look(optimizer, *_):
+        weights = optimizer.param_groups[0]["params"]
+        seen.append(torch.cat([w.grad.flatten() for w in weights if w.grad is not None]))
+
+    with register_optimizer_step_pre_hook(look):
+        train(script, env_id, **settings)
+    return seen
