@@ -116,7 +116,7 @@ def _check_names(suite: Suite, written: Suite, path: Path | None) -> None:
         for name, command in version.named_commands().items():
             for env_id in command.env_ids or version.env_ids or suite.env_ids:
                 known |= {env_id, case_name(name, env_id)}
-    keys = {key for table in (suite, *written.commands.values()) for key in table.metrics}
+    keys = {*suite.metrics, *(key for c in written.commands.values() for key in c.metrics)}
     rows = {f"{name} ({key})" for name in known for key in keys}
     for table in ("extra_args", "score_ranges", "watch", "accept"):
         known |= rows if table == "accept" else set()

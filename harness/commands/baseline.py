@@ -42,8 +42,7 @@ def fill_baseline(
         sweep.claim()
         _try_one_seed(sweep, ref, progress)
         # A few seeds first, where they may show a stored baseline to hold for this code too.
-        selection = sweep.select()
-        if tests := slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection)):
+        if tests := _tests(sweep):
             run_sweeps([(sweep, tests)], progress)
         slots = [(case, seed) for seed in suite.seeds for case in sweep.cases]
         slots += [slot for slot, run in sweep.select().runs.items() if run.failure]
@@ -67,27 +66,25 @@ def fill_baseline(
     return Baseline(audit, failed, len(sweep.started), reused, noted)
 
 
+def _tests(sweep: Sweep) -> list[CaseSeed]:
+    selection = sweep.select()
+    return slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection))
+
+
 class FirstSeedFailed(UserError):
     exit_status = 4  # as for any run that failed
 
 
 def _try_one_seed(sweep: Sweep, ref: str | None, progress: Progress) -> None:
     """Unless a command is known to run at this commit, so that a mistake costs one run."""
-    checkout, selection = sweep.checkout, sweep.select()
-    known = {
-        r.spec.command_name
-        for r in sweep.records()
-        if r.succeeded and r.spec.code_hash == checkout.code_hash
-    }
-    untried = {
-        c.command_name: c.name
-        for c in reversed(sweep.cases.values())
-        if c.command_name not in known
-    }
-    tests = dict(
-        reversed(slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection)))
-    )
-    slots = [(case, tests.get(case, sweep.suite.start_seed)) for case in untried.values()]
+    checkout, tests = sweep.checkout, _tests(sweep)
+    ours = (run for run in sweep.records() if run.spec.code_hash == checkout.code_hash)
+    tried = {run.spec.command_name for run in ours if run.succeeded}
+    slots = []
+    for name, case in sweep.cases.items():
+        if case.command_name not in tried:
+            tried.add(case.command_name)
+            slots.append(next((s for s in tests if s[0] == name), (name, sweep.suite.start_seed)))
     if slots:
         progress.say("Trying one seed first.")
         run_sweeps([(sweep, slots)], progress)
