@@ -436,6 +436,23 @@ def not_carried_over(side: str, runs: int, changes: Changes) -> str:
 
 
 @warning
+def kept_as_a_sample(side: str, runs: int, changes: Changes) -> str:
+    return (
+        f"{side}: kept {counted(runs, 'stored run')} despite {_what_changed(changes)}. They do not "
+        "repeat here, but only rounding differs, and the seeds that ran again fell within their "
+        "spread. --fresh uses none of them."
+    )
+
+
+@warning
+def outside_the_spread(side: str, runs: int, changes: Changes) -> str:
+    return (
+        f"{side}: left out {counted(runs, 'stored run')}, since the seeds that ran again after "
+        f"{_what_changed(changes)} fell outside their spread."
+    )
+
+
+@warning
 def check_disagrees(verdict: str) -> str:
     return (
         f"`check` called this change {verdict!r}. It uses only the seeds that it needs, asks for "

@@ -11,8 +11,8 @@ from harness.base.suite import Suite
 from harness.diagnosis.untested import notes_on_reuse
 from harness.judging.audit import Audit, audit_baseline
 from harness.judging.policy import policy_for
-from harness.planning.reuse import Selection
-from harness.planning.seeds import slots_that_test
+from harness.planning.reuse import WITNESSES, Selection, plan_runs
+from harness.planning.seeds import failed_beside, slots_that_test
 from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
 from harness.services.tracking import Tracking
@@ -42,20 +42,22 @@ def fill_baseline(
         sweep.claim()
         _try_one_seed(sweep, ref, progress)
         # A few seeds first, where they may show a stored baseline to hold for this code too.
-        if tests := _tests(sweep):
+        while tests := plan_runs(sweep.select(), _tests(sweep)).pending:
             run_sweeps([(sweep, tests)], progress)
+        kept = sweep.select().kept(sweep.cases)
         slots = [(case, seed) for seed in suite.seeds for case in sweep.cases]
+        slots = [slot for slot in slots if slot not in kept] + failed_beside(sweep.select(), kept)
         slots += [slot for slot, run in sweep.select().runs.items() if run.failure]
         run_sweeps([(sweep, list(dict.fromkeys(slots)))], progress)
 
         selection = sweep.select()
-        runs = list(selection.runs.values())
+        runs = list({**selection.runs, **selection.kept(sweep.cases)}.values())
         reused = sum(not selection.is_new(run) for run in runs)
         repeats, failed_repeats = _try_repeats(sweep, selection, progress)
         sweep.claim()
         for case, spec in sweep.target.specs.items():
-            if found := selection.of_case(case):
-                store.record_baseline(spec, (run.id for run in found.values()))
+            if ids := [run.id for run in runs if run.case == case and run.succeeded]:
+                store.record_baseline(spec, ids)
         audit = None
         if all(map(selection.of_case, sweep.cases)):
             side = sweep.read(runs)
@@ -68,7 +70,7 @@ def fill_baseline(
 
 def _tests(sweep: Sweep) -> list[CaseSeed]:
     selection = sweep.select()
-    return slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection))
+    return slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection), WITNESSES)
 
 
 class FirstSeedFailed(UserError):

@@ -48,6 +48,7 @@ class Name(BaseModel):
     name: str
     runs: list[str]
     time: Time
+    reused_for: dict[str, list[str]] = {}  # by run, since its archive knows only of earlier trees
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Transfer:
 
 
 class Remote:
-    """Holds runs/TREE/ID.zip, artifacts/TREE/ID.zip and names/HASH/ID.json."""
+    """Holds runs/TREE/ID.zip, artifacts/TREE/ID.zip and names/KIND_HASH/TIME-HASH.json."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -140,12 +141,15 @@ def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
             transfer.failures.append(f"{store.folder(run.id)} was left out: {error}")
 
     # A name that was there once is sent again only if asked for, lest an old clone move it back.
-    sent = {key.split("/")[1] for key in remote.keys("names")}
+    sent = {Path(key).stem.rpartition("-")[2] for key in remote.keys("names")}
     for name in _names_of(store, runs):
-        if (content := digest(name.kind, name.name, name.runs)) not in sent or name.name in tags:
+        content = digest(name.model_dump(exclude={"time"}))
+        if content not in sent or name.name in tags:
+            order = re.sub(r"\D", "", name.time + now())
+            key = f"names/{name.kind}_{digest(name.name)}/{order}-{content}.json"
             with tempfile.NamedTemporaryFile() as file:
                 Path(file.name).write_text(name.model_dump_json(), encoding="utf-8")
-                remote.put(Path(file.name), f"names/{content}/{uuid.uuid4().hex}.json")
+                remote.put(Path(file.name), key)
     return transfer
 
 
@@ -155,7 +159,8 @@ def _names_of(store: Store, runs: dict[str, RunRecord]) -> Iterator[Name]:
         yield Name(kind="tag", name=tag, runs=ids, time=now())
     for key, (ids, time) in store.baselines().items():
         if runs.keys() & ids:
-            yield Name(kind="baseline", name=key, runs=ids, time=time)
+            trees = {i: runs[i].reused_for for i in ids if i in runs}
+            yield Name(kind="baseline", name=key, runs=ids, time=time, reused_for=trees)
 
 
 def _push_run(store: Store, run: RunRecord, remote: Remote, key: str) -> None:
@@ -259,8 +264,8 @@ def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Trans
         histories[name.kind, name.name].append(name)
     if only_baselines:  # with all other runs of their code, such as the seeds that failed
         ids = {i for (kind, _), names in histories.items() if kind != "tag" for i in names[-1].runs}
-        trees = {Path(key).parent for key in keys if Path(key).stem in ids}
-        keys = [key for key in keys if Path(key).parent in trees]
+        folders = {Path(key).parent for key in keys if Path(key).stem in ids}
+        keys = [key for key in keys if Path(key).parent in folders]
 
     store.create()
     for key in keys:
@@ -279,15 +284,19 @@ def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Trans
                 transfer.notices += _take_tag(store, names)
             else:
                 store.take_baseline(names[-1].name, names[-1].runs, min(names[-1].time, now()))
+                for run_id, trees in names[-1].reused_for.items():
+                    store.note_reuse(run_id, *trees)
     return transfer
 
 
 def _names_at(remote: Remote, transfer: Transfer) -> Iterator[Name]:
-    for key in remote.keys("names"):
+    """Every state of each tag, and the newest of each baseline."""
+    keys = remote.keys("names")
+    for key in {Path(k).parent if "/baseline_" in k else k: k for k in keys}.values():
         with remote.fetched(key, transfer) as file:
             name = Name.model_validate_json(file.read_bytes())
             check_tag(name.name)
-            if not all(map(PLAIN_NAME.fullmatch, name.runs)):
+            if not all(map(PLAIN_NAME.fullmatch, [*name.runs, *name.reused_for])):
                 raise ValueError("it names what is no run")
             yield name
 

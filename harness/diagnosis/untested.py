@@ -161,12 +161,17 @@ def notes_on_reuse(label: str, side: Selection, used: Collection[str]) -> list[N
     """What became of the stored runs that were in doubt. `used` are ids."""
     carried: Counter[notes.Changes] = Counter()
     refuted: Counter[notes.Changes] = Counter()
+    kept: Counter[notes.Changes] = Counter()
+    strayed: Counter[notes.Changes] = Counter()
     for found in side.candidates:
-        if found.repeats:
-            carried[found.changes] += sum(run.id in used for run in found.runs.values())
+        if found.repeats or found.may_be_kept:
+            runs = sum(run.id in used for run in found.runs.values())
+            (carried if found.repeats else kept)[found.changes] += runs
         elif _was_refuted_now(found, side):
-            refuted[found.changes] += len(found.runs)
+            (strayed if found.within_spread is False else refuted)[found.changes] += len(found.runs)
     return [
+        *(notes.kept_as_a_sample(label, runs, changes) for changes, runs in kept.items() if runs),
+        *(notes.outside_the_spread(label, runs, changes) for changes, runs in strayed.items()),
         *(notes.carried_over(label, runs, changes) for changes, runs in carried.items() if runs),
         *(notes.not_carried_over(label, runs, changes) for changes, runs in refuted.items()),
     ]
@@ -178,7 +183,8 @@ def notes_on_changed_inputs(base: Selection, checkout: Checkout) -> list[Note]:
     seeds = 0
     for found in base.candidates:
         trace = Trace.named(found.runs[found.good_seeds[0]].fingerprint.trace, checkout.store)
-        if trace and (found in base.stale_baselines() or _was_refuted_now(found, base)):
+        is_lost = found in base.stale_baselines() or _was_refuted_now(found, base)
+        if trace and is_lost and not found.only_rounds:
             names = {name for kind, name in found.changes if kind == "file"}
             edited |= (names & trace.files.keys()) - trace.wrote.keys()
             seeds = max(seeds, len(found.runs))

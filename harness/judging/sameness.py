@@ -1,13 +1,17 @@
-"""Runs that are exactly equal, and how much that proves."""
+"""Runs that are exactly equal, or alike but for seed noise, and how much that proves."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from harness.base.metrics import TIMING, words_of
 from harness.base.runs import Curve, Run
+from harness.judging.scores import binned, final_score
+
+SPREAD_TAIL = 0.025  # on each side of the prediction interval
 
 # A clock is named by one of these words, and by none of the next.
 CLOCK_WORDS = re.compile(
@@ -49,6 +53,25 @@ def likeness(first: Run, second: Run) -> Likeness:
     # Schedules and counters would be equal in any case.
     telling = (key for key in keys if key not in differing and not SCHEDULES.search(key))
     return Likeness(differing, any(_distinct_values(old[key]) > 1 for key in telling))
+
+
+def within_spread(stored: Mapping[int, Curve], again: Mapping[int, Curve]) -> bool:
+    """Whether some seeds, run again elsewhere, score as the stored ones predict.
+
+    They may land near their own stored runs, or anywhere that a new seed would.
+    """
+
+    def scores(curves: Iterable[Curve]) -> np.ndarray:
+        spans = [(curve, curve.steps[0], curve.steps[-1]) for curve in curves]
+        return np.array([(final_score(*span), binned(*span).mean()) for span in spans])
+
+    if len(stored) < 2 or not again or not again.keys() <= stored.keys():
+        return False
+    old, new = scores(stored.values()), scores(again.values()).mean(0)
+    centres = np.array([old.mean(0), scores(stored[seed] for seed in again).mean(0)])
+    error = old.std(0, ddof=1) * (1 / len(old) + 1 / len(again)) ** 0.5
+    reach = stdtrit(len(old) - 1, 1 - SPREAD_TAIL) * error
+    return bool(((centres.min(0) - reach <= new) & (new <= centres.max(0) + reach)).all())
 
 
 def is_copy(run: Run, curve: Curve, other_seeds: Mapping[int, Curve], runs: list[Run]) -> bool:

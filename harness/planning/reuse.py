@@ -9,7 +9,10 @@ from harness.base.runs import DIRTY, CaseSeed
 from harness.store.record import ACTIVE, Doubt, RunRecord, RunSpec, latest_attempts
 
 WITNESSES = 3  # different seeds in all, on which `identical` and carrying runs over must rest
+FEWEST_TO_KEEP = 5  # stored seeds, for there to be a spread
 MOST_CANDIDATES = 10  # of each case; each costs the reading of a few logs
+
+Retries = tuple[tuple[str, str], ...]  # the ids of stored runs, and of their seeds' runs here
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Target:
     lowest_seed: int = 0
     borrows: bool = False  # the runs of other commits
     under_test: Collection[str] = ()  # commits and trees, whose runs it never borrows
+    tracked: Collection[str] = ()  # the files of its tree
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Stock:
     records: Sequence[RunRecord]  # of the target's cases, named and scored as it has them
     doubts: Mapping[str, tuple[Doubt, ...]] = field(default_factory=dict)  # of the fingerprint
     repeats: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # old and new run
+    within_spread: Mapping[Retries, bool] = field(default_factory=dict)
     started_here: Collection[str] = ()  # so under today's conditions, whatever their traces say
     baselines: Mapping[str, Collection[str] | None] = field(default_factory=dict)  # by case
 
@@ -51,7 +56,21 @@ class Candidate:
     runs: Mapping[int, RunRecord]  # by seed
     retried: Mapping[int, tuple[str, str]]  # by seed: its run, and one that is beyond doubt
     is_baseline: bool  # which stands until `baseline` has been run again
+    only_rounds: bool  # today's runs would be the same computation, rounded in another way
     repeats: bool | None = None  # None until enough of them have been tried
+    within_spread: bool | None = None  # likewise: whether the retried seeds score as these do
+
+    @property
+    def may_be_kept(self) -> bool:
+        """Though they do not repeat. Other rounding is like another seed."""
+        is_enough = len(self.good_seeds) >= FEWEST_TO_KEEP
+        return (
+            self.only_rounds and is_enough and not self.repeats and self.within_spread is not False
+        )
+
+    @property
+    def retries(self) -> Retries:
+        return tuple(self.retried.values())
 
     @property
     def good_seeds(self) -> list[int]:
@@ -85,14 +104,35 @@ class Selection:
         return next((found for found in self.candidates if found.case == case), None)
 
     def worth_testing(self, case: str) -> Candidate | None:
-        """The largest, if it is still undecided and would add to the runs that count."""
+        """The largest, if it may yet serve, and would add to the runs that count."""
         found = self.largest_candidate(case)
         adds = found and len(found.good_seeds) > len(self.of_case(case))
-        return found if found and adds and found.repeats is None else None
+        return found if found and adds and (found.repeats is None or found.may_be_kept) else None
+
+    def kept(self, cases: Iterable[str]) -> dict[CaseSeed, RunRecord]:
+        """Stored runs that do not repeat here, and still serve as a sample of the scores.
+
+        They stand in for the retried seeds too. Those were picked as the best and the worst, and
+        without them the rest would seem to spread less than they do. Only a timing needs new runs.
+        """
+        candidates = (found for found in map(self.worth_testing, cases) if found)
+        return {
+            run.slot: run
+            for found in candidates
+            if found.within_spread
+            for run in found.runs.values()
+            if run.succeeded
+            if not (own := self.runs.get(run.slot))
+            or (own.succeeded and run.case not in self.target.renewed_cases)
+        }
 
     def stale_baselines(self) -> list[Candidate]:
         """For each case, the baseline if it no longer repeats."""
-        stale = [found for found in self.candidates if found.is_baseline and found.repeats is False]
+        stale = [
+            found
+            for found in self.candidates
+            if found.is_baseline and found.repeats is False and not found.within_spread
+        ]
         return list({found.case: found for found in reversed(stale)}.values())
 
     def is_new(self, run: RunRecord) -> bool:
@@ -211,13 +251,24 @@ def _candidates(
             is_baseline = len(latest) >= max(WITNESSES, sum(name == case for name, _ in own))
         else:
             is_baseline = 2 * sum(run.id in named for run in runs) >= len(named)
-        by_case[case].append(Candidate(case, doubts, latest, retried, is_baseline))
+        found = Candidate(
+            case, doubts, latest, retried, is_baseline, _only_rounds(runs, doubts, target)
+        )
+        by_case[case].append(replace(found, within_spread=stock.within_spread.get(found.retries)))
     best = [
         candidate
         for found in by_case.values()
         for candidate in sorted(found, key=_promise, reverse=True)[:MOST_CANDIDATES]
     ]
     return [replace(found, repeats=_repeats(found, best, target, stock)) for found in best]
+
+
+def _only_rounds(runs: list[RunRecord], doubts: Sequence[Doubt], target: Target) -> bool:
+    """Where they were made, they may already have been shown to hold for this code."""
+    tree = target.specs[runs[0].case].tree_hash
+    if any(tree in run.reused_for for run in runs):
+        doubts = [d for d in doubts if d.kind != "code" and d.name not in target.tracked]
+    return bool(doubts) and all(doubt.only_rounds for doubt in doubts)
 
 
 def _promise(candidate: Candidate) -> tuple[int, bool, str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from harness.base.runs import CaseSeed
 from harness.planning.reuse import Plan, Selection, plan_runs, witnesses_for_each
+from harness.store.record import RunRecord
 
 FinalScores = Mapping[str, float]  # by run id; higher is better
 
@@ -38,26 +39,46 @@ def plan_round(
         case: max(count, witnesses if _seem_identical(base, head, case, scores) else 0)
         for case, count in counts.items()
     }
+    # Only a run made here can be identical to the head's, so kept ones wait until the sides differ.
+    differing = [case for case in counts if _seem_identical(base, head, case, scores) is False]
+    kept = base.kept(differing)
     done = {case: [seed for seed in head.of_case(case) if seed >= first_seed] for case in counts}
     chosen = choose_seeds(known, done, counts, first_seed)
     slots = [(case, seed) for case, seeds in chosen.items() for seed in seeds]
     stored = [(case, seed) for case in counts for seed in base.of_case(case)]
-    paired = [(case, seed) for case, seed in stored if seed in head.of_case(case)]
+    paired = [(case, seed) for case, seed in (*stored, *kept) if seed in head.of_case(case)]
     old = [*slots, *slots_that_test(base, list(counts), scores), *_failed(base, counts)]
     new = [*slots, *_failed(head, counts), *_seen_to_differ(base, head, counts, scores)]
-    return RoundPlan(_with_stored(base, old, stored), _with_stored(head, new, paired))
+    old = [slot for slot in old if slot not in kept or slot[0] in base.target.renewed_cases]
+    plan = _with_stored(base, old + failed_beside(base, kept), stored)
+    plan.keeps.update({slot: run for slot, run in kept.items() if slot not in plan.starts})
+    return RoundPlan(plan, _with_stored(head, new, paired))
 
 
-def slots_that_test(side: Selection, cases: Sequence[str], scores: FinalScores) -> list[CaseSeed]:
-    """Those that would show whether each case's largest set of doubtful runs still holds."""
+def failed_beside(side: Selection, kept: Iterable[CaseSeed]) -> list[CaseSeed]:
+    """Seeds that failed beside the kept runs. They run again, lest only the survivors count."""
+    candidates = filter(None, map(side.worth_testing, {case for case, _ in kept}))
+    return [run.slot for found in candidates for run in found.runs.values() if run.failure]
+
+
+def slots_that_test(
+    side: Selection, cases: Sequence[str], scores: FinalScores, least: int = 1
+) -> list[CaseSeed]:
+    """Those that would show whether each case's largest set of doubtful runs still holds.
+
+    One that does not repeat, and may be kept, gets at least `least`.
+    """
     candidates = {case: found for case in cases if (found := side.worth_testing(case))}
     known = {
-        case: {seed: scores.get(found.runs[seed].id, 0) for seed in found.good_seeds}
+        case: _ranking(side, case, {s: found.runs[s] for s in found.good_seeds}, scores)
         for case, found in candidates.items()
     }
     counts = {
         case: min(1 if found.is_cosmetic else witnesses_for_each(len(candidates)), len(known[case]))
         for case, found in candidates.items()
+    }
+    counts |= {
+        case: max(counts[case], least) for case, c in candidates.items() if c.repeats is False
     }
     chosen = choose_seeds(known, dict.fromkeys(known, ()), counts, 0)
     return [(case, seed) for case, seeds in chosen.items() for seed in seeds]
@@ -68,14 +89,28 @@ def _scores_by_seed(
 ) -> dict[int, float]:
     """Of the runs that the base has, or is likely to take over."""
     hopeful = base.worth_testing(case)
-    runs = {**(hopeful.runs if hopeful else {}), **base.of_case(case)}
-    return {s: scores.get(r.id, 0) for s, r in runs.items() if r.succeeded and s >= first_seed}
+    runs = base.of_case(case) | (
+        {s: hopeful.runs[s] for s in hopeful.good_seeds} if hopeful else {}
+    )
+    return _ranking(base, case, {s: run for s, run in runs.items() if s >= first_seed}, scores)
 
 
-def _seem_identical(base: Selection, head: Selection, case: str, scores: FinalScores) -> bool:
+def _ranking(
+    side: Selection, case: str, runs: Mapping[int, RunRecord], scores: FinalScores
+) -> dict[int, float]:
+    """New runs of a timed case replace kept ones, so those must not be picked by their scores."""
+    found = side.worth_testing(case)
+    is_blind = found and found.may_be_kept and case in side.target.renewed_cases
+    return {seed: 0 if is_blind else scores.get(run.id, 0) for seed, run in runs.items()}
+
+
+def _seem_identical(
+    base: Selection, head: Selection, case: str, scores: FinalScores
+) -> bool | None:
+    """None until they share a seed."""
     old, new = base.of_case(case), head.of_case(case)
     shared = old.keys() & new.keys()
-    return bool(shared) and all(scores.get(old[s].id) == scores.get(new[s].id) for s in shared)
+    return all(scores.get(old[s].id) == scores.get(new[s].id) for s in shared) if shared else None
 
 
 def choose_seeds(

@@ -14,9 +14,18 @@ from harness.base.metrics import MetricChoice
 from harness.base.runs import CaseSeed, Side, check_tag
 from harness.base.text import listing
 from harness.judging.evidence import sort_runs
-from harness.judging.sameness import equal, likeness
+from harness.judging.sameness import equal, likeness, within_spread
 from harness.judging.scores import final_score
-from harness.planning.reuse import Selection, Stock, Target, plan_runs, select
+from harness.planning.reuse import (
+    WITNESSES,
+    Candidate,
+    Retries,
+    Selection,
+    Stock,
+    Target,
+    plan_runs,
+    select,
+)
 from harness.running.executors import local, slurm  # noqa: F401 - they register themselves
 from harness.running.executors.executor import Executor
 from harness.running.process import kill_strays
@@ -57,7 +66,13 @@ class Sweep:
         self.policy = self.suite.policy
         self.scoring = {name: Scoring.of(case, self.suite) for name, case in self.cases.items()}
         specs = {name: self._spec(case) for name, case in self.cases.items()}
-        self.target = Target(specs, now(), environment_hash=variables_hash(), **wishes)
+        self.target = Target(
+            specs,
+            now(),
+            environment_hash=variables_hash(),
+            tracked=checkout.snapshot.files,
+            **wishes,
+        )
 
         self.tags = list(self.target.tags)  # the user's own
         if not checkout.name and not self.tags:
@@ -79,6 +94,7 @@ class Sweep:
         self._over: dict[str, RunRecord] = {}  # as `_as_ours` found them
         self._doubts: dict[tuple[str, bool], tuple[Doubt, ...]] = {}
         self._repeats: dict[tuple[str, str], bool] = {}
+        self._within_spread: dict[Retries, bool] = {}
         self._scores: dict[str, float] = {}
         self._file_state = functools.cache(checkout.file_state)
 
@@ -93,13 +109,32 @@ class Sweep:
         records = self.records()
         doubts = {} if self.target.fills_a_name else {r.id: self.doubts(r) for r in records}
         baselines = {case: self.store.baseline_of(spec) for case, spec in self.target.specs.items()}
-        stock = Stock(records, doubts, self._repeats, self.started, baselines)
+        stock = Stock(records, doubts, self._repeats, self._within_spread, self.started, baselines)
         by_id = {run.id: run for run in records}
         for candidate in select(self.target, stock).candidates:
             for pair in candidate.retried.values():
                 if pair not in self._repeats:
                     self._repeats[pair] = self.is_repeat(by_id[pair[0]], by_id[pair[1]])
+            again = [by_id[new] for _, new in candidate.retries]
+            is_due = (
+                candidate.may_be_kept
+                and candidate.within_spread is None
+                and len(again) >= WITNESSES
+            )
+            if is_due and not all(self._repeats[pair] for pair in candidate.retries):
+                self._within_spread[candidate.retries] = self._scores_alike(candidate, again)
         return select(self.target, stock)
+
+    def _scores_alike(self, candidate: Candidate, again: list[RunRecord]) -> bool:
+        sides = self.side(candidate.runs.values()), self.side(again)
+        old, new = choose_curves(*sides, MetricChoice())
+        return all(
+            within_spread(sort_runs(old.runs, then.key).good, sort_runs(new.runs, today.key).good)
+            for then, today in zip(
+                old.metrics[candidate.case], new.metrics[candidate.case], strict=True
+            )
+            if not today.timing
+        )
 
     def final_scores(self, selection: Selection) -> dict[str, float]:
         """Of the runs that count or may yet, in their main metric that is no timing."""
@@ -113,7 +148,10 @@ class Sweep:
             side = self.read([record])
             metric = min(side.metrics[record.case], key=lambda metric: metric.timing)
             curves = sort_runs(side.runs, metric.key).good.values()
-            finals = (final_score(curve, curve.steps[0], curve.steps[-1]) for curve in curves)
+            # Of runs that end alike, as at a ceiling, the one that got there sooner is ahead.
+            finals = (
+                final_score(c, c.steps[0], c.steps[-1]) + 1e-9 * c.values.mean() for c in curves
+            )
             self._scores[record.id] = metric.sign * next(finals, -metric.sign * math.inf)
         return self._scores
 
@@ -246,8 +284,8 @@ class Sweep:
             vars(self).pop("_of_any_code", None)
             selection = self.select()
             for run in (run for found in selection.candidates for run in found.runs.values()):
-                self.store.note_reuse(run.id, None)
-            for run in selection.runs.values():
+                self.store.note_reuse(run.id)
+            for run in (*selection.runs.values(), *selection.kept(self.cases).values()):
                 self.store.note_reuse(run.id, self.checkout.snapshot.tree_hash)
 
     def queue(self, slots: Sequence[CaseSeed]) -> list[RunRecord]:

@@ -32,6 +32,11 @@ Status = Literal[
 ACTIVE = ("queued", "running")
 MACHINE_FAULTS = ("killed", "preempted", "lost")
 DECIDES_ARITHMETIC = ("system", "cpu", "gpu", "visible_gpus", "threads")
+# Hardware, and variables that pick among a CPU's kernels. They change how sums are rounded.
+ONLY_ROUND = (
+    *("cpu", "gpu", "threads", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR"),
+    *("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES"),
+)
 
 
 def _require_time_zone(text: str) -> str:
@@ -92,6 +97,11 @@ class Doubt(NamedTuple):
     name: str = ""
     was: object = None
     is_cosmetic: bool = False  # it leaves the syntax tree of all that the run loaded as it was
+
+    @property
+    def only_rounds(self) -> bool:
+        """Another model of GPU does. With or without one, a script may do other things."""
+        return self.kind in ("hardware", "variable") and self.name in ONLY_ROUND
 
 
 Inputs = Mapping[tuple[Literal["variable", "file"], str], str | None]  # each one's state

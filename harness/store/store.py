@@ -281,13 +281,13 @@ class Store:
         path.touch()  # `gc` spares what was wanted lately
         return path.name
 
-    def note_reuse(self, run_id: str, tree: str | None) -> bool:
+    def note_reuse(self, run_id: str, *trees: str | None) -> bool:
         """Tell `gc` for which code the run is wanted. False if it has gone."""
         with self.locked():
             if not self.folder(run_id).exists() or not (run := self._decode(run_id)):
                 return False
-            if tree and tree not in (run.spec.tree_hash, *run.reused_for):
-                self.update(run_id, reused_for=[*run.reused_for, tree][-REMEMBERED_TREES:])
+            if new := [t for t in trees if t and t not in (run.spec.tree_hash, *run.reused_for)]:
+                self.update(run_id, reused_for=[*run.reused_for, *new][-REMEMBERED_TREES:])
             (self.folder(run_id) / "manifest.json").touch()
         return True
 

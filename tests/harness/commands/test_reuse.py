@@ -180,3 +180,21 @@ def test_a_dry_run_starts_nothing_and_finds_the_suite_from_below(project):
     assert len(project.started) == 5
     curvediff("check", "--out", "out", expect=1)
     assert report()["runs"]["reused"] == 5
+
+
+def test_a_baseline_of_other_kernels_is_kept_while_new_seeds_agree(project, monkeypatch):
+    project.hook("STREAM = os.environ.get('MKL_CBWR')\nLEVEL *= 1.5 if STREAM == 'SSE2' else 1")
+    project.launch("--num-seeds", "8")
+    monkeypatch.setenv("MKL_CBWR", "AVX2")
+    assert "4 new runs, and 8 reused" in curvediff("baseline", "--num-seeds", "8")
+    project.edit(NOISE="2 - 1")
+    assert check().verdict == "identical"
+    project.edit(LEVEL=70)
+    result = check()
+    assert (result.verdict, result.runs["reused"]) == ("regression", 8)
+    assert any("kept 8 stored runs" in note and "MKL_CBWR" in note for note in result.notes)
+
+    monkeypatch.setenv("MKL_CBWR", "SSE2")  # where the head would pass against the stored runs
+    result = check()
+    assert (result.verdict, result.runs["reused"]) == ("regression", 0)
+    assert any("outside their spread" in note for note in result.notes)

@@ -223,9 +223,11 @@ def test_the_newest_baseline_wins_and_can_be_pulled_alone():
     for name in ("old", "new"):
         runs = store_with(name, [1, 2], tree=name).all_runs()
         Store(Path(name)).record_baseline(runs[0].spec, [runs[0].id])
-    for name in ("new", "old"):
+    for name in ("new", "old", "new"):
         push(store_with(name), "remote", [], False)
+        store_with("new").note_reuse(runs[0].id, "later")
     theirs, _ = pulled(only_baselines=True)
+    assert theirs.read(runs[0].id).reused_for == ["later"]
     assert {run.id for run in theirs.all_runs()} == {run.id for run in runs}
     assert pulled("old")[0].baseline_of(runs[0].spec) == [runs[0].id]
 

@@ -155,3 +155,45 @@ def test_cases_get_different_seeds(stored):
     base = {(case, seed): seed for case in "ABC" for seed in range(1, stored + 1)}
     starts = first_round(base, counts=dict.fromkeys("ABC", 5)).head.starts
     assert len({seed for _, seed in starts}) == len(starts) == 15
+
+
+OTHER_CPU = (Doubt("hardware", "cpu", "other"),)
+EDITED = (*OTHER_CPU, Doubt("file", "train.py"))
+
+
+def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), old=None, **wishes):
+    """STORED does not repeat here, where each seed scores 0.5, and `head` on the head."""
+    stored = {seed: run(seed, **old or {}) for _, seed in STORED}
+    again, heads = ({seed: run(seed, created=NEW) for seed in retried} for _ in range(2))
+    pairs = tuple((stored[seed].id, again[seed].id) for seed in retried)
+    stock = Stock(
+        [*stored.values(), *again.values()],
+        {record.id: doubts for record in stored.values()},
+        dict.fromkeys(pairs, False),
+        {pairs: within} if within is not None else {},
+    )
+    scores = {stored[seed].id: score for (_, seed), score in STORED.items()}
+    scores |= {r.id: 0.5 for r in again.values()} | {r.id: head for r in heads.values()}
+    base = select(target(borrows=True, tracked=["train.py"], **wishes), stock)
+    plan = plan_round(base, select(target(), Stock([*heads.values()])), {"A": 3}, scores, 1)
+    return plan.base.starts, [s for s, r in stored.items() if r in plan.base.keeps.values()]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "starts", "kept"),
+    [
+        ({}, [], [1, 2, 3, 4, 5]),  # with the best and the worst, which ran again
+        (dict(head=0.5), [], []),  # so that the sides can be identical
+        (dict(within=False), [], []),
+        (dict(within=None, retried=[4]), [2, 3], []),
+        (dict(doubts=(Doubt("variable", "ATEN_CPU_CAPABILITY"),)), [], [1, 2, 3, 4, 5]),
+        (dict(doubts=(*OTHER_CPU, Doubt("hardware", "visible_gpus"))), [], []),
+        (dict(doubts=OTHER_CPU + UPGRADE), [], []),
+        (dict(doubts=EDITED, old=OTHER_COMMIT), [], []),
+        (dict(doubts=EDITED, old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], [1, 2, 3, 4, 5]),
+        (dict(doubts=EDITED[1:], old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], []),
+        (dict(renewed_cases=["A"], retried=(1, 3, 5)), [], [2, 4]),
+    ],
+)
+def test_when_runs_that_do_not_repeat_are_kept(arguments, starts, kept):
+    assert round_elsewhere(**arguments) == ([("A", seed) for seed in starts], kept)
