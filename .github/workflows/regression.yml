@@ -4,6 +4,8 @@ on:
   pull_request:
   push:
     branches: [main]  # fills the baseline that every pull request restores
+  schedule:
+    - cron: "17 3 * * 1,4"  # GitHub drops a cache that is unused for a week
 permissions:
   contents: read
 concurrency:
@@ -14,11 +16,11 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install -c constraints.txt -e .
@@ -28,4 +30,4 @@ jobs:
         with:
           suite: benchmark/ppo_classic.toml
           args: --time-budget 40 --allow-inconclusive
-          baseline: ${{ github.event_name == 'push' }}
+          baseline: ${{ github.event_name != 'pull_request' }}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import tempfile
 from dataclasses import dataclass, field
@@ -190,7 +191,13 @@ def _sort_untracked(repository: Repository) -> tuple[list[str], list[str], list[
 
 def _add_submodule(snapshot: Snapshot, path: str, pinned: str | None) -> list[object]:
     """Copy it in, and return what sets it apart from its commit."""
-    inner = take_snapshot(Repository(snapshot.origin / path), pinned, snapshot.folder / path)
+    repository = Repository(snapshot.origin / path)
+    if pinned and not repository.resolve(pinned):
+        raise UserError(
+            f"The submodule {path} lacks its commit {pinned[:7]}. Get it with: "
+            f"git -C {shlex.quote(os.path.relpath(repository.root))} fetch origin {pinned}"
+        )
+    inner = take_snapshot(repository, pinned, snapshot.folder / path)
     snapshot.files |= {f"{path}/{file}": entry for file, entry in inner.files.items()}
     snapshot.clones += [f"{path}/{clone}" for clone in inner.clones]
     snapshot.extras += [f"{path}/{extra}" for extra in inner.extras]

@@ -13,6 +13,12 @@ inputs:
   strict:
     description: If true, a change that the suite did not exercise is inconclusive.
     default: "false"
+  expect:
+    description: With `same`, fail unless the change leaves the computation as it was.
+    default: ""
+  push:
+    description: An address for `curvediff push`. Baselines go there, and every job pulls them.
+    default: ""
   baseline:
     description: If true, store many seeds of this commit for later checks, and check nothing.
     default: "false"
@@ -29,31 +35,47 @@ runs:
       shell: bash
       env:
         ARGS: ${{ inputs.args }} ${{ inputs.baseline-args }}
+        ADDRESS: ${{ inputs.push }}
       run: |
-        if curvediff baseline --help >/dev/null 2>&1; then exit 0; fi
+        if curvediff push --help >/dev/null 2>&1; then exit 0; fi
         home="$RUNNER_TEMP/curvediff"
         python=python3
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' || python=/usr/bin/python3
         "$python" -m venv "$home/venv"
-        case " $ARGS " in *" --track "*) extra="[wandb]" ;; *) extra="" ;; esac
-        "$home/venv/bin/pip" install --quiet "$(cd "$GITHUB_ACTION_PATH/../../../core" && pwd)$extra"
+        case " $ARGS " in *" --track "*) extras=,wandb ;; *) extras="" ;; esac
+        case "$ADDRESS" in s3:*) extras+=,s3 ;; gs:* | gcs:*) extras+=,gcs ;; esac
+        core=$(cd "$GITHUB_ACTION_PATH/../../../core" && pwd)
+        "$home/venv/bin/pip" install --quiet "$core${extras:+[${extras#,}]}"
         # Only the command goes on the PATH, so `python` stays the project's.
         mkdir -p "$home/bin"
         ln -sf "$home/venv/bin/curvediff" "$home/bin/curvediff"
         echo "$home/bin" >> "$GITHUB_PATH"
-    - name: Fetch the history and tags that a shallow checkout lacks
+    - name: Fetch the history, tags and submodules' commits that a shallow checkout lacks
       shell: bash
+      env:
+        BASE: ${{ inputs.base }}
       run: |
         if [ "$(git rev-parse --is-shallow-repository)" = true ]; then
           git fetch --quiet --unshallow --tags origin "$GITHUB_SHA"
         fi
+        fetch_pinned() {
+          git -C "$1" ls-tree -rz "$2" | while read -rd '' _ kind pinned path; do
+            if [ "$kind" = commit ] && [ -e "$1/$path/.git" ]; then
+              git -C "$1/$path" cat-file -e "$pinned" 2>/dev/null ||
+                git -C "$1/$path" fetch --quiet origin "$pinned" </dev/null
+              fetch_pinned "$1/$path" "$pinned"
+            fi
+          done
+        }
+        # For `main...` the last line is the merge base. If this fails, `check` says what it lacks.
+        fetch_pinned . "$(git rev-parse "$BASE" | tail -n 1 | tr -d ^)" || true
     - name: Name this job's cache and report
       id: names
       shell: bash
       env:
         SUITE: ${{ inputs.suite }}
         MATRIX: ${{ toJSON(matrix) }}
-        VARIANT: ${{ inputs.base }} ${{ inputs.args }} ${{ inputs.name }}
+        VARIANT: ${{ inputs.base }} ${{ inputs.args }} ${{ inputs.expect }} ${{ inputs.name }}
         TITLE: ${{ inputs.name }}
       run: |
         hash() { printf '%s\n' "$@" | git hash-object --stdin | cut -c 1-12; }
@@ -64,54 +86,82 @@ runs:
         mkdir "$RUNNER_TEMP/curvediff-report"
         echo "${TITLE:-$SUITE$values}" > "$RUNNER_TEMP/curvediff-report/title.txt"
     # Two caches, because a pull request's own would hide a newer baseline of the default branch.
-    - uses: actions/cache/restore@v4
+    # Each holds what `push` writes: curves, with no checkpoints and no secrets.
+    - uses: actions/cache/restore@v5
       if: inputs.baseline != 'true'
       with:
-        path: .curvediff
+        path: ${{ runner.temp }}/curvediff-runs
         key: curvediff-check-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-
         restore-keys: curvediff-check-${{ steps.names.outputs.runs }}-
-    - uses: actions/cache/restore@v4
+    - uses: actions/cache/restore@v5
       with:
-        path: .curvediff
+        path: ${{ runner.temp }}/curvediff-runs
         key: curvediff-baseline-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-
         restore-keys: curvediff-baseline-${{ steps.names.outputs.runs }}-
+    - name: Pull
+      continue-on-error: true  # a fork has no credentials, and the first job finds no runs
+      shell: bash
+      env:
+        ADDRESS: ${{ inputs.push }}
+      run: |
+        if [ -d "$RUNNER_TEMP/curvediff-runs" ]; then
+          curvediff pull "$RUNNER_TEMP/curvediff-runs" || true
+        fi
+        if [ -n "$ADDRESS" ]; then curvediff pull "$ADDRESS" --baselines; fi
+    # These two train. Their inputs hide no variable of the job's, and do not reach the runs.
     - name: Baseline
       if: inputs.baseline == 'true'
       shell: bash
       env:
-        SUITE: ${{ inputs.suite }}
-        ARGS: ${{ inputs.baseline-args }}
+        CURVEDIFF_INPUT_SUITE: ${{ inputs.suite }}
+        CURVEDIFF_INPUT_ARGS: ${{ inputs.baseline-args }}
       run: |
-        read -rd '' -a flags <<< "$ARGS" || true
-        curvediff baseline "$SUITE" --ref HEAD "${flags[@]}"
+        export -n "${!CURVEDIFF_INPUT_@}"
+        read -rd '' -a curvediff_flags <<< "$CURVEDIFF_INPUT_ARGS" || true
+        curvediff baseline "$CURVEDIFF_INPUT_SUITE" --ref HEAD "${curvediff_flags[@]}"
     - name: Check
       if: inputs.baseline != 'true'
       shell: bash
       env:
-        SUITE: ${{ inputs.suite }}
-        BASE: ${{ inputs.base }}
-        ARGS: ${{ inputs.args }}
-        STRICT: ${{ inputs.strict }}
+        CURVEDIFF_INPUT_SUITE: ${{ inputs.suite }}
+        CURVEDIFF_INPUT_BASE: ${{ inputs.base }}
+        CURVEDIFF_INPUT_ARGS: ${{ inputs.args }}
+        CURVEDIFF_INPUT_STRICT: ${{ inputs.strict }}
+        CURVEDIFF_INPUT_EXPECT: ${{ inputs.expect }}
       run: |
-        read -rd '' -a flags <<< "$ARGS" || true
-        case "${STRICT,,}" in "" | false) ;; *) flags+=(--strict) ;; esac
-        curvediff check "$SUITE" --base "$BASE" --base-suite --out "$RUNNER_TEMP/curvediff-report" \
-          --summary "$GITHUB_STEP_SUMMARY" "${flags[@]}"
-    - uses: actions/upload-artifact@v4
+        export -n "${!CURVEDIFF_INPUT_@}"
+        read -rd '' -a curvediff_flags <<< "$CURVEDIFF_INPUT_ARGS" || true
+        case "${CURVEDIFF_INPUT_STRICT,,}" in "" | false) ;; *) curvediff_flags+=(--strict) ;; esac
+        curvediff check "$CURVEDIFF_INPUT_SUITE" --base "$CURVEDIFF_INPUT_BASE" --base-suite \
+          --out "$RUNNER_TEMP/curvediff-report" --summary "$GITHUB_STEP_SUMMARY" \
+          ${CURVEDIFF_INPUT_EXPECT:+--expect "$CURVEDIFF_INPUT_EXPECT"} "${curvediff_flags[@]}"
+    - uses: actions/upload-artifact@v6
       if: always() && inputs.baseline != 'true'
-      continue-on-error: ${{ github.server_url != 'https://github.com' }}  # v4 may be refused there
+      continue-on-error: ${{ github.server_url != 'https://github.com' }}  # it may be refused there
       with:
         name: curvediff-report-${{ steps.names.outputs.job }}
         path: ${{ runner.temp }}/curvediff-report
         overwrite: true
+    - name: Push
+      if: inputs.baseline == 'true' && inputs.push != ''
+      shell: bash
+      env:
+        ADDRESS: ${{ inputs.push }}
+      run: |
+        curvediff push "$ADDRESS"
     - name: Prune
       if: always()
       continue-on-error: true
       shell: bash
+      env:
+        BASELINE: ${{ inputs.baseline }}
       run: |
-        curvediff gc --yes
-    - uses: actions/cache/save@v4
+        rm -rf "$RUNNER_TEMP/curvediff-runs"
+        if [ -n "${CURVEDIFF_STORE:-}" ]; then exit 0; fi  # it outlives the job, and may be shared
+        if [ "${BASELINE,,}" = true ]; then curvediff gc --yes --older-than 0 --include-history; fi
+        curvediff push "$RUNNER_TEMP/curvediff-runs"
+    - uses: actions/cache/save@v5
       if: always()
       with:
-        path: .curvediff
+        path: ${{ runner.temp }}/curvediff-runs
         key: curvediff-${{ inputs.baseline == 'true' && 'baseline' || 'check' }}-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-${{ github.run_id }}-${{ github.run_attempt }}

@@ -7,7 +7,7 @@ inputs:
 runs:
   using: composite
   steps:
-    - uses: actions/download-artifact@v4
+    - uses: actions/download-artifact@v7
       with:
         pattern: curvediff-report*  # one for each job
         path: ${{ runner.temp }}/curvediff-report

@@ -15,6 +15,7 @@ import yaml
 
 from harness.base.verdicts import PICTURE
 from harness.services.github import MARKER
+from harness.store.garbage import disk_usage
 from tests.harness.loopback import LoopbackServer
 from tests.harness.project import curvediff, git, report
 from tests.needs import need
@@ -212,8 +213,17 @@ def test_the_action_fills_a_baseline_that_a_merged_regression_is_checked_against
 ):
     put_on_path(monkeypatch, tmp_path, "curvediff", f'exec "{sys.executable}" -m harness "$@"')
     inputs = {"suite": "suite.toml", "baseline-args": "--env-ids A\n--num-seeds 3"}
+    monkeypatch.setenv("ARGS", "the job's own")
+    project.hook("""
+assert os.popen('echo $ARGS').read() == "the job's own\\n"
+assert "suite.toml" not in os.environ.values()
+Path("model.pt").write_bytes(os.urandom(10**6))
+""")
     assert run_step("check", "Baseline", tmp_path, **inputs) == 0
-    assert run_step("check", "Prune", tmp_path) == 0
+    assert run_step("check", "Prune", tmp_path, baseline="true") == 0
+    assert disk_usage(tmp_path / "curvediff-runs") < 10**5
+    shutil.rmtree(".curvediff")
+    assert run_step("check", "Pull", tmp_path) == 0
     git("switch", "-qc", "change")
     project.commit("worse", LEVEL=50)
     git("switch", "-q", "--detach", "main")
@@ -222,3 +232,29 @@ def test_the_action_fills_a_baseline_that_a_merged_regression_is_checked_against
     assert run_step("check", "Check", tmp_path, **inputs) == 1
     assert (tmp_path / "STEP_SUMMARY").read_text().startswith("## ▼ curvediff: regression")
     assert report(tmp_path / "curvediff-report")["runs"]["reused"] == 3
+
+
+def test_the_action_hands_on_what_is_expected_and_fails_with_the_verdict(tmp_path, monkeypatch):
+    put_on_path(monkeypatch, tmp_path, "curvediff", 'echo "$@" > said; exit 5')
+    assert run_step("check", "Check", tmp_path, expect="same", args="--updates 9") == 5
+    assert Path("said").read_text().endswith(" --expect same --updates 9\n")
+
+
+def test_the_action_fetches_the_commit_that_the_base_has_of_a_submodule(
+    project, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
+    git("clone", "-q", ".", library := str(tmp_path / "library"))
+    git("submodule", "add", "-q", f"file://{library}", "my lib")
+    project.commit("a submodule")
+    git("-C", library, "commit", "-q", "--allow-empty", "-m", "newer")
+    git("submodule", "update", "-q", "--remote")
+    monkeypatch.setenv("GITHUB_SHA", project.commit("moves it"))
+    shallow = "--depth=1", "--recurse-submodules", "--shallow-submodules"
+    git("clone", "-q", *shallow, Path.cwd().as_uri(), str(tmp_path / "job"))
+    monkeypatch.chdir(tmp_path / "job")
+    git("fetch", "-q", "--unshallow", "--no-recurse-submodules")
+    check = "check", "--base", "HEAD^1", "--dry-run"
+    assert "git -C 'my lib' fetch origin" in curvediff(*check, expect=2)
+    assert run_step("check", "Fetch", tmp_path, base="HEAD^1") == 0
+    curvediff(*check)
