@@ -21,6 +21,7 @@ from benchmark.pools import (
     Rng,
     correlated_pool,
     load_pool,
+    lowered,
     made_up_pool,
     planted,
     resampled,
@@ -30,8 +31,11 @@ from benchmark.replay import MAX_SEEDS, Outcome, Replay, plain
 from harness.base.runs import Curve
 from harness.judging.inference import Difference
 from harness.judging.policy import policy_for
+from harness.judging.sameness import within_spread
 from harness.judging.scores import FINAL, final_score
 from harness.judging.sides import judge
+from harness.planning.reuse import WITNESSES
+from harness.planning.seeds import choose_seeds
 
 BASELINE = 40
 NOISY = 0.1  # the standard deviation of final scores, as a share of their mean
@@ -207,6 +211,37 @@ def correlated(pools: list[Pool], trials: int, rng: Rng) -> Table:
             yield situation, name, *summary(outcomes)[:3]
 
 
+def hardware(pools: list[Pool], trials: int, rng: Rng) -> Table:
+    """The same seeds, as the baseline's machine and as the check's ran them.
+
+    A case whose stored runs are not kept gets a baseline from the check's machine.
+    """
+    yield "Baseline", "Kept", "Planted", *ROUND_COLUMNS
+    if len(pools) != 2:
+        raise harness.UserError("This table needs two pools: from another machine, and this one.")
+    other, own = pools
+    sources = {"This machine": own, "Other machine": other}
+    for shift in (0.1, -0.1, 0.3, -0.3):
+        shifted = {case: [lowered(c, shift) for c in curves] for case, curves in other.items()}
+        sources[f"Other, which scores {-shift:+.0%}"] = shifted
+    for name, source in sources.items():
+        kept, outcomes = [], {"nothing": list[Outcome](), "10% on all": [], "20% on all": []}
+        for _ in range(trials):
+            base, head = {}, {}
+            for case, curves in own.items():
+                seeds, others = np.split(rng.permutation(len(curves)).tolist(), [MAX_SEEDS])
+                stored = {seed: source[case][seed] for seed in seeds}
+                known = {s: final_score(c, c.steps[0], c.steps[-1]) for s, c in stored.items()}
+                again = choose_seeds({case: known}, {case: ()}, {case: WITNESSES}, 0)[case]
+                kept.append(within_spread(stored, {seed: curves[seed] for seed in again}))
+                base[case] = [(source[case] if kept[-1] else curves)[seed] for seed in seeds]
+                head[case] = [curves[seed] for seed in others[:MAX_SEEDS]]
+            for plant, found in outcomes.items():
+                found.append(check(Replay({"return": base}, MAX_SEEDS, "suite"), head, plant, rng))
+        for plant, found in outcomes.items():
+            yield name, f"{np.mean(kept):.0%}", plant, *summary(found)
+
+
 def is_noisy(curves: list[Curve]) -> bool:
     finals = [final_score(curve, curve.steps[0], curve.steps[-1]) for curve in curves]
     return bool(np.std(finals) > NOISY * abs(np.mean(finals)))
@@ -242,7 +277,9 @@ def naive_alarms(before: np.ndarray, after: np.ndarray, rng: Rng) -> list[bool]:
 
 def main(
     table: tyro.conf.Positional[
-        Literal["rounds", "baselines", "shapes", "metrics", "real", "fixed", "correlated"]
+        Literal[
+            "rounds", "baselines", "shapes", "metrics", "real", "fixed", "correlated", "hardware"
+        ]
     ],
     pools: tyro.conf.Positional[tuple[str, ...]] = (),
     trials: int = 300,
@@ -252,7 +289,10 @@ def main(
 ) -> None:
     tables: dict[str, Callable[..., Table]] = {
         "rounds": partial(rounds, sizes=envs, plants=plants),
-        **{make.__name__: make for make in (baselines, shapes, metrics, real, fixed, correlated)},
+        **{
+            make.__name__: make
+            for make in (baselines, shapes, metrics, real, fixed, correlated, hardware)
+        },
     }
     rows = tables[table](list(map(load_pool, pools)), trials, np.random.default_rng(seed))
     for number, cells in enumerate(rows):
