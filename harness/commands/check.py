@@ -274,7 +274,8 @@ def _read(versions: Versions, plan: RoundPlan, upgrade: Upgrade | None) -> tuple
     old, new = list(plan.base.keeps.values()), list(plan.head.keeps.values())
     selections = base.select(), head.select()
     # A run that filled a shared folder may since have been replaced.
-    traces = base.traces(old) + [trace for trace in base.traces(base.records()) if trace.wrote]
+    traces = base.traces([*old, *selections[0].runs.values()])
+    traces += [trace for trace in base.traces(base.records()) if trace.wrote]
     head_traces = head.traces(selections[1].runs.values())
     checkouts, cut_short = (
         (base.checkout, head.checkout),

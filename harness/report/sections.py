@@ -162,7 +162,7 @@ class Section(NamedTuple):
 
 def untested_line(report: Report) -> str:
     if len(report.untested) > 1:
-        return f"{len(report.untested):,} parts of the change, each listed in the report."
+        return f"{len(report.untested):,} parts of the change. The report's details list them."
     return "".join(report.untested)
 
 

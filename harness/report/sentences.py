@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from harness.base import notes
 from harness.base.notes import Role
 from harness.base.text import counted, exact_percent, listing, number
+from harness.base.verdicts import PASSES
 from harness.judging.inference import MOST_SEEDS
 from harness.judging.result import CaseResult, Result
 from harness.judging.scores import AREA, MAIN
@@ -92,7 +94,10 @@ def overall_sentence(result: Result) -> str:
         parts.append(
             f"Part of the change is untested: {'; '.join(untested[:MOST_UNTESTED])}{more}."
         )
-    return " ".join([*parts, *(note.text for note in result.notes_of(Role.CAVEAT))])
+    caveats = result.notes_of(Role.CAVEAT)
+    # A pass holds only beyond what is accepted, so that comes first.
+    first = [n.text for n in caveats if n.is_a(notes.accepted) and result.verdict in PASSES]
+    return " ".join([*first, *parts, *(note.text for note in caveats if note.text not in first)])
 
 
 def _outcome(result: Result) -> str:
@@ -134,9 +139,10 @@ def _passed(result: Result, named: Sequence[CaseResult]) -> str:
     if len(gated) < len(result.rows):
         where = f"{where} that are not watched" if _count(gated) > 1 else f"on {gated[0].case}"
     claim = f"{_margin(gated)} or more is ruled out {where}"
-    changed = [env for env in gated if env.verdict != "identical"]
+    changed = [env for env in gated if env.verdict != "identical" and not env.accepted]
     if result.policy.gate == "suite" and _count(changed) > 1:
-        where = where if len(changed) == len(gated) else f"the {_count(changed)} that changed"
+        which = "other cases that" if result.policy.accepted else "that"
+        where = where if len(changed) == len(gated) else f"the {_count(changed)} {which} changed"
         claim = (
             f"{_margin(gated)} or more is ruled out in the mean over {where.removeprefix('on ')}, "
             f"and one of {exact_percent(result.policy.guard)} on each"

@@ -43,7 +43,12 @@ def columns(report: Report) -> tuple[str, ...]:
 
 
 def verdict_text(env: EnvResult) -> str:
-    return f"{SYMBOLS[env.verdict]} {env.verdict}{' (watched)' * env.watched}"
+    remark = (
+        " (watched)"
+        if env.watched
+        else f" ({exact_percent(env.accepted)} accepted)" * bool(env.accepted)
+    )
+    return f"{SYMBOLS[env.verdict]} {env.verdict}{remark}"
 
 
 def mean_rows(report: Report) -> list[list[str]]:
@@ -92,6 +97,8 @@ def overall_line(report: Report) -> str:
     rows = main_rows(report)
     goal = " (lower is better)" * all(env.goal == "min" for env in rows)
     mean = "Mean change" if len(rows) > 1 else "Change"
+    if any(env.accepted for env in report.envs if env.name not in (row.name for row in rows)):
+        goal += ", where no drop is accepted"
     return f"{mean} in final {main_metric(report)}{goal}: {report.change}; {counts}"
 
 
