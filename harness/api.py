@@ -119,6 +119,7 @@ def compare(
     goal: Goal | Mapping[str, Goal] | None = None,
     step_key: str | None = None,
     restarts: Restarts | None = None,
+    log_pattern: str | None = None,
     score_ranges: Mapping[str, tuple[float, float]] | None = None,
     gate: Gate | None = None,
     guard: float | None = None,
@@ -140,6 +141,7 @@ def compare(
         goal: "max" or "min", for all of them, or by key.
         step_key: The key or column that holds the step.
         restarts: If a step counter starts again, whether to "continue" the run or "replace" it.
+        log_pattern: For printed logs, a regular expression with the groups `step` and `value`.
         score_ranges: By env id or case, the lowest and highest score, between which is 100%.
         gate: "each" rules the margin out on every case, and "suite" in their mean.
         guard: With gate="suite", the drop that no single case may have.
@@ -147,7 +149,11 @@ def compare(
         before_metric, after_metric: One side's own name for the metric.
         before_step_key, after_step_key: And for the step.
     """
-    options = ReadOptions(restarts=validated(Suite, {"restarts": restarts}, "`{}`".format).restarts)
+    asked = validated(Suite, {"restarts": restarts, "log_pattern": log_pattern}, "`{}`".format)
+    choice = MetricChoice.of(metric, goal, margin)
+    options = ReadOptions(
+        restarts=asked.restarts, log_pattern=log_pattern, printed_as=next(iter(choice.keys), None)
+    )
     report = compare_sources(
         Source(
             before,
@@ -159,7 +165,7 @@ def compare(
             replace(options, step_key=after_step_key or step_key),
             [after_metric] if after_metric else [],
         ),
-        MetricChoice.of(metric, goal, margin),
+        choice,
         dict(score_ranges=score_ranges, gate=gate, guard=guard, watch=watch),
     )
     return Comparison(**vars(report))

@@ -41,15 +41,31 @@ _RETURNS = {
     "Train/mean_reward": "training",  # RSL-RL
     "train/reward": "training",  # TorchRL
     "r_training": "training",
+    "critic/score/mean": "training",  # verl
+    "objective/scores": "training",  # TRL's PPO
+    "train/objective/scores": "training",
+    "rewards/step": "training",  # rl_games
+    "rewards/frame": "training",
+    "Reward / Total reward (mean)": "training",  # skrl
+    "reward/reward": "training",  # Sample Factory
+    "test_return_mean": "evaluation",  # PyMARL
+    "evaluation/Average Returns": "evaluation",  # rlkit
+    "eval/Average Returns": "evaluation",
     "eval/mean_reward": "evaluation",  # Stable-Baselines3's EvalCallback
     "eval/reward": "evaluation",
+    "test/reward": "evaluation",  # Tianshou
     "episodic_return": "either",
     "episode_return": "either",
     "episode_reward": "either",
 }
 RETURN_KEYS = tuple(_RETURNS)
 # In a run's log, `reward` may be that of one step. In a table of results it is the score.
-RESULT_KEYS = ("value", *RETURN_KEYS, "return", "reward", "score")
+RESULT_KEYS = ("value", *RETURN_KEYS, "return", "reward", "score", "rew")
+# These are the return only beside one of their library's other keys.
+_PLAIN_RETURNS = {
+    "reward": {"reward_std", "epoch"},  # TRL, and other trainers of language models
+    "environment": {"loss", "critic_loss", "time_step"},  # d3rlpy
+}
 
 
 HIGHER_IS_BETTER = re.compile(r"return|rew|score|success|acc(uracy)?$|sps|fps|throughput|explained")
@@ -198,7 +214,10 @@ def fold(name: object) -> str:
 def usual_returns(logged: Collection[str], keys: Sequence[str] = RETURN_KEYS) -> list[str]:
     """Those of `keys` that were logged, as the log spells them."""
     spelled = {fold(name): name for name in logged}
-    return [key if key in logged else spelled[fold(key)] for key in keys if fold(key) in spelled]
+    plain = [key for key, beside in _PLAIN_RETURNS.items() if not beside.isdisjoint(logged)]
+    wanted = dict.fromkeys([*keys, *(plain if DEFAULT_METRIC in keys else ())])
+    found = [key if key in logged else spelled[fold(key)] for key in wanted if fold(key) in spelled]
+    return sorted(found, key=lambda key: key == "eval_reward" and "reward" in plain)  # TRL's
 
 
 def usual_return(logged: Collection[str], keys: Sequence[str] = RETURN_KEYS) -> str | None:

@@ -3,6 +3,7 @@
 import enum
 import functools
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec
@@ -54,8 +55,15 @@ routine, warning, caveat, untested, blocker = map(_note, Role)
 
 
 @warning
-def steps_are_rows() -> str:
-    return "The logs have no step column, so a step here is one row."
+def steps_are_rows() -> tuple[str, str]:
+    return "The logs have no step column, so a step here is one row.", "row"
+
+
+@routine
+def step_column(key: str, is_count: bool) -> tuple[str, str]:
+    """Its brief form is the word for one step."""
+    noun = key.rpartition("/")[2].lower().removesuffix("s") if is_count else "step"
+    return f"The step is the logs' {key}.", noun
 
 
 @warning
@@ -165,6 +173,14 @@ def flat_curves(others_differ: bool) -> str:
 
 
 @blocker
+def turned_nan(key: str, side: str, seed: int, step: float) -> str:
+    return (
+        f"{key} is NaN or infinite from step {number(step)} on, in seed {seed} {side} the change. "
+        "Training has probably diverged there, whatever the score says; look at that run's log."
+    )
+
+
+@blocker
 def no_shared_steps() -> str:
     return "The two sides have no steps in common; check the budgets and --step-key."
 
@@ -172,41 +188,41 @@ def no_shared_steps() -> str:
 @blocker
 def too_few_steps(start: float, end: float, of: float) -> str:
     return (
-        f"Only steps {start:,.0f} to {end:,.0f} of {of:,.0f} are covered by every run, too few to "
-        "pass on; give all runs the same budget, or log more often."
+        f"Only steps {number(start)} to {number(end)} of {number(of)} are covered by every run, "
+        "too few to pass on; give all runs the same budget, or log more often."
     )
 
 
 @blocker
 def ends_sooner(before: float, after: float) -> str:
     return (
-        f"A run ends at step {after:,.0f} after the change, and runs went to {before:,.0f} before "
-        "it. No change of budget explains that, so it may have stopped or diverged; if the budget "
-        "was meant to change, give both sides the same one in the suite's command."
+        f"A run ends at step {number(after)} after the change, and runs went to {number(before)} "
+        "before it. No change of budget explains that, so it may have stopped or diverged; if the "
+        "budget was meant to change, give both sides the same one."
     )
 
 
 @blocker
-def lost_what_was_learned(gain: float, lost: float) -> str:
+def lost_what_was_learned(env_id: str, gain: float, lost: float) -> str:
     return (
         f"Training gains {number(gain)} before the change, and the after side ends {number(lost)} "
-        "worse. That is a small share of the score, but half or more of what is learned; give the "
-        "suite `score_ranges`."
+        "worse. That is a small share of the score, but half or more of what is learned. "
+        + _how_to_give_a_range(env_id)
     )
 
 
 @blocker
 def gap(steps: float, of: float) -> str:
     return (
-        f"A run after the change logged nothing for {steps:,.0f} of {of:,.0f} steps, so most of "
-        "how it learns is unseen; log as often on both sides."
+        f"A run after the change logged nothing for {number(steps)} of {number(of)} steps, so most "
+        "of how it learns is unseen; log as often on both sides."
     )
 
 
 @blocker
 def worse_beyond(end: float) -> str:
     return (
-        f"The after side gets worse beyond step {end:,.0f}, where the shortest run ends and "
+        f"The after side gets worse beyond step {number(end)}, where the shortest run ends and "
         "scoring stops; give all runs the same budget."
     )
 
@@ -284,10 +300,10 @@ def seed_ignored(cases: Names) -> str:
 
 
 @warning
-def near_zero(cases: Names) -> str:
+def near_zero(cases: Names, env_id: str) -> str:
     return (
         f"The baseline is near zero on {listing(cases)}, where a percentage means nothing: changes "
-        "are in the metric's units, and the margin is tiny. Give the suite `score_ranges`."
+        "are in the metric's units, and the margin is tiny. " + _how_to_give_a_range(env_id)
     )
 
 
@@ -667,6 +683,13 @@ def nested_clone(folder: str, is_untracked: bool) -> str:
     return (
         f"Both sides ran the same code from {folder}, a repository of its own, so a change there "
         f"would not show. {advice}"
+    )
+
+
+def _how_to_give_a_range(env_id: str) -> str:
+    return (
+        "Say which scores are the lowest and the highest: with `compare --score-range "
+        f"{shlex.quote(env_id)} LOW HIGH`, or for `check` with `score_ranges` in the suite."
     )
 
 

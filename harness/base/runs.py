@@ -36,6 +36,13 @@ class Curve(NamedTuple):
     values: np.ndarray
 
 
+class Ending(NamedTuple):
+    """Whether a series stops being a number for good."""
+
+    nan_from: float | None = None  # the step
+    may_be_unused: bool = False  # it never had a value, or its cells are only empty
+
+
 Series = Callable[[Collection[str] | None], Mapping[str, Curve]]  # reads these keys, or all
 
 
@@ -47,6 +54,8 @@ class Run:
     seed: int
     curves: Mapping[str, Curve] = field(default_factory=dict)  # what is judged, once that is chosen
     series: Series = lambda keys: {}
+    by_step: Callable[[str], Series] | None = None  # the same, with this column as the step
+    endings: Mapping[str, Ending] = field(default_factory=dict)  # of all its series
     all_curves: Mapping[str, Curve] = field(default_factory=dict)  # if its scores equal another's
     logged: Sequence[str] = ()  # its keys, if they are known without reading it
     command_name: str = ""

@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from harness.base.errors import UserError
 from harness.base.keys import validated
@@ -32,6 +33,7 @@ SIDES = """a side is one of:
   a path pattern, in quotes             'logs/run{seed}/progress-{env_id}.csv'
   some of its seeds, or of its settings 'logs/PPO_{seed:1-3}', 'runs?lr=0.01'
   runs in Weights & Biases              'wandb://ENTITY/PROJECT?tag=TAG'
+  runs in MLflow                        'mlflow.db?experiment=NAME', mlruns/, 'http://HOST?lr=0.01'
 """
 
 
@@ -40,7 +42,8 @@ def add_compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE")
     parser.add_argument("after", metavar="AFTER")
     add_report(parser)
-    add_scoring(parser, "gate", "guard", "watch")
+    scoring = add_scoring(parser, "gate", "guard", "watch")
+    _add_ranges(scoring, "the scores between which is 100%%", "the before side's score is 100%%")
     add_reading(parser)
     for side in ("before", "after"):
         own = parser.add_argument_group(f"for the {side} side alone")
@@ -65,6 +68,7 @@ def run_compare(args: Namespace) -> int:
         )
 
     keys = {key: flags[key] for key in ("gate", "guard", "watch")}
+    keys["score_ranges"] = {env: _score_range(*ends) for env, *ends in args.score_range}
     with reading(store) as on_progress:
         report = compare_sources(
             source("before"), source("after"), choice_from(args), keys, on_progress
@@ -81,16 +85,20 @@ def add_plot_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--labels", help="a name for each side", nargs="+", metavar="NAME")
     add_report(parser, has_verdict=False)
-    add_scoring(parser).add_argument(
+    meaning = "the scores that are 0 and 1 in the summaries"
+    _add_ranges(add_scoring(parser), meaning, "the curves' extremes")
+    add_reading(parser)
+
+
+def _add_ranges(group: Any, meaning: str, otherwise: str) -> None:
+    group.add_argument(
         "--score-range",
-        help="the scores that are 0 and 1 in the summaries; may repeat (default: the suite's, or "
-        "the curves' extremes)",
+        help=f"{meaning}; may repeat (default: the suite's, or else {otherwise})",
         nargs=3,
         action="append",
         default=[],
         metavar=("ENV", "LOW", "HIGH"),
     )
-    add_reading(parser)
 
 
 def run_plot(args: Namespace) -> int:
@@ -162,7 +170,7 @@ def add_reading(parser: ArgumentParser) -> None:
 def read_options(args: Namespace, store: Store) -> ReadOptions:
     asked = validated(Suite, {"log_pattern": args.log_pattern}, lambda _: "--log-pattern")
     options = ReadOptions(args.step_key, args.command, store.cache, args.restarts)
-    metric = next(iter(choice_from(args).keys), None) if asked.log_pattern else None
+    metric = next(iter(choice_from(args).keys), None)
     return replace(options, log_pattern=asked.log_pattern, printed_as=metric)
 
 

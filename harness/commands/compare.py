@@ -60,7 +60,9 @@ def _with_keys(before: Side, after: Side, keys: Mapping[str, Any]) -> tuple[Side
     env_ids = {run.case: run.env_id for run in (*before.runs, *after.runs)}
     known = {*env_ids, *env_ids.values()}
     if asked.score_ranges and not known & asked.score_ranges.keys():
-        raise UserError(f"score_ranges names none of the environments: {listing(sorted(known))}.")
+        raise UserError(
+            f"The score ranges name none of the environments: {listing(sorted(known))}."
+        )
     if strangers := set(asked.watch) - known:
         raise UserError(
             f"There is no case {min(strangers)!r} to watch. There is: {listing(env_ids)}."

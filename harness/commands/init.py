@@ -13,15 +13,18 @@ from harness.base import redaction
 from harness.base.cases import with_seeds
 from harness.base.errors import UserError
 from harness.base.git import Repository
-from harness.base.metrics import Metric, MetricChoice
+from harness.base.metrics import Metric, MetricChoice, usual_return
 from harness.base.runs import log_tail
 from harness.base.suite import Suite
 from harness.base.suite_file import load_suite
 from harness.base.text import listing
 from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
+from harness.sources.formats.known import PRINTED
+from harness.sources.formats.log import LIKE_A_RETURN, StepQuestion
+from harness.sources.logs import RunLogs
 from harness.sources.options import ReadOptions
-from harness.sources.stored import Survey, survey_run, with_logs_read
+from harness.sources.stored import run_logs, with_logs_read
 from harness.store.record import RunRecord
 from harness.store.store import Store
 from harness.store.trace import logs_elsewhere
@@ -42,6 +45,42 @@ RUN_IS_KEPT = "the run is kept, and reused"
 REFUSED_ARGUMENTS = re.compile(
     r"unrecognized (argument|option)|no such option|unknown command line flag|usage:", re.I
 )
+
+
+class Survey(NamedTuple):
+    files: list[Path]  # relative to the run's folder
+    keys: list[str]
+    return_key: str | None  # what is scored if the suite names no metric
+    return_candidates: list[str]
+    step_candidates: list[str]  # if the suite must name one
+    problems: list[str]
+    points: int = 0  # of the metric, or the return
+    last_step: float | None = None
+
+
+def survey_run(
+    folder: Path, options: ReadOptions | None = None, metric: str | None = None
+) -> Survey:
+    """What a suite needs to know of a script's logs. Bad logs raise nothing."""
+    options = options or ReadOptions()
+    files = run_logs(folder, options)
+    curves = RunLogs(files, options)(None)
+    keys, usual = sorted(curves.logged), usual_return(curves.logged)
+    alike = sorted(filter(LIKE_A_RETURN.search, keys), key=len)
+    candidates = list(dict.fromkeys(filter(None, [usual, *alike])))
+    key = metric or next(iter(candidates), "")
+    problem, origin = curves.problems.get(key), curves.origins.get(key)
+    steps = list(problem.candidates) if isinstance(problem, StepQuestion) else []
+    return Survey(
+        [file.path.relative_to(folder) for file in files],
+        keys,
+        usual,
+        candidates,
+        steps,
+        curves.unread + ([str(problem)] if problem and not steps else []),
+        len(curves[key].steps) if origin else 0,
+        float(curves[key].steps[-1]) if origin else None,
+    )
 
 
 class Trial(NamedTuple):
@@ -182,8 +221,8 @@ def _the_return(survey: Survey, run: RunRecord, store: Store) -> str:
     raise UserError(
         "The run finished, but logged nothing that curvediff can find. Have it write TensorBoard "
         "events, or a metrics.csv with a `step` column, below its working directory; or hand it "
-        "a folder with {run_dir} in --command. If it only prints its scores, describe those "
-        r"lines: --log-pattern 'step (?P<step>\d+): return (?P<value>\S+)'"
+        "a folder with {run_dir} in --command. "
+        + PRINTED.function("pattern_advice")(store.folder(run.id) / "output.log", None)
     )
 
 

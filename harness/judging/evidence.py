@@ -12,13 +12,15 @@ import numpy as np
 from harness.base import notes
 from harness.base.metrics import Metric, missing_metric
 from harness.base.notes import Note
-from harness.base.runs import Curve, Run
+from harness.base.runs import Curve, Ending, Run
+from harness.base.text import number
 from harness.judging.inference import Difference
-from harness.judging.sameness import equal, is_copy, likeness
+from harness.judging.sameness import equal, is_clock, is_copy, likeness
 from harness.judging.scores import (
     BINS,
     FINAL,
     LARGEST_VALUE,
+    at_same_steps,
     bin_centres,
     binned,
     final_score,
@@ -35,6 +37,12 @@ ENOUGH_BUDGET = 0.25  # of the baseline's steps
 LONGEST_GAP = 0.5  # of the scored steps, without a value
 LONGEST_UNSEEN_END = 0.05  # of the baseline's steps
 
+# These are NaN in a healthy run too: when no episode ends, or all score the same.
+MAY_BE_UNDEFINED = re.compile(
+    r"explained|episod|(^|[/_])(ep|eval|test|rollout)[/_]|eprew|eplen|return|reward(?!.*loss)|"
+    r"success|length|std$",
+    re.I,
+)
 BUDGET_NAME = re.compile(r"step|frame|iter|epoch|episode|update|sample|budget|after -n$", re.I)
 
 
@@ -130,8 +138,7 @@ def gather_evidence(
     curves = [*before.good.values(), *after.good.values()]
     span = shared_steps(curves) if curves else None
     if span:
-        _score(before, *span)
-        _score(after, *span)
+        _score([before, after], *span)
 
     failure = None if after_runs else notes.missing_after()
     if after_runs and (before.failed or after.failed):
@@ -147,6 +154,9 @@ def gather_evidence(
 
     def obstacles_to_a_pass() -> Iterator[Note]:
         """Besides the scores. The first is reported."""
+        if is_main and not equal_curves:
+            yield from _nan_on_one_side(after_runs, before_runs, "after")
+            yield from _nan_on_one_side(before_runs, after_runs, "before")
         if not equal_curves and any(s.copies and len(s.good) == 1 for s in (before, after)):
             yield notes.one_curve()
         if before.awaited or after.awaited:
@@ -163,13 +173,13 @@ def gather_evidence(
                     *(metric.sign * s.scores[:, FINAL] for s in (before, after))
                 )
                 if change.estimate <= -gain / 2 and change.interval(0.025)[1] < -gain / 4:
-                    yield notes.lost_what_was_learned(gain, -change.estimate)
+                    yield notes.lost_what_was_learned(after_runs[0].env_id, gain, -change.estimate)
 
     blocker = next(obstacles_to_a_pass(), None)
     if equal_curves and in_rounds and span:
         # Beside the mean of a whole baseline, one equal seed would look like a change.
         before.good = {seed: curve for seed, curve in before.good.items() if seed in after.good}
-        _score(before, *span)
+        _score([before, after], *span)
     return CaseEvidence(before, after, span, metric, failure, equal_curves, blocker, differing)
 
 
@@ -215,10 +225,34 @@ def _divergence(curve: Curve) -> str | None:
     if len(huge := np.flatnonzero(np.abs(curve.values) > LARGEST_VALUE)):
         value = curve.values[huge[0]]
         size = "infinity" if np.isinf(value) else f"{value:.0e}"
-        return f"diverged to {size} at step {curve.steps[huge[0]]:,.0f}"
+        return f"diverged to {size} at step {number(curve.steps[huge[0]])}"
     if numbers[-1] < len(curve.values) - 1:
-        return f"diverged to NaN at step {curve.steps[numbers[-1] + 1]:,.0f}"
+        return f"diverged to NaN at step {number(curve.steps[numbers[-1] + 1])}"
     return None
+
+
+def ending(curve: Curve, ends_empty: bool) -> Ending:
+    """Mixed precision overflows now and then, so the last gap must be the longest by far."""
+    numbers = np.flatnonzero(np.isfinite(curve.values))
+    first = numbers[-1] + 1 if len(numbers) else 0
+    if len(curve.values) - first < 2 * np.diff(numbers).max(initial=1):
+        return Ending()
+    return Ending(float(curve.steps[first]), ends_empty or not len(numbers))
+
+
+def _nan_on_one_side(runs: list[Run], others: list[Run], side: str) -> Iterator[Note]:
+    """A trainer can diverge and go on logging a score, such as a loss of 0."""
+    for run in runs:
+        for key, (step, may_be_unused) in run.endings.items():
+            if step is None or is_clock(key) or MAY_BE_UNDEFINED.search(key):
+                continue
+            theirs = [other.endings[key].nan_from for other in others if key in other.endings]
+            ours = [r.endings[key].nan_from for r in runs if key in r.endings]
+            share, their_share = (
+                np.mean([s is not None for s in x or [None]]) for x in (ours, theirs)
+            )
+            if (theirs or not may_be_unused) and (not their_share or share - their_share >= 0.5):
+                yield notes.turned_nan(key, side, run.seed, step)
 
 
 def _mark_early_stops(side: SideRuns, other: SideRuns, same_budget: bool) -> None:
@@ -232,15 +266,19 @@ def _mark_early_stops(side: SideRuns, other: SideRuns, same_budget: bool) -> Non
     for seed, curve in list(side.good.items()):
         if curve.steps[-1] < FULL_LENGTH * expected > reach(curve):
             del side.good[seed]
-            side.failed[seed] = f"stopped early, at step {curve.steps[-1]:,.0f} of {expected:,.0f}"
+            side.failed[seed] = (
+                f"stopped early, at step {number(curve.steps[-1])} of {number(expected)}"
+            )
 
 
-def _score(side: SideRuns, start: float, end: float) -> None:
-    if side.good:
-        side.steps = bin_centres(start, end)
-        side.curves = np.array([binned(c, start, end) for c in side.good.values()])
-        finals = [final_score(curve, start, end) for curve in side.good.values()]
-        side.scores = np.column_stack([finals, side.curves.mean(1)])
+def _score(sides: list[SideRuns], start: float, end: float) -> None:
+    aligned = iter(at_same_steps([c for side in sides for c in side.good.values()], start, end))
+    for side in sides:
+        if curves := [next(aligned) for _ in side.good]:
+            side.steps = bin_centres(start, end)
+            side.curves = np.array([binned(curve, start, end) for curve in curves])
+            finals = [final_score(curve, start, end) for curve in curves]
+            side.scores = np.column_stack([finals, side.curves.mean(1)])
 
 
 def _same_curves(before: SideRuns, after: SideRuns, in_rounds: bool) -> bool:

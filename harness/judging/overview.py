@@ -17,7 +17,14 @@ from harness.base.notes import Note
 from harness.base.runs import Curve, Side
 from harness.base.text import listing
 from harness.judging.evidence import FULL_LENGTH, median_end, sort_runs
-from harness.judging.scores import bin_centres, binned, final_score, reach, shared_steps
+from harness.judging.scores import (
+    at_same_steps,
+    bin_centres,
+    binned,
+    final_score,
+    reach,
+    shared_steps,
+)
 from harness.judging.sides import MAX_CASES, row_name
 
 RESAMPLES = 5_000
@@ -182,7 +189,9 @@ def _usable_curves(
 def _case_overview(
     name: str, case: str, metric: Metric, is_main: bool, runs: Mapping[str, dict[int, Curve]]
 ) -> CaseOverview:
-    span = shared_steps([curve for good in runs.values() for curve in good.values()])
+    every = [curve for good in runs.values() for curve in good.values()]
+    span = shared_steps(every)
+    finals = (final_score(curve, *span) for curve in at_same_steps(every, *span)) if span else None
     sides = {}
     for label, good in runs.items():
         curves = list(good.values())
@@ -191,7 +200,7 @@ def _case_overview(
             seeds=list(good),
             steps=bin_centres(start, end),
             curves=np.array([binned(curve, start, end) for curve in curves]),
-            finals=np.array([final_score(curve, *span) for curve in curves] if span else []),
+            finals=np.array([next(finals) for _ in curves] if finals else []),
         )
     return CaseOverview(name, case, metric, is_main, span, sides)
 

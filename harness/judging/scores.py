@@ -13,6 +13,7 @@ from harness.judging.inference import Difference
 BINS = 100
 LARGEST_VALUE = 1e100  # beyond it, a variance overflows
 FINAL_SHARE = 0.1  # the final score is the mean over this last part of the steps
+FEW_POINTS, FEW_SCHEDULED_POINTS = 30, 200  # with no more, it matters which steps they are at
 FINAL, AREA = 0, 1  # the columns of a score array
 MAIN = ""  # the group of each case's first metric
 MEASURES = (FINAL, AREA)
@@ -25,6 +26,32 @@ def final_window(start: float, end: float) -> float:
 
 def bin_centres(start: float, end: float) -> np.ndarray:
     return start + (end - start) / BINS * np.arange(0.5, BINS)
+
+
+def at_same_steps(curves: list[Curve], start: float, end: float) -> list[Curve]:
+    """Sparse curves at the steps of the sparsest, so that equal ones get equal scores.
+
+    Many episodes, which end at any step, are left as they are: each of them counts.
+    """
+    grids = [np.unique(c.steps[(start <= c.steps) & (c.steps <= end)]) for c in curves]
+    fewest = min(grids, key=len)
+    is_sparse = len(fewest) <= FEW_POINTS or (
+        len(fewest) <= FEW_SCHEDULED_POINTS and all(map(_is_scheduled, grids))
+    )
+    if end <= start or not is_sparse or all(np.array_equal(fewest, grid) for grid in grids):
+        return curves
+    steps, aligned = np.union1d(fewest, [start, end]), []
+    for curve in curves:
+        own, which, counts = np.unique(curve.steps, return_inverse=True, return_counts=True)
+        aligned.append(
+            Curve(steps, np.interp(steps, own, np.bincount(which, curve.values) / counts))
+        )
+    return aligned
+
+
+def _is_scheduled(steps: np.ndarray) -> bool:
+    gaps = np.diff(steps)
+    return bool(np.isclose(gaps, np.median(gaps), rtol=0.1, atol=0).mean() >= 0.8)
 
 
 def binned(curve: Curve, start: float, end: float) -> np.ndarray:

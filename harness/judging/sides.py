@@ -219,7 +219,6 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
         kinds = {
             notes.seed_ignored: bool(found.before.copies or found.after.copies),
             notes.cancelled_seeds: bool(found.before.given_up or found.after.given_up),
-            notes.near_zero: found.near_zero and not _is_logarithmic(found),
             notes.curves_fall: goal_is_doubtful,
             notes.learned_nothing: row.group == MAIN
             and found.learned_nothing
@@ -227,6 +226,7 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
         }
         for make in filter(kinds.__getitem__, kinds):
             names[make].append(name)
+    tiny = [n for n, r in rows.items() if r.evidence.near_zero and not _is_logarithmic(r.evidence)]
     watched = list(dict.fromkeys(row.case for row in rows.values() if row.watched))
     return [
         *(
@@ -236,6 +236,7 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
         ),
         *([notes.only_after(cases=only_after)] if only_after else []),
         *(notes.different_budgets(cases=cases, ends=ends) for ends, cases in budgets.items()),
+        *([notes.near_zero(tiny, rows[tiny[0]].env_id)] if tiny else []),
         *(make(cases) for make, cases in names.items()),
         *([notes.watched(cases=watched)] if watched else []),
     ]

@@ -34,7 +34,8 @@ def case_noun(report: Report) -> str:
 
 
 def step_noun(noted: Iterable[Note]) -> str:
-    return "row" if notes.steps_are_rows() in noted else "step"
+    nouns = {note.brief for note in noted if note.is_a(notes.steps_are_rows, notes.step_column)}
+    return nouns.pop() if len(nouns) == 1 else "step"
 
 
 def columns(report: Report) -> tuple[str, ...]:

@@ -4,17 +4,19 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from harness.base import notes
-from harness.base.metrics import DEFAULT_METRIC
+from harness.base.metrics import DEFAULT_METRIC, fold
 from harness.base.notes import Note
 from harness.base.runs import Curve, Run, Side
-from harness.base.text import counted
+from harness.base.text import counted, number
 from harness.sources.curves import Curves, Origin
-from harness.sources.formats.log import COUNTER_KEYS, EPISODE_LENGTHS, ROWS, Question, among
+from harness.sources.formats.log import EPISODE_LENGTHS, ROWS, Question, is_count
 from harness.sources.identity import UNNAMED_ENV
+from harness.sources.options import REPEATS_ARE_SEEDS, narrowed
 
 SAME_END = 0.95  # of the step at which other runs end
 
@@ -69,58 +71,112 @@ def _renamed(side: Side, rename: Callable[[Run], Run]) -> Side:
     return replace(side, runs=runs, metrics=metrics, policy=policy)
 
 
-Scored = tuple[Run, Curve, Origin]
+class Scored(NamedTuple):
+    side: int
+    run: Run
+    curve: Curve
+    origin: Origin
+
+
+def _scored(sides: Sequence[Side]) -> dict[tuple[str, int], list[Scored]]:
+    """By case, and by the position of the metric."""
+    found = defaultdict(list)
+    for index, side in enumerate(sides):
+        for run in side.runs:
+            for position, key in enumerate(metric.key for metric in side.metrics[run.case]):
+                if key in run.curves:
+                    origin = Curves.of(run.curves).origins.get(key, Origin(run.case, "step"))
+                    found[run.case, position].append(Scored(index, run, run.curves[key], origin))
+    return found
+
+
+def shared_steps(sides: Sequence[Side]) -> dict[str, str]:
+    """The cases whose runs must be read again to have the same step, and its column."""
+    chosen: dict[str, str] = {}
+    for (case, position), found in _scored(sides).items():
+        own = {scored.origin.step_key for scored in found}
+        shared = _shared_counters(found)
+        if position or any(scored.origin.is_step_named for scored in found):
+            continue
+        # Steps under two names are the same thing, and better than any count of iterations.
+        column = next((c for c in shared if any(map(is_count, own)) or not is_count(c)), None)
+        # If seeds end at different steps and at the same iteration, the budget is in iterations.
+        ends = [[s.curve.steps[-1] for s in found if s.side == i] for i in {s.side for s in found}]
+        if any(min(side) < 0.99 * max(side) for side in ends):
+            even = (c for c in shared if len({s.origin.counters[c] for s in found}) == 1)
+            column = next(even, column)
+        chosen |= {case: column} if column and own != {column} else {}
+    return chosen
+
+
+def _shared_counters(found: list[Scored]) -> list[str]:
+    return [c for c in found[0].origin.counters if all(c in s.origin.counters for s in found)]
 
 
 def with_doubts_settled(sides: list[Side]) -> list[Side]:
     """Raises where only the user can settle one. The sides gain notes on how they were read."""
-    by_case: dict[tuple[str, int], list[Scored]] = {}
-    for side in sides:
-        for position, scored in _scored(side):
-            by_case.setdefault((scored[0].case, position), []).append(scored)
-    for found in by_case.values():
+    for found in _scored(sides).values():
         _require_one_axis(found)
+        _require_one_rate(found)
+        _require_single_runs(found, sides)
         _require_plain_reruns(found)
     return [replace(side, notes=[*side.notes, *_notes(side)]) for side in _with_twins_read(sides)]
 
 
-def _scored(side: Side) -> Iterator[tuple[int, Scored]]:
-    for run in side.runs:
-        origins = Curves.of(run.curves).origins
-        for position, metric in enumerate(side.metrics[run.case]):
-            if metric.key in run.curves:
-                yield (
-                    position,
-                    (run, run.curves[metric.key], origins.get(metric.key, Origin("", ""))),
+def _require_one_axis(found: list[Scored]) -> None:
+    """Iterations are held against something else only if they plainly are the same."""
+    first = next((s for s in found if is_count(s.origin.step_key)), None)
+    if not first or all(scored.origin.is_step_named for scored in found):
+        return
+    for other in found:
+        low, high = sorted(s.curve.steps[-1] for s in (first, other))
+        if fold(other.origin.step_key) == fold(first.origin.step_key) or low >= SAME_END * high:
+            continue
+        pair = sorted((first, other), key=lambda scored: scored.side)
+        old, new = (shlex.quote(scored.origin.step_key) for scored in pair)
+        advice = ""
+        if first.origin.step_key == ROWS and other.origin.counters:
+            advice = " or, if both were logged equally often, add --step-key rows"
+        elif first.side != other.side and not first.run.folder:
+            advice = f" or, if they are alike, add --before-step-key {old} --after-step-key {new}"
+        axes = (f"{s.origin.path} counts {s.origin.step_key}" for s in pair)
+        raise Question(f"{', and '.join(axes)}. Give both a column `step`{advice}.")
+
+
+def _require_one_rate(found: list[Scored]) -> None:
+    if all(scored.origin.step_key == ROWS for scored in found):
+        for column in _shared_counters(found)[:1]:
+            rates = [s.origin.counters[column] / s.curve.steps[-1] for s in found]
+            if min(rates) < 0.8 * max(rates):
+                raise Question(
+                    f"In some runs of {found[0].run.case} a row is {number(min(rates))} of {column}"
+                    f", and in others {number(max(rates))}. Use --step-key {shlex.quote(column)}."
                 )
 
 
-def _require_one_axis(found: list[Scored]) -> None:
-    counted = [(curve, origin) for _, curve, origin in found if _counts_no_steps(origin)]
-    if not counted:
-        return
-    most, first = max(curve.steps[-1] for curve, _ in counted), counted[0][1]
-    for run, curve, origin in found:
-        if not _counts_no_steps(origin) and curve.steps[-1] > 2 * max(most, len(curve.steps)):
+def _require_single_runs(found: list[Scored], sides: Sequence[Side]) -> None:
+    """A side's only run may be a table of several, with no column of seeds."""
+    for index, run, curve, origin in found:
+        is_alone = sum(scored.side == index for scored in found) == 1
+        if not is_alone or run.seed or run.folder or not origin.counters or origin.is_step_named:
+            continue
+        take_turns = is_count(origin.step_key) and 2 * len(set(curve.steps)) <= len(curve.steps)
+        if take_turns or (origin.restart and origin.restart.reached >= curve.steps[-1]):
+            flags = ["--step-key", origin.step_key] if take_turns else ["--restarts", "continue"]
             raise Question(
-                f"{first.path} has no step, so it is read by {first.step_key}, while "
-                f"{origin.path or run.case} has steps up to {curve.steps[-1]:,.0f}. Give the first "
-                f"a column `step` or, if both can be read so, add "
-                f"--step-key {shlex.quote(first.step_key)}."
+                f"{origin.path} has several rows for each {origin.step_key}. If they are separate "
+                f"runs, say so with {narrowed(sides[index].label, *REPEATS_ARE_SEEDS)}. If they "
+                f"are all of one run, add {shlex.join(flags)}."
             )
-
-
-def _counts_no_steps(origin: Origin) -> bool:
-    return bool(among([origin.step_key], (ROWS, *COUNTER_KEYS)))
 
 
 def _require_plain_reruns(found: list[Scored]) -> None:
     """An attempt that gets further than the one before, and as far as other runs, is a rerun."""
-    if not any(origin.restart for _, _, origin in found):
+    if not any(scored.origin.restart for scored in found):
         return
-    ends = [curve.steps[-1] for _, curve, origin in found if not origin.restart]
-    full_length = np.median(ends) if ends else max(curve.steps[-1] for _, curve, _ in found)
-    for run, curve, origin in found:
+    ends = [scored.curve.steps[-1] for scored in found if not scored.origin.restart]
+    full_length = np.median(ends) if ends else max(scored.curve.steps[-1] for scored in found)
+    for _, run, curve, origin in found:
         if not origin.restart:
             continue
         end, (reached, went_back_to) = curve.steps[-1], origin.restart
@@ -129,21 +185,22 @@ def _require_plain_reruns(found: list[Scored]) -> None:
         if not was_abandoned or end < SAME_END * full_length:
             raise Question(
                 f"In {origin.path} ({run.case}, seed {run.seed}) the step goes back from "
-                f"{reached:,.0f} to {went_back_to:,.0f}. If the run was resumed and counts from "
-                "the start again, add --restarts continue. If the later rows replace the earlier, "
-                "add --restarts replace. (In a suite, that is `restarts`.) If they are two runs, "
-                "give each its own seed."
+                f"{number(reached)} to {number(went_back_to)}. If the run was resumed and counts "
+                "from the start again, add --restarts continue. If the later rows replace the "
+                "earlier, add --restarts replace. (In a suite, that is `restarts`.) If they are "
+                "two runs, give each its own seed."
             )
 
 
 def _notes(side: Side) -> Iterator[Note]:
-    found = [scored for _, scored in _scored(side)]
-    if any(origin.step_key == ROWS for _, _, origin in found):
-        yield notes.steps_are_rows()
-    monitored = [run for run, _, origin in found if origin.step_key == EPISODE_LENGTHS]
+    found = [(s.run, s.origin) for scored in _scored([side]).values() for s in scored]
+    chosen = {o.step_key for _, o in found if not o.is_step_named or o.step_key == ROWS}
+    for key in sorted(chosen - {"step", EPISODE_LENGTHS}):
+        yield notes.steps_are_rows() if key == ROWS else notes.step_column(key, is_count(key))
+    monitored = [run for run, origin in found if origin.step_key == EPISODE_LENGTHS]
     if any(DEFAULT_METRIC in run.curves for run in monitored):
         yield notes.return_from_monitor(key=DEFAULT_METRIC)
-    if reruns := [f"{run.case} seed {run.seed}" for run, _, origin in found if origin.restart]:
+    if reruns := [f"{run.case} seed {run.seed}" for run, origin in found if origin.restart]:
         yield notes.abandoned_attempts(side=side.label, runs=list(dict.fromkeys(reruns)))
     if unread := [message for run in side.runs for message in Curves.of(run.curves).unread]:
         yield notes.left_out(

@@ -18,7 +18,8 @@ from harness.base.metrics import (
 )
 from harness.base.runs import Run, Side
 from harness.base.text import counted, listing, nearest
-from harness.sources.agreement import noting_packages, with_doubts_settled, with_shared_names
+from harness.judging.evidence import ending
+from harness.sources import agreement
 from harness.sources.curves import Curves, UnreadableRun
 from harness.sources.formats.log import Question
 from harness.sources.logs import SPEED_KEYS
@@ -37,7 +38,7 @@ def choose_curves(
 
     `own_keys` are each side's names for the first metrics, if the user gave them.
     """
-    before, after = with_shared_names(before, after)
+    before, after = agreement.with_shared_names(before, after)
     judged = {
         case: choice.applied_to(_as_launched(before.metrics.get(case), after.metrics.get(case)))
         for case in before.by_case() | after.by_case()
@@ -51,13 +52,40 @@ def choose_curves(
         sides.append(
             _read_side(side, judged, own_keys[position], bool(choice.keys), usual, on_progress)
         )
-    first, second = with_doubts_settled(sides)
-    return first, noting_packages(first, second)
+    first, second = (
+        replace(side, runs=_in_order(side.each_run(_with_endings, side.runs)))
+        for side in on_one_axis(sides)
+    )
+    return first, agreement.noting_packages(first, second)
 
 
 def read_curves(side: Side, judged: Mapping[str, Metrics], user_named: bool = False) -> Side:
     usual = {case: key for case, (key, _) in returns_by_case(_unnamed(judged), side, side).items()}
-    return with_doubts_settled([_read_side(side, judged, (), user_named, usual, None)])[0]
+    return on_one_axis([_read_side(side, judged, (), user_named, usual, None)])[0]
+
+
+def on_one_axis(sides: list[Side]) -> list[Side]:
+    steps = agreement.shared_steps(sides)
+
+    def again(run: Run, metrics: Metrics) -> Run:
+        if run.case not in steps or not run.by_step:
+            return run
+        return _read(replace(run, curves={}, series=run.by_step(steps[run.case])), metrics)
+
+    sides = [replace(s, runs=[again(run, s.metrics[run.case]) for run in s.runs]) for s in sides]
+    return agreement.with_doubts_settled(sides)
+
+
+def _with_endings(run: Run) -> Run:
+    curves = Curves()
+    with contextlib.suppress(UserError):  # the scores stand without the rest
+        curves = Curves.of(run.series(None)) if run.curves else curves
+    empty = {key for key, origin in curves.origins.items() if origin.ends_empty}
+    return replace(run, endings={key: ending(c, key in empty) for key, c in curves.items()})
+
+
+def _in_order(runs: Iterable[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: (run.case, run.seed))
 
 
 def _unnamed(judged: Mapping[str, Metrics]) -> list[str]:
@@ -79,11 +107,10 @@ def _read_side(
         runs.append(run)
         if on_progress:
             on_progress(side.label, len(runs), len(side.runs))
-    runs.sort(key=lambda run: (run.case, run.seed))
     # A launched run that lacks its suite's metric has failed. Any other lack is the user's slip.
     if user_named or own_keys or not side.metrics:
         _require_keys(side.label, runs, metrics, is_named=bool(own_keys) or not usual)
-    return replace(side, runs=runs, metrics=metrics)
+    return replace(side, runs=_in_order(runs), metrics=metrics)
 
 
 def _as_launched(before: Metrics | None, after: Metrics | None) -> Metrics:

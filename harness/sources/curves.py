@@ -16,7 +16,7 @@ from harness.base.runs import Curve
 from harness.sources.formats.log import Question
 from harness.sources.resumes import Restart
 
-VERSION = 3  # raise it when a reader's results change
+VERSION = 4  # raise it when a reader's results change
 
 
 class UnreadableRun(UserError):
@@ -27,6 +27,9 @@ class Origin(NamedTuple):
     path: str
     step_key: str
     restart: Restart | None = None
+    counters: Mapping[str, float] = {}  # as in `Points`
+    is_step_named: bool = False  # by the user
+    ends_empty: bool = False
 
 
 class Curves(dict[str, Curve]):
@@ -93,8 +96,8 @@ def _load(path: Path) -> Curves:
         # A copy, or one scored curve would keep all the others in memory.
         curves[key] = Curve(*points[:, start : start + length].copy())
         start += length
-    for key, (file, step_key, restart) in about["origins"].items():
-        curves.origins[key] = Origin(file, step_key, restart and Restart(*restart))
+    for key, (file, step_key, restart, *rest) in about["origins"].items():
+        curves.origins[key] = Origin(file, step_key, restart and Restart(*restart), *rest)
     for key, (message, is_question) in about["problems"].items():
         curves.problems[key] = Question(message) if is_question else UserError(message)
     curves.unread = about["unread"]

@@ -1,7 +1,10 @@
-"""Other people's logs, a file, a folder or a path pattern, as a side."""
+"""Other people's logs as a side: a file, a folder, a path pattern, or an MLflow server."""
 
+import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from harness.base import notes
@@ -10,44 +13,37 @@ from harness.base.errors import UserError
 from harness.base.metrics import RESULT_KEYS, RETURN_KEYS, fold
 from harness.base.runs import Run, Side
 from harness.base.text import listing
-from harness.sources.experiments import one_for_each_seed
-from harness.sources.formats.known import (
-    MONITOR,
-    OTHER_TABLE,
-    TENSORBOARD_CSV,
-    WANDB_CSV,
-    WANDB_FILE,
-    LogFile,
-    classify,
-)
+from harness.sources.formats import known
+from harness.sources.formats.known import MLFLOW, OTHER_JSON, OTHER_TABLE, WANDB_CSV, LogFile
 from harness.sources.formats.log import ENV_KEYS, REPEAT_KEYS, SEED_KEYS
-from harness.sources.identity import Entry, Found, Identifier
+from harness.sources.identity import (
+    Entry,
+    Found,
+    Identifier,
+    one_for_each_seed,
+    tracked_run,
+    with_names_as_told,
+)
 from harness.sources.logs import MAX_FILES, RunLogs, find_logs
-from harness.sources.options import ReadOptions, matches
-from harness.sources.paths import Match, fixed_folder, match_pattern, parse_path
+from harness.sources.options import (
+    NAMES_ARE_ENVS,
+    NAMES_ARE_SEEDS,
+    REPEATS_ARE_SEEDS,
+    ReadOptions,
+    matches,
+)
+from harness.sources.paths import NAME_KEYS, STAMP, Match, fixed_folder, match_pattern, parse_path
 from harness.sources.settings import as_flags, settings_in_log
-from harness.sources.vocabulary import NAME_KEYS, STAMP
 
+SERVER = re.compile(r"https?://")
 LABELS = set(map(fold, (*ENV_KEYS, *SEED_KEYS, *REPEAT_KEYS)))
 
 
 def side_from_logs(text: str, options: ReadOptions) -> Side:
-    path = Path(text).expanduser()
-    if path.exists():
-        root = path if path.is_dir() else path.parent
-        matched = [Match(path, is_whole_side=not path.is_dir())]
-    else:
-        root, matched = fixed_folder(str(path)), match_pattern(str(path))
-    found, unused = _find_runs(matched, root, options)
-    if not found and options.where and matched:
-        raise UserError(f"No rows match {options.side}. Check the names and values after the ?.")
-    if not any(run.files for run in found):
-        raise UserError(
-            f"There are no logs at {options.side}. Looked for TensorBoard events, tables, JSON "
-            "lines, Monitor files, evaluations.npz and W&B's files. Check the path. A pattern goes "
-            "in quotes, and has {env_id}, {seed} or *."
-        )
-    found = _of_command(_where(found, options), options)
+    found, unused = (_tracked(text, options), []) if SERVER.match(text) else _at_path(text, options)
+    if not found:
+        raise UserError(f"No runs match {options.side}. Check the names and values after the ?.")
+    found = with_names_as_told(_of_command(_where(found, options), options), options)
 
     has_algorithms = len({run.algorithm for run in found if run.files} - {""}) > 1
     by_case = defaultdict(list)
@@ -55,62 +51,79 @@ def side_from_logs(text: str, options: ReadOptions) -> Side:
         by_case[run.algorithm if has_algorithms else "", run.env_id].append(run)
     runs, repeated = [], []
     for (name, env_id), candidates in sorted(by_case.items()):
-        chosen, seeds = one_for_each_seed(candidates, case_name(name, env_id), root, options)
+        chosen, seeds = one_for_each_seed(candidates, case_name(name, env_id), options)
         runs += [_as_run(run, name, options) for run in chosen]
         repeated += [f"{case_name(name, env_id)} seed {seed}" for seed in seeds]
     noted = [notes.newest_of_seed(side=options.side, runs=repeated)] if repeated else []
-    noted += (
-        [
-            notes.left_out(
-                options.side,
-                f"{listing(unused)}, of no run that was found",
-                "A pattern can name them.",
-            )
-        ]
-        if unused
-        else []
-    )
+    if unused:
+        what = f"{listing(unused)}, of no run that was found"
+        noted.append(notes.left_out(options.side, what, "A pattern can name them."))
     is_results = all(_holds_results(file) for run in found for file in run.files[:1])
-    return Side(
-        options.side,
-        runs,
-        notes=noted,
-        return_keys=RESULT_KEYS if is_results else RETURN_KEYS,
+    keys = RESULT_KEYS if is_results else RETURN_KEYS
+    return Side(options.side, runs, notes=noted, return_keys=keys)
+
+
+def _tracked(place: Path | str, options: ReadOptions) -> list[Found]:
+    parts = MLFLOW.function("split")(place, options, True)
+    return [tracked_run(LogFile(Path(place), MLFLOW), part) for part in parts]
+
+
+def _logs_at(match: Match, printed: bool) -> list[LogFile]:
+    if match.path.is_dir():
+        return find_logs(match.path, follow_links=True, printed=printed)
+    return list(filter(None, [known.classify(match.path, printed, is_named=True)]))
+
+
+def _no_logs(matched: list[Match], options: ReadOptions) -> UserError:
+    texts = (file.path for match in matched for file in _logs_at(match, printed=True))
+    if text := max(itertools.islice(texts, 100), key=lambda p: p.stat().st_size, default=None):
+        advice = known.PRINTED.function("pattern_advice")(text, options.printed_as)
+        return UserError(f"{text} is in no format that curvediff knows. {advice}")
+    return UserError(
+        f"There are no logs at {options.side}. Looked for TensorBoard events, tables, JSON, text, "
+        "and the files of Stable-Baselines3, W&B and MLflow. Check the path. A pattern goes in "
+        "quotes, and has {env_id}, {seed} or *."
     )
 
 
-def _find_runs(
-    matched: list[Match], root: Path, options: ReadOptions
-) -> tuple[list[Found], list[str]]:
+def _at_path(text: str, options: ReadOptions) -> tuple[list[Found], list[str]]:
     """The runs, and the files that may be logs but are of none of them."""
-    files: dict[Path, tuple[LogFile, Match]] = {}
-    printed, empty = bool(options.log_pattern), []
+    path = Path(text).expanduser()
+    if path.exists():
+        root = path if path.is_dir() else path.parent
+        matched = [Match(path, is_whole_side=not path.is_dir())]
+    else:
+        root, matched = fixed_folder(str(path)), match_pattern(str(path))
+    matched_by: dict[LogFile, Match] = {}
+    empty = []
     for match in matched:
-        if match.path.is_dir():
-            logs = find_logs(match.path, follow_links=True, printed=printed)
-        else:
-            logs = list(filter(None, [classify(match.path, printed, is_named=True)]))
-        files |= {file.path: (file, match) for file in logs if file.path not in files}
+        logs = _logs_at(match, bool(options.log_pattern))
+        matched_by |= {file: match for file in logs if file not in matched_by}
         empty += [match] if not logs and match.path.is_dir() else []
-        if len(files) > MAX_FILES:
+        if len(matched_by) > MAX_FILES:
             raise UserError(f"{options.side} has over {MAX_FILES:,} log files. Narrow the pattern.")
-    if not files:
-        return [], []
+    if not (
+        files := [(f, matched_by[f]) for f in known.without_earlier_checkpoints([*matched_by])]
+    ):
+        raise _no_logs(matched, options)
 
-    identifier, rank = Identifier(root), min(file.format.rank for file, _ in files.values())
-    main = [pair for pair in files.values() if pair[0].format.rank == rank]
+    identifier, rank = Identifier(root), min(file.format.rank for file, _ in files)
+    main = [pair for pair in files if pair[0].format.rank == rank]
+    if all(file.format is MLFLOW for file, _ in main):
+        return [run for file, _ in main for run in _tracked(file.path, options)], []
     runs = identifier.runs([entry for pair in main for entry in _entries(*pair, options)])
     if matched[0].path == root:
         empty = [Match(folder) for folder in _folders_without_logs(runs, root)]
     dead = [identifier.without_logs(match) for match in empty]
     runs += [run for run in dead if run.seed is not None or run.name.is_dated or run.is_repeat]
 
-    others = _attach([pair for pair in files.values() if pair[0].format.rank > rank], runs)
+    others = _attach([pair for pair in files if pair[0].format.rank > rank], runs)
     extra = identifier.runs([Entry(file, match) for file, match in others if file.format.rank == 1])
     runs = _without_summaries(runs + _not_yet_found(extra, runs), root)
     used = {file.path for run in runs for file in run.files}
-    unused = [file for file, _ in files.values() if file.path not in used]
-    return runs, [str(f.path) for f in unused if f.format is not WANDB_FILE and not options.where]
+    unused = [file for file, _ in files if file.path not in used]
+    copies = known.WANDB_FILE, MLFLOW, known.CONSOLE
+    return runs, [str(f.path) for f in unused if f.format not in copies and not options.where]
 
 
 def _not_yet_found(extra: list[Found], runs: list[Found]) -> list[Found]:
@@ -129,18 +142,15 @@ def _entries(file: LogFile, match: Match, options: ReadOptions) -> list[Entry]:
     labels = LABELS.intersection(map(fold, file.columns))
     is_odd = file.format is OTHER_TABLE and len(file.columns) < 2
     is_whole_side = match.is_whole_side and (is_odd or bool(labels & {"seed", "envid"}))
-    may_hold_several = labels or is_whole_side or file.format is WANDB_CSV
-    if not may_hold_several or not hasattr(file.format.module, "split"):
+    is_narrowed = REPEATS_ARE_SEEDS in options.where or _filters_rows(file, dict(options.where))
+    if not file.format.splitter or not (
+        labels or is_whole_side or is_narrowed or file.format is WANDB_CSV
+    ):
         return [Entry(file, match)]
-    parts = file.format.module.split(file.path, options, is_whole_side)
+    parts = file.format.function(file.format.splitter)(file.path, options, is_whole_side)
     if parts is None or (match.seed is not None and len({part.seed for part in parts}) > 1):
         return [Entry(file, match)]
-    return [
-        Entry(
-            file._replace(part=part.read), match, part.env_id, part.seed, part.name, len(parts) > 1
-        )
-        for part in parts
-    ]
+    return [Entry(file._replace(part=part), match, len(parts) > 1) for part in parts]
 
 
 def _without_summaries(runs: list[Found], root: Path) -> list[Found]:
@@ -150,7 +160,8 @@ def _without_summaries(runs: list[Found], root: Path) -> list[Found]:
         if run.seed is not None or run.name.is_dated or run.is_repeat or run.settings:
             return False
         kind = run.files[0].format
-        return kind is OTHER_TABLE or (run.place == root and kind.is_text and kind is not MONITOR)
+        is_loose = run.place == root and kind.is_text and kind is not known.MONITOR
+        return is_loose or kind in (OTHER_TABLE, OTHER_JSON)
 
     has_seeds = any(run.seed is not None for run in runs)
     return [run for run in runs if not (has_seeds and is_summary(run))]
@@ -198,17 +209,30 @@ def _is_another_run(file: LogFile, run: Found) -> bool:
     )
 
 
+def _filters_rows(file: LogFile, names: Iterable[str]) -> bool:
+    return not set(map(fold, file.columns)).isdisjoint(map(fold, names))
+
+
 def _where(runs: list[Found], options: ReadOptions) -> list[Found]:
     """Rows are filtered as their table is read."""
     for name, wanted in options.where:
-        kept, seen = [], set()
+        if (name, wanted) in (NAMES_ARE_SEEDS, NAMES_ARE_ENVS, REPEATS_ARE_SEEDS):
+            continue
+        kept, seen = [], set[str]()
         for run in runs:
-            known = run.settings | {"seed": run.seed, "env_id": run.env_id}
-            columns = {fold(column) for file in run.files for column in file.columns}
-            is_in_rows = fold(name) in columns or any(f.format is WANDB_CSV for f in run.files)
-            if matches(name, known[name], wanted) if name in known else is_in_rows:
+            own = {"seed": run.seed, "env_id": run.env_id}
+            sources = run.settings | own, as_flags(run.settings, run.place, run.seed or 0) | own
+            values = [found[name] for found in sources if name in found]
+            values += filter(None, run.labels) if name == "experiment" else []
+            is_in_rows = any(
+                _filters_rows(file, [name]) or (file.format is WANDB_CSV and not values)
+                for file in run.files
+            )
+            if any(matches(name, v, wanted) for v in values) or (
+                is_in_rows and name not in sources[0]
+            ):
                 kept.append(run)
-            seen |= {str(known[name])} if name in known else set()
+            seen.update(map(str, values))
         if not kept:
             has = f"Its runs have {listing(sorted(seen))}." if seen else "Check the name."
             raise UserError(
@@ -240,18 +264,23 @@ def _of_command(runs: list[Found], options: ReadOptions) -> list[Found]:
 def _as_run(run: Found, command_name: str, options: ReadOptions) -> Run:
     seed, name = run.seed or 0, _experiment_name(run)
     flags = as_flags(run.settings, run.place, seed) or ({"exp_name": name} if name else {})
-    return Run(
+    logs = RunLogs(run.files, options)
+    found = Run(
         run.env_id,
         seed,
-        series=RunLogs(run.files, options),
+        series=logs,
+        by_step=logs.by_step,
         command_name=command_name,
-        failure=None if run.files else f"logged nothing in {run.place}",
         facts={"flags": flags},
     )
+    if not run.files:
+        return replace(found, failure=f"logged nothing in {run.place}")
+    return replace(found, **part.state) if (part := run.files[-1].part) else found
 
 
 def _holds_results(file: LogFile) -> bool:
     """Such a table is about the score, so its column may have a name as plain as `reward`."""
-    if file.format is TENSORBOARD_CSV:
+    if file.format is known.TENSORBOARD_CSV:
         return "-tag-" not in file.path.name
-    return file.part is not None or file.format is OTHER_TABLE
+    is_table = file.format in (OTHER_TABLE, OTHER_JSON)
+    return is_table or (file.part is not None and file.format is not MLFLOW)

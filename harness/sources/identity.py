@@ -1,4 +1,7 @@
-"""Which run each log is of. A pattern decides, else what the run says of itself, else its path."""
+"""Which run each log is of, and whether a case's runs are one experiment with each seed once.
+
+A pattern decides, else what the run says of itself, else its path.
+"""
 
 import functools
 import os
@@ -9,18 +12,33 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from harness.base.errors import UserError
 from harness.base.metrics import fold
-from harness.sources.formats.known import MONITOR, WANDB_FILE, LogFile
-from harness.sources.paths import ZOO, Match, PathName, gym_id, parse_path, telling_part
+from harness.base.runs import require_one_experiment
+from harness.base.text import listing
+from harness.sources.formats.known import CONSOLE, MONITOR, WANDB_FILE, LogFile
+from harness.sources.formats.log import Part
+from harness.sources.options import NAMES_ARE_ENVS, NAMES_ARE_SEEDS, ReadOptions, narrowed
+from harness.sources.paths import (
+    STAMP,
+    ZOO,
+    Match,
+    PathName,
+    gym_id,
+    marks,
+    parse_path,
+    telling_part,
+)
 from harness.sources.settings import (
     Settings,
+    as_flags,
+    defines_experiment,
     env_in,
     seed_in,
     settings_in_folder,
     settings_in_log,
     task_in,
 )
-from harness.sources.vocabulary import STAMP, marks
 
 UNNAMED_ENV = "env"
 ENV_IN_HEADER = re.compile(r'#.*env_id"+: *"+(?!None")([^"]+)"')  # a Monitor file's
@@ -30,13 +48,10 @@ T = TypeVar("T")
 
 
 class Entry(NamedTuple):
-    """A file or one run in it, with what the pattern and the file's own columns say."""
+    """A file or one run in it, with what the pattern says."""
 
     file: LogFile
     match: Match
-    env_id: str | None = None
-    seed: int | None = None
-    name: str | None = None
     has_siblings: bool = False  # the file holds other runs too
 
 
@@ -55,8 +70,15 @@ class Found:
     home: Path | None = None  # the folder that has its settings
     env_id: str = ""
     seed: int | None = None
+    started: int = 0  # if a tracker says
     is_seed_stated: bool = False
     is_repeat: bool = False  # of the others, whatever its settings: the user said so
+
+    @property
+    def labels(self) -> tuple[str, str]:
+        """Two names for its experiment: all the words of its path, and the telling ones."""
+        words = "" if self.experiment is None else self.experiment or "unnamed"
+        return words, " ".join(sorted(self.marks))
 
 
 class Identifier:
@@ -82,7 +104,7 @@ class Identifier:
             ]
             self._ask_run(item, folders, settings_in_log(entry.file), entry.file.head)
             _ask_user(item, entry.match)
-            _ask_columns(item, entry)
+            _ask_columns(item, entry.file.part)
             by_place[item.place].append(item)
         for place in sorted(by_place, key=lambda place: -len(place.parts)):
             outer = next((p for p in place.parents if p in by_place and p != self.root), None)
@@ -114,19 +136,18 @@ class Identifier:
         file, folder = entry.file, entry.file.path.parent
         if file.format is WANDB_FILE:  # a resumed run has a new folder, and the same id
             folder = self.wandb_folders.setdefault(file.path.name, folder)
-        label = entry.name or (telling_part(file.path.stem) if file.format.is_text else "")
+        name, seed = (file.part.name, file.part.seed) if file.part else (None, None)
+        label = name or (telling_part(file.path.stem) if file.format.is_text else "")
         below = self._below(folder)
         item, by_file = self._named(below), self._named(f"{below}/{label}".strip("/"))
         is_in_a_run = item.name.seed is not None or item.name.is_dated
-        is_results = (
-            entry.seed is not None and bool(label or entry.has_siblings) and not is_in_a_run
-        )
-        if entry.name or (label and (is_results or _names_a_run(by_file.name, item.name, file))):
+        is_results = seed is not None and bool(label or entry.has_siblings) and not is_in_a_run
+        is_verls = (
+            file.format is CONSOLE or file.columns[:2] == ("step", "data")
+        ) and not is_in_a_run
+        is_a_run = is_results or is_verls or _names_a_run(by_file.name, item.name, file)
+        if name or (label and is_a_run):
             item = by_file
-            prefix, _, suffix = file.path.name.partition(label)
-            above, slash, last = item.name.pattern.rpartition("/")
-            pattern = f"{above}{slash}{prefix}{last}{suffix}"
-            item.name = item.name._replace(pattern="" if entry.name else pattern)
         elif label and (gym_id(label) or ENV_IN_NAME.match(file.path.name)):
             item.env_in_path = gym_id(label) or (None if label.isdigit() else label)
         if is_results and not entry.match.is_whole_side:  # such a table is named for its env
@@ -204,13 +225,133 @@ def _ask_user(item: Found, match: Match) -> None:
         item.seed, item.is_seed_stated = match.seed, True
 
 
-def _ask_columns(item: Found, entry: Entry) -> None:
-    item.env_id = entry.env_id or item.env_id
-    if entry.seed is not None:
-        item.seed, item.is_seed_stated = entry.seed, True
+def _ask_columns(item: Found, part: Part | None) -> None:
+    item.env_id = (part and part.env_id) or item.env_id
+    if part and part.seed is not None:
+        item.seed, item.is_seed_stated = part.seed, True
         item.experiment = None if item.env_id else item.experiment
+
+
+def tracked_run(file: LogFile, part: Part) -> Found:
+    """A run in MLflow, whose settings or else whose name say all."""
+    found, name = dict(part.settings), parse_path(str(part.settings["run_name"]))
+    env_id = env_in(found) or task_in(found) or name.env_id or UNNAMED_ENV
+    stated = seed_in(found)
+    seed = name.seed if stated is None and not name.is_counter else stated
+    return Found(
+        PathName(""), Path(str(part.name)), frozenset(), found["experiment"], None, "",
+        [file._replace(part=part)], found, env_id=env_id, seed=seed, started=found["start_time"],
+    )  # fmt: skip
 
 
 def _only(values: Iterable[T | None]) -> T | None:
     stated = set(values) - {None, ""}
     return stated.pop() if len(stated) == 1 else None
+
+
+def one_for_each_seed(
+    runs: list[Found], case: str, options: ReadOptions
+) -> tuple[list[Found], list[int]]:
+    """Also returns the seeds of which only the newest run is used."""
+    _require_one_name([run for run in runs if run.files and not run.is_repeat], case, options.side)
+    _require_real_seeds(runs, options.side)
+    runs, has_seeds = _numbered(runs)
+    by_seed = defaultdict(list)
+    for run in sorted(runs, key=lambda run: (run.seed, run.name.time, run.started, run.place)):
+        by_seed[run.seed or 0].append(run)
+    chosen, repeated = [], []
+    for seed, attempts in by_seed.items():
+        are_reruns = (
+            all(run.name.time for run in attempts) and len({r.name.parents for r in attempts}) == 1
+        )
+        attempts = (
+            attempts if are_reruns else [run for run in attempts if run.files] or attempts[:1]
+        )
+        if len(attempts) > 1 and not are_reruns and not options.restarts:
+            _require_one_setting(attempts, case, options, any_setting=True)
+            raise UserError(
+                f"{listing(run.place for run in attempts)} all look like {case}, seed {seed}. If "
+                f"they are separate runs, say so with {narrowed(options.side, *NAMES_ARE_SEEDS)}. "
+                "If they are attempts at one run, add --restarts replace to use the last, or "
+                "--restarts continue to join them."
+            )
+        if len(attempts) > 1 and options.restarts == "continue":
+            chosen.append(replace(attempts[-1], files=[f for run in attempts for f in run.files]))
+        else:
+            chosen.append(attempts[-1])
+            repeated += [seed] if len(attempts) > 1 else []
+    _require_one_setting([run for run in chosen if not run.is_repeat], case, options, not has_seeds)
+    return chosen, repeated
+
+
+def _require_one_name(runs: list[Found], case: str, side: str) -> None:
+    for labels in zip(*(run.labels for run in runs), strict=True):
+        names = sorted(set(labels) - {""})
+        advice = (
+            f"Pick one, such as {narrowed(side, 'experiment', max(labels))}. If they are repeats "
+            f"of one, say so with {narrowed(side, *NAMES_ARE_SEEDS)}."
+        )
+        if runs[0].env_id == UNNAMED_ENV and len({run.experiment for run in runs}) > 1:
+            advice += f" If they are environments, use {narrowed(side, *NAMES_ARE_ENVS)}."
+        require_one_experiment(side, case, names, advice)
+
+
+def with_names_as_told(runs: list[Found], options: ReadOptions) -> list[Found]:
+    """An environment is then the words of a name that not all runs have."""
+    if NAMES_ARE_ENVS in options.where:
+        names = [(run.experiment or "").split() for run in runs]
+        shared = set(names[0]).intersection(*names)
+        own = ("-".join(word for word in words if word not in shared) for words in names)
+        runs = [
+            replace(run, env_id=name or run.env_id, experiment=None)
+            for run, name in zip(runs, own, strict=True)
+        ]
+    return [replace(r, is_repeat=True) for r in runs] if NAMES_ARE_SEEDS in options.where else runs
+
+
+def _require_real_seeds(runs: list[Found], side: str) -> None:
+    """agent_1 to agent_5 count repeats. agent_64 and agent_256 may be anything."""
+    doubtful = [
+        run for run in runs if run.name.is_doubtful and not (run.is_seed_stated or run.is_repeat)
+    ]
+    numbers = [run.name.seed or 0 for run in doubtful]
+    if numbers and max(numbers) - min(numbers) >= 2 * len(numbers):
+        raise UserError(
+            f"Cannot tell whether the numbers in {listing((run.place for run in doubtful), 3)} are "
+            "seeds or the values of a setting, which must not be pooled. If they are seeds, say so "
+            f"with {narrowed(side, *NAMES_ARE_SEEDS)}."
+        )
+
+
+def _numbered(runs: list[Found]) -> tuple[list[Found], bool]:
+    """Numbers the runs that name no seed, such as dated folders. Also says if all named one."""
+    seeds = [run.seed for run in runs if run.files]
+
+    def has_seed(run: Found) -> bool:
+        only_counts = (
+            run.name.is_counter and not run.is_seed_stated and (run.name.is_dated or run.home)
+        )
+        may_clash = run.is_repeat or only_counts
+        return run.seed is not None and not (may_clash and len(set(seeds)) < len(seeds))
+
+    seeded = [run for run in runs if has_seed(run)]
+    others = sorted((run for run in runs if not has_seed(run)), key=lambda run: run.place)
+    first = max((run.seed or 0 for run in seeded), default=0 if len(runs) > 1 else -1) + 1
+    return seeded + [replace(run, seed=n) for n, run in enumerate(others, first)], not others
+
+
+def _require_one_setting(
+    runs: list[Found], case: str, options: ReadOptions, any_setting: bool
+) -> None:
+    """With distinct seeds, only a setting that surely matters tells experiments apart."""
+    values: dict[str, list[object]] = defaultdict(list)
+    for run in runs:
+        for key, value in as_flags(run.settings, run.place, run.seed or 0).items():
+            values[key].append(value)
+    for key, found in values.items():
+        kinds = list(dict.fromkeys(map(str, found)))
+        may_be_a_name = isinstance(found[0], str) and len(kinds) == len(runs)
+        is_telling = any_setting or key == "name"  # PyMARL's is the algorithm
+        if len(kinds) > 1 and (defines_experiment(key) or (is_telling and not may_be_a_name)):
+            advice = f"Pick one, as in {narrowed(options.side, key, kinds[0])}."
+            require_one_experiment(options.side, case, [f"{key} = {kinds[0]}", *kinds[1:]], advice)

@@ -18,14 +18,15 @@ from harness.base.metrics import fold
 from harness.base.runs import Curve
 from harness.base.text import listing
 from harness.sources.curves import Curves, Origin, cached
-from harness.sources.formats.known import FORMATS, Format, LogFile, classify, format_by_name
+from harness.sources.formats import known
+from harness.sources.formats.known import Format, LogFile, classify, format_by_name
 from harness.sources.formats.log import Log, Points, Question
 from harness.sources.options import ReadOptions
+from harness.sources.paths import marks
 from harness.sources.resumes import concatenated, differ_in_level, in_order, join
-from harness.sources.vocabulary import marks
 
 SPEED_KEYS = ("charts/SPS", "time/fps", "fps")  # read along with the scored keys, if they are there
-SKIPPED_FOLDERS = {".ipynb_checkpoints", ".git", ".curvediff", ".batch", "site-packages"}
+SKIPPED_FOLDERS = {".ipynb_checkpoints", ".git", ".curvediff", ".batch", ".trash", "site-packages"}
 MAX_FILES = 100_000
 CACHE_FROM_BYTES = 200_000  # of a run's files
 KEEP_UP_TO_POINTS = 2**17  # in memory, for each run
@@ -42,7 +43,7 @@ def find_logs(folder: Path, follow_links: bool = False, printed: bool = False) -
             continue
         seen.add(real)
         wanted = set(folders) - SKIPPED_FOLDERS
-        if any(name.endswith(".wandb") for name in names):
+        if any(n.endswith(".wandb") or (n == "meta.yaml" and "metrics" in folders) for n in names):
             wanted = set()  # below it are second copies of the run's other logs
         folders[:] = sorted(wanted, key=lambda name: (Path(parent, name).is_symlink(), name))
         paths += [
@@ -52,7 +53,8 @@ def find_logs(folder: Path, follow_links: bool = False, printed: bool = False) -
             raise UserError(
                 f"{folder} has over {MAX_FILES:,} log files. Name a folder further down."
             )
-    return list(filter(None, (classify(path, printed) for path in paths)))
+    files = filter(None, (classify(path, printed) for path in paths))
+    return known.without_earlier_checkpoints(list(files))
 
 
 class RunLogs:
@@ -61,12 +63,17 @@ class RunLogs:
     def __init__(self, files: Iterable[LogFile], options: ReadOptions) -> None:
         self.options = options
         self.files: dict[Format, list[LogFile]] = defaultdict(list)
-        for file in sorted(files, key=lambda file: FORMATS.index(file.format)):
+        for file in sorted(files, key=lambda file: known.FORMATS.index(file.format)):
             self.files[file.format].append(file)
         self.kept: dict[Format, Curves] = {}
 
     def __call__(self, keys: Collection[str] | None) -> Curves:
         return self._all() if keys is None else pick(keys, map(self._parsed, self.files))
+
+    def by_step(self, step_key: str) -> "RunLogs":
+        return RunLogs(
+            itertools.chain(*self.files.values()), replace(self.options, shared_step=step_key)
+        )
 
     def _all(self) -> Curves:
         """Whatever can be read. What cannot is noted, and raises nothing."""
@@ -88,11 +95,12 @@ class RunLogs:
             return self.kept[kind]
         files = self.files[kind]
         try:
-            stats = [(file.path, file.path.stat()) for file in files]
+            stats = [(file.path, file.path.stat()) for file in files if not file.part]
             identity = [(str(p), str(p.resolve()), s.st_size, s.st_mtime_ns) for p, s in stats]
             is_large = sum(stat.st_size for _, stat in stats) > CACHE_FROM_BYTES
             cache = self.options.cache if is_large and not any(f.part for f in files) else None
-            key = identity, replace(self.options, cache=None, command=None)
+            metric = self.options.printed_as if kind is known.PRINTED else None
+            key = identity, replace(self.options, cache=None, command=None, printed_as=metric)
             curves = cached(cache, key, partial(_parse, kind, files, self.options))
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
@@ -102,14 +110,14 @@ class RunLogs:
 
 
 def _parse(kind: Format, files: list[LogFile], options: ReadOptions) -> Curves:
-    logs, unread = [file.part() for file in files if file.part], []
+    logs, unread = [file.part.read(options) for file in files if file.part], []
     paths = [file.path for file in files if not file.part]
-    if kind.is_certain and paths:
-        logs += kind.module.read(paths, options)
+    if kind.rank == 0 and paths:  # these are surely logs, so they must be readable
+        logs += kind.function()(paths, options)
     else:
         for path in paths:
             try:
-                logs += kind.module.read([path], options)
+                logs += kind.function()([path], options)
             except UserError as error:
                 unread.append(str(error))
     curves = as_curves(logs, options)
@@ -277,7 +285,14 @@ def _curve(
         else:
             parts.append(piece.points)
     points, restart = join(parts, options.restarts, stream[0].log.started is not None)
-    origin = Origin(str(path), points.step_key, restart)
+    origin = Origin(
+        str(path),
+        points.step_key,
+        restart,
+        points.counters,
+        bool(options.step_key),
+        points.ends_empty,
+    )
     if not options.wall_time:
         return Curve(points.steps, points.values), origin
     if points.times is None:

@@ -11,6 +11,9 @@ from harness.base.metrics import fold
 from harness.base.suite import Restarts
 
 FILTERED = re.compile(r"(?P<path>.+?)\?(?P<query>[^=&?]+=[^&]*(&[^=&]+=[^&]*)*)", re.S)
+# These select nothing, and say what runs differ by: only their seed, or their environment.
+NAMES_ARE_SEEDS, NAMES_ARE_ENVS = ("names", "seeds"), ("names", "envs")
+REPEATS_ARE_SEEDS = "repeats", "seeds"  # of a table's steps
 SEED_RANGE = re.compile(r"(\d+)(?:(?:-|\.\.)(\d+))?")
 
 
@@ -25,6 +28,7 @@ class ReadOptions:
     printed_as: str | None = None  # the metric that the value in `log_pattern` stands for
     where: tuple[tuple[str, str], ...] = ()  # only the runs or rows with these names and values
     side: str = ""  # as the user typed it, for advice that can be pasted
+    shared_step: str | None = None  # the step of the tables in which it could be
 
 
 def split_filters(text: str) -> tuple[str, tuple[tuple[str, str], ...]]:
@@ -34,10 +38,10 @@ def split_filters(text: str) -> tuple[str, tuple[tuple[str, str], ...]]:
     return match["path"], tuple((unquote(name), unquote(value)) for name, _, value in pairs)
 
 
-def narrowed(options: ReadOptions, name: str, value: object) -> str:
-    """The side with one more filter, as it is typed in a shell."""
-    pair = "=".join(quote(str(part), safe="/[], ") for part in (name, value))
-    return shlex.quote(f"{options.side}{'&' if options.where else '?'}{pair}")
+def narrowed(side: str, name: str, value: object) -> str:
+    """As it is typed in a shell. All advice about runs adds to a side, so none selects others."""
+    pair = "=".join(quote(str(part), safe="/[],*@ ") for part in (name, value))
+    return shlex.quote(f"{side}{'&' if FILTERED.fullmatch(side) else '?'}{pair}")
 
 
 def matches(name: str, value: object, wanted: str) -> bool:

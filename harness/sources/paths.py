@@ -1,4 +1,4 @@
-"""What a path says of a run, and what a path pattern matches."""
+"""What a name or a path says of a run, and what a path pattern matches."""
 
 import glob
 import re
@@ -6,8 +6,48 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.sources.options import is_among_seeds
-from harness.sources.vocabulary import ALGORITHM, ALGORITHMS, SETTING_AND_VALUE, STAMP
 
+ALGORITHMS = (
+    "a2c|a3c|acer|acktr|apex|appo|ars|c51|crossq|d4pg|ddpg|ddqn|dqn|dreamer(?:v\\d)?|drq(?:v2)?|her|"
+    "impala|iqn|mpo|ppg|ppo[12]?(?:_lstm)?|pqn|qrdqn|r2d2|rainbow|redq|reinforce|rpo|sac|td3|"
+    "tdmpc2?|tqc|trpo|vpg"
+)
+SETTINGS = (
+    "activation|alpha|batch|batchsize|beta|bs|buffer|clip|coef|coeff|decay|depth|dim|discount|"
+    "dropout|ent|entropy|envs|epochs|eps|epsilon|gae|gamma|hidden|hiddens|horizon|kl|lam|lambda|"
+    "layers|learning|lr|minibatch|minibatches|mixer|momentum|noise|nstep|nsteps|optimizer|sigma|steps|"
+    "tau|temperature|timesteps|units|utd|width"
+)
+# Before a number in a name these are settings too, though among a config's keys they mean little.
+SHORT_SETTINGS = "agents|epoch|freq|h|k|layer|len|length|levels?|n|rate|ratio|scale|size|std|step"
+NAME_KEYS = ("exp_name", "algo", "algorithm", "alg", "agent", "method", "variant", "condition")
+
+ALGORITHM = re.compile(rf"(?<![a-z])(?:{ALGORITHMS})(?![a-z])", re.I)
+SETTING_AND_VALUE = re.compile(
+    rf"(?<![^\W_])(?:{SETTINGS}|{SHORT_SETTINGS})[-_=/ ]?\d[\d.]*(?:e-?\d+)?(?![^\W_])", re.I
+)
+# Stamps only tell one run from the next.
+_CLOCK = r"\d\d[-_:.]?\d\d(?:[-_:.]?\d\d(?:[-_.]\d{3,6}(?!\d))?)?"
+STAMP = re.compile(
+    "|".join(
+        [
+            r"(?:offline-)?run-\d{8}_\d{6}-[^/]+",  # W&B
+            r"(?<=_)[0-9a-f]{5}_\d{5}_\d+(?=_)",  # a trial of Ray Tune
+            r"[0-9a-f]{8}_\d\d_\d\d_\d\d-\d\d_\d\d_\d\d",  # TorchRL
+            r"20\d\d-\d\d-\d\d_\d\d-\d\d-\d\d[^\W_]\w{5,7}(?=/|$)",  # its date, with a suffix
+            rf"(?<!\d)20\d\d[-_./]?[01]\d[-_./]?[0-3]\d(?:[-_T/ ]{{0,2}}{_CLOCK})?(?!\d)",
+            rf"(?<!\d)\d\d[-_.]\d\d[-_.]20\d\d(?:[-_T/ ]{_CLOCK})?(?!\d)",
+            r"(?<![\d.])(?:\d\d[01]\d[0-3]\d[-_]\d{6}|[01]\d-[0-3]\d_\d\d-\d\d(?:-\d\d)?)(?!\d)",
+            r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d(?:_[^/_]+)?",  # torch's default, with the host
+            r"(?<!\d)\d\d(?:-\d\d){2}_\d\d(?:-\d\d){2}-\d{6}",  # skrl
+            r"(?<=_)\d\d(?:-\d\d){3}(?![^/])",  # rl_games
+            r"(?<!\d)\d\d[-:]\d\d[-:]\d\d(?:[-_]\d\d[-:]\d\d[-:]\d\d)?(?!\d)",
+            r"(?<![\d.])1[4-9]\d{8}(?:\d{3}|\.\d+)?(?!\d)",  # Unix time
+            r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+            r"(?<![^\W_])(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{8,}(?![^\W_])",  # a hash
+        ]
+    )
+)
 NAMESPACES = r"ALE|dm_control|phys2d|tabular|MinAtar|Meta-World|gym_\w+|seals|popgym"
 _NAMESPACE = rf"(?:(?<![^/])(?:{NAMESPACES})/)?"
 GYM_ID = re.compile(rf"{_NAMESPACE}(?<![^/_=,])[A-Za-z][A-Za-z0-9]*(?:-[A-Za-z0-9]+)*?-v\d+")
@@ -20,7 +60,7 @@ ZOO = re.compile(rf"(?<![^/])({ALGORITHMS})/[^/]+-v\d+_\d+(?![^/_])")
 COUNTERS = (
     re.compile(r"-v\d+[-_](\d+)(?![^/_])"),  # the zoo's
     re.compile(r"(?<![^/])(\d+)(?![^/])"),
-    re.compile(r"(?<!\de)[-_](\d+)(?![^/])"),  # SB3's
+    re.compile(r"(?<!\de)[-_](\d+)(?=_\0{14}(?![^/])|(?![^/]))"),  # SB3's and d3rlpy's
 )
 # Folders and files inside a run, and names that say only what kind of log a file is.
 PLAIN_WORDS = (
@@ -29,13 +69,13 @@ PLAIN_WORDS = (
 )
 PLAIN_NAME = re.compile(rf"(?:^|[-_.])(?:{PLAIN_WORDS})$|^(?:{PLAIN_WORDS})[-_.]", re.I)
 INSIDE_A_RUN = re.compile(rf"(?:(?:^|/)(?:{PLAIN_WORDS}|\d{{10}}\.\d+|scalars/.*))+$", re.I)
+SAVED_BY_A_RUN = re.compile(r"(^|/)(checkpoint-\d+|\.summary)(/.*)?$")  # Trainer, Sample Factory
 MARKS = re.compile(r"(\{env_id\}|\{run\}|\{seed(?:[:=][^{}]*)?\}|\*\*/|\*)")
 SHAPES = {"env_id": ".+?", "seed": r"\d+", "run": "[^/]+?"}
 
 
 class PathName(NamedTuple):
     place: str  # the start of the path, which is the run's own
-    pattern: str  # matches the other runs of its experiment
     seed: int | None = None
     env_id: str | None = None  # if it is plainly one
     parents: str = ""  # the folders above the run, which may be the environment
@@ -46,14 +86,20 @@ class PathName(NamedTuple):
     time: int = 0  # known only from CleanRL's names
 
 
+def marks(text: str) -> frozenset[str]:
+    """The algorithms and the settings that a path names, such as `ppo` and `lr0.1`."""
+    return frozenset(map(str.lower, ALGORITHM.findall(text) + SETTING_AND_VALUE.findall(text)))
+
+
 def parse_path(path: str) -> PathName:
     if cleanrl := CLEANRL.search(path):
         above, name = path[: cleanrl.start()], cleanrl["name"]
         return PathName(
-            path[: cleanrl.end()], f"{above}*__{name}__*", int(cleanrl["seed"]), cleanrl["env"],
+            path[: cleanrl.end()], int(cleanrl["seed"]), cleanrl["env"],
             above, name, time=int(cleanrl["time"]),
         )  # fmt: skip
 
+    path = SAVED_BY_A_RUN.sub("", path)
     # A stamp is blanked to its own length, so that positions in the two texts agree.
     masked = STAMP.sub(lambda stamp: _blanked(stamp, path), path)
     seed, counter = _seed_in(masked)
@@ -79,7 +125,7 @@ def parse_path(path: str) -> PathName:
     word = own[:start].rpartition("/")[2]
     is_known_word = ALGORITHM.search(word) or word.endswith(env_id or "\0")
     return PathName(
-        path[:end], pattern, int(seed[1]) if seed else None, env_id, parents,
+        path[:end], int(seed[1]) if seed else None, env_id, parents,
         experiment=" ".join(filter(None, re.split(r"[\s/_,]+|(?<!\de)-", words))),
         is_counter=counter is not None,
         is_doubtful=counter is COUNTERS[-1] and not is_known_word,

@@ -61,11 +61,10 @@ def join(
 
 def concatenated(parts: Sequence[Points]) -> Points:
     clocks = [part.times for part in parts if part.times is not None]
-    return Points(
-        np.concatenate([part.steps for part in parts]),
-        np.concatenate([part.values for part in parts]),
-        np.concatenate(clocks) if len(clocks) == len(parts) else None,
-        parts[0].step_key,
+    return parts[-1]._replace(
+        steps=np.concatenate([part.steps for part in parts]),
+        values=np.concatenate([part.values for part in parts]),
+        times=np.concatenate(clocks) if len(clocks) == len(parts) else None,
     )
 
 
@@ -73,7 +72,7 @@ def in_order(points: Points, kept: np.ndarray | None = None) -> Points:
     kept = np.arange(len(points.steps)) if kept is None else kept
     kept = kept[np.argsort(points.steps[kept], kind="stable")]
     times = None if points.times is None else points.times[kept]
-    return Points(points.steps[kept], points.values[kept], times, points.step_key)
+    return points._replace(steps=points.steps[kept], values=points.values[kept], times=times)
 
 
 def _resumptions(steps: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import yaml
 from harness.base import redaction
 from harness.base.errors import UserError
 from harness.sources.formats.known import EVENTS, WANDB_FILE, LogFile
-from harness.sources.vocabulary import STAMP
+from harness.sources.paths import NAME_KEYS, SETTINGS, STAMP
 
 Settings = dict[str, Any]  # nested keys are joined with dots
 
@@ -23,26 +23,17 @@ FILES = (
 ZOO_FILES = ("args.yml", "config.yml")  # in a folder named for the environment
 MAX_BYTES = 2**20
 ENV_KEYS = (
-    "env_id",
-    "env",
-    "env_name",
-    "env.id",
-    "env.env_id",
-    "env.env_name",
-    "env.name",
+    *("env_args.map_name", "env_args.key"),  # PyMARL, whose `env` is a family of them
+    *("env_id", "env", "env_name", "env.id", "env.env_id", "env.env_name", "env.name"),
     "environment",
 )
 DOMAIN_KEYS = ("domain_name", "domain", "env.domain", "env.domain_name", "env.name")
 TASK_KEYS = ("task_name", "task", "env.task", "env.task_name", "task.name", "game")
 SEED_KEYS = (
-    "seed",
-    "random_seed",
-    "env.seed",
-    "training.seed",
-    "train.seed",
-    "experiment.seed",
+    *("seed", "random_seed", "env.seed", "training.seed", "train.seed", "experiment.seed"),
     "run.seed",
 )
+SETTING = re.compile(rf"(?<![a-z])(?:{SETTINGS})(?![a-z])", re.I)
 ADDRESS = re.compile(r" at 0x[0-9a-f]+", re.I)  # in the text of a Python object
 # These differ from run to run of one experiment.
 OWN = re.compile(
@@ -91,7 +82,7 @@ def settings_in_folder(folder: Path) -> Settings:
 def settings_in_log(file: LogFile) -> Settings:
     with contextlib.suppress(UserError, OSError, ValueError):  # reading its curves will say why
         if file.format in (EVENTS, WANDB_FILE):
-            return dict(flattened(file.format.module.settings(file.path)))
+            return dict(flattened(file.format.function("settings")(file.path)))
     return {}
 
 
@@ -130,6 +121,11 @@ def as_flags(settings: Settings, folder: Path, seed: int) -> Settings:
             flags[key] = value
     redaction.learn(settings)
     return redaction.redacted(flags)
+
+
+def defines_experiment(key: str) -> bool:
+    """Whether runs that differ in this setting or column are surely different experiments."""
+    return key.lower() in NAME_KEYS or bool(SETTING.search(key.rpartition(".")[2]))
 
 
 def env_in(settings: Settings) -> str | None:

@@ -1,18 +1,21 @@
-"""What kind of side did the user name?"""
+"""What kind of side did the user name? A DataFrame is read here."""
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from harness.base.errors import UserError
-from harness.base.metrics import Metric, MetricChoice
-from harness.base.runs import Side
+from harness.base.metrics import RESULT_KEYS, Metric, MetricChoice
+from harness.base.runs import Run, Side
 from harness.sources.choice import read_curves
-from harness.sources.folders import side_from_logs
+from harness.sources.folders import SERVER, side_from_logs
+from harness.sources.formats.known import OTHER_TABLE, LogFile
+from harness.sources.identity import UNNAMED_ENV
+from harness.sources.logs import RunLogs
 from harness.sources.options import ReadOptions, split_filters
 from harness.sources.paths import is_pattern
-from harness.sources.remote import side_from_wandb
-from harness.sources.remote_choice import SCHEME
+from harness.sources.remote import SCHEME, side_from_wandb
 from harness.sources.stored import side_from_store
 from harness.store.store import Store
 
@@ -27,18 +30,19 @@ def load_side(source: SideLike, role: str, options: ReadOptions) -> Side:
     if isinstance(source, Side):
         return source
     if not isinstance(source, str | os.PathLike):
-        from harness.sources.frames import side_from_frame
-
         if not hasattr(source, "columns"):
             raise UserError(
                 f"`{role}` must be text, a path or a DataFrame, not {type(source).__name__}."
             )
-        return side_from_frame(source, role, options)
+        return _side_from_frame(source, role, options)
 
     text = os.fspath(source)
     if text.startswith(SCHEME):
         return side_from_wandb(text, options)
     path, where = (text, ()) if _exists(text) else split_filters(text)
+    path = path.removeprefix("sqlite:///").removeprefix("file://")  # as MLflow is told
+    if SERVER.match(path):
+        return side_from_logs(path, replace(options, side=text, where=where))
     if isinstance(source, str):
         store = Store.here()
         looks_like_path = _exists(path) or is_pattern(path) or path.lower().endswith(".csv")
@@ -47,6 +51,21 @@ def load_side(source: SideLike, role: str, options: ReadOptions) -> Side:
     if not _exists(path) and not is_pattern(path):
         raise UserError(f"There is no file or folder {path}. Check the path.")
     return side_from_logs(path, replace(options, side=text, where=where))
+
+
+def _side_from_frame(frame: "pd.DataFrame", label: str, options: ReadOptions) -> Side:
+    from harness.sources.formats.columns import Table, split_runs
+
+    frame = frame.reset_index(drop=True).rename(columns=str)
+    runs = []
+    for part in (
+        split_runs(Table(f"The DataFrame {label!r}", frame, unit="row"), options, True) or ()
+    ):
+        logs = RunLogs([LogFile(Path(label), OTHER_TABLE, part=part)], options)
+        runs.append(
+            Run(part.env_id or UNNAMED_ENV, part.seed or 0, series=logs, by_step=logs.by_step)
+        )
+    return Side(label, runs, return_keys=RESULT_KEYS)
 
 
 def _exists(text: str) -> bool:

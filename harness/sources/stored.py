@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 from harness.base import notes
 from harness.base.errors import UserError
@@ -17,19 +16,15 @@ from harness.base.files import digest
 from harness.base.git import Repository
 from harness.base.metrics import usual_return
 from harness.base.notes import Note
-from harness.base.runs import Curve, Run, Side, require_one_experiment
+from harness.base.runs import Curve, Run, Series, Side, require_one_experiment
 from harness.base.suite import Policy
 from harness.base.text import counted, listing
 from harness.sources.curves import UnreadableRun
-from harness.sources.formats.known import EVENTS, OTHER_TABLE, PRINTED, LogFile
-from harness.sources.formats.log import LIKE_A_RETURN, Question, StepQuestion
+from harness.sources.formats.known import CONSOLE, EVENTS, OTHER_TABLE, PRINTED, LogFile
+from harness.sources.formats.log import Question
 from harness.sources.logs import RunLogs, find_logs
 from harness.sources.options import ReadOptions
-from harness.sources.settings import (
-    Settings,
-    as_flags,
-    settings_in_run,
-)
+from harness.sources.settings import Settings, as_flags, settings_in_run
 from harness.store.record import RunRecord, latest_attempts
 from harness.store.store import Store
 from harness.store.trace import Trace
@@ -130,9 +125,12 @@ def _of_command(attempts: list[RunRecord], text: str, side: str) -> list[RunReco
     return runs
 
 
-def _as_run(store: Store, record: RunRecord, newest: RunRecord, options: ReadOptions) -> Run:
-    folder = store.folder(record.id)
-    logs = functools.cache(lambda: stored_series(folder, newest, options))
+def _series(
+    folder: Path, newest: RunRecord, options: ReadOptions, step: str | None = None
+) -> Series:
+    logs = functools.cache(
+        lambda: stored_series(folder, newest, replace(options, shared_step=step))
+    )
 
     def read(keys: Collection[str] | None) -> Mapping[str, Curve]:
         try:
@@ -140,12 +138,18 @@ def _as_run(store: Store, record: RunRecord, newest: RunRecord, options: ReadOpt
         except UserError as error:
             raise error if isinstance(error, Question) else UnreadableRun(error) from None
 
+    return read
+
+
+def _as_run(store: Store, record: RunRecord, newest: RunRecord, options: ReadOptions) -> Run:
+    folder = store.folder(record.id)
     trace = _trace(record.fingerprint.trace, store)
     is_finished = record.status == "finished"
     return Run(
         record.spec.env_id,
         record.seed,
-        series=read,
+        series=_series(folder, newest, options),
+        by_step=functools.partial(_series, folder, newest, options),
         logged=record.outcome.logged or (),
         command_name=record.spec.command_name,
         failure=None if is_finished else record.failure,
@@ -230,9 +234,11 @@ def _missing_for(run_id: str, message: str, others: list[RunRecord]) -> list[Run
     return [Run(env_id, seed, command_name=name, failure=failure) for env_id, name in sorted(cases)]
 
 
-def _files(folder: Path, options: ReadOptions) -> list[LogFile]:
-    printed = [LogFile(folder / "output.log", PRINTED)] if options.log_pattern else []
-    return find_logs(folder) + printed
+def run_logs(folder: Path, options: ReadOptions) -> list[LogFile]:
+    files, output = find_logs(folder), folder / "output.log"
+    if LogFile(output, CONSOLE) in files:  # any other is what `tee` kept of it
+        files = [file for file in files if file.format is not CONSOLE or file.path == output]
+    return files + [LogFile(output, PRINTED)] * bool(options.log_pattern)
 
 
 def stored_series(folder: Path, run: RunRecord, options: ReadOptions | None = None) -> RunLogs:
@@ -248,7 +254,7 @@ def stored_series(folder: Path, run: RunRecord, options: ReadOptions | None = No
     if options.log_pattern:  # what was printed is the first metric, unless a log file has that
         is_logged = key and key in RunLogs(find_logs(folder), options)(None).logged
         options = replace(options, printed_as="value" if is_logged else key)
-    return RunLogs(_files(folder, options), options)
+    return RunLogs(run_logs(folder, options), options)
 
 
 def with_logs_read(folder: Path, run: RunRecord) -> RunRecord:
@@ -268,7 +274,7 @@ def with_logs_read(folder: Path, run: RunRecord) -> RunRecord:
 
 
 def preload_readers() -> None:
-    _ = EVENTS.module, OTHER_TABLE.module
+    _ = EVENTS.function(), OTHER_TABLE.function()
 
 
 def _logged_keys(folder: Path, run: RunRecord) -> list[str]:
@@ -289,39 +295,3 @@ def read_config(folder: Path, seed: int = -1, with_logs: bool = True) -> Setting
     """The run's settings, without those that only name it."""
     found = settings_in_run(folder, find_logs(folder) if with_logs else ())
     return as_flags(found, folder, seed)
-
-
-class Survey(NamedTuple):
-    files: list[Path]  # relative to the run's folder
-    keys: list[str]
-    return_key: str | None  # what is scored if the suite names no metric
-    return_candidates: list[str]
-    step_candidates: list[str]  # if the suite must name one
-    problems: list[str]
-    points: int = 0  # of the metric, or the return
-    last_step: float | None = None
-
-
-def survey_run(
-    folder: Path, options: ReadOptions | None = None, metric: str | None = None
-) -> Survey:
-    """What a suite needs to know of a script's logs. Bad logs raise nothing."""
-    options = options or ReadOptions()
-    files = _files(folder, options)
-    curves = RunLogs(files, options)(None)
-    keys, usual = sorted(curves.logged), usual_return(curves.logged)
-    alike = sorted(filter(LIKE_A_RETURN.search, keys), key=len)
-    candidates = list(dict.fromkeys(filter(None, [usual, *alike])))
-    key = metric or next(iter(candidates), "")
-    problem, origin = curves.problems.get(key), curves.origins.get(key)
-    steps = list(problem.candidates) if isinstance(problem, StepQuestion) else []
-    return Survey(
-        [file.path.relative_to(folder) for file in files],
-        keys,
-        usual,
-        candidates,
-        steps,
-        curves.unread + ([str(problem)] if problem and not steps else []),
-        len(curves[key].steps) if origin else 0,
-        float(curves[key].steps[-1]) if origin else None,
-    )

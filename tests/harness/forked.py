@@ -16,7 +16,7 @@ context.set_forkserver_preload(
         __name__,
         "pandas",
         "matplotlib.backends.backend_agg",
-        "harness.sources.formats.tidy",
+        "harness.sources.formats.csv_logs",
     ]
     + [f"harness.cli.{name}" for name in ("checking", "comparing", "launching")]
     + ["tensorboard.compat.proto.event_pb2", "tensorboard.util.tensor_util"]

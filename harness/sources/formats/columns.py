@@ -1,4 +1,4 @@
-"""One run's rows of a table as a log: which column is the step, and a series for each other."""
+"""A table as logs: which run each row is of, which column is the step, and the other series."""
 
 import contextlib
 import functools
@@ -8,32 +8,48 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from harness.base.errors import UserError
 from harness.base.metrics import fold
 from harness.base.text import listing
 from harness.sources.formats.log import (
+    AXIS_KEYS,
     COUNTER_KEYS,
+    ENV_KEYS,
     LIKE_A_RETURN,
+    REPEAT_KEYS,
     ROWS,
+    SEED_KEYS,
     STEP_KEYS,
     TIME_KEYS,
     Log,
+    Part,
     Points,
+    Question,
     StepQuestion,
     among,
     continued,
+    is_count,
 )
-from harness.sources.formats.mixed import refuse_interleaved_runs, refuse_mixed_runs
 from harness.sources.formats.table import Table
-from harness.sources.options import ReadOptions, matches
-from harness.sources.resumes import is_unordered
+from harness.sources.options import REPEATS_ARE_SEEDS, ReadOptions, matches, narrowed
+from harness.sources.paths import NAME_KEYS
+from harness.sources.resumes import differ_in_level, is_unordered
 
 UNIX_TIMES_FROM = 1e9
-NOT_A_COUNTER = re.compile(r"len|size|fps|sps|loss|seed", re.I)
+NOT_A_COUNTER = re.compile(r"len|size|fps|sps|loss|seed|rate|num (steps|paths) total", re.I)
+MAY_BE_A_LENGTH = re.compile(r"(^|/)((time)?steps|frames)$", re.I)  # of each episode
+LABELS = (*NAME_KEYS, "lr", "learning_rate", "gamma")
+# These tell apart the episodes, workers or attempts of one run.
+WITHIN_A_RUN = re.compile(
+    r"^(episode|ep|worker|actor|rank|env)([\W_]?(id|idx|index|num|number))?$"
+    r"|^(seed|pid|hostname|node_ip|attempt|experiment_id|done)$|len(gth)?$",
+    re.I,
+)
 
 
-def chosen_rows(table: Table, options: ReadOptions) -> np.ndarray:
+def _chosen_rows(table: Table, options: ReadOptions) -> np.ndarray:
     is_chosen = np.ones(len(table.frame), bool)
     for name, wanted in options.where:
         if column := table.find(name):
@@ -48,35 +64,36 @@ def as_log(
     table: Table, options: ReadOptions, rows: np.ndarray | None = None, labels: Collection[str] = ()
 ) -> Log:
     """`labels` are the columns that say which run a row is of, in a table of results."""
-    rows = chosen_rows(table, options) if rows is None else rows
+    rows = _chosen_rows(table, options) if rows is None else rows
     log, clock = Log(Path(table.origin)), _clock(table, rows) if options.wall_time else None
     keys = [column for column in table.columns if column not in labels]
-    axes: dict[bytes, tuple[str, np.ndarray]] = {}  # most columns fill the same rows
+    axes: dict[bytes, Points] = {}  # most columns fill the same rows
     for key in keys:
         try:
             values, filled = (part[rows] for part in table.numbers(key))
             is_score = bool(labels) and fold(key) == "value"
             if not filled.any() and not is_score:
                 continue
-            if (shape := filled.tobytes()) in axes:
-                step_key, steps = axes[shape]
-            else:
-                step_key = step_column(table, rows[filled | ~filled.any()], key, options.step_key)
+            if not (axis := axes.get(filled.tobytes())):
+                step_key, counters = _step_column(table, rows[filled | ~filled.any()], key, options)
                 steps = _steps(table, step_key, rows, filled)
                 others = [column for column in keys if column != step_key]
-                refuse_mixed_runs(table, rows[filled], steps[filled], others, bool(labels), options)
-                if options.step_key or among([step_key], STEP_KEYS):  # others depend on the key
-                    axes[shape] = step_key, steps
-            if key == step_key:
+                _refuse_mixed_runs(
+                    table, rows[filled], steps[filled], others, bool(labels), options
+                )
+                axis = Points(steps, values, None, step_key, counters)
+                if options.step_key or not is_count(step_key):  # others depend on the key
+                    axes[filled.tobytes()] = axis
+            if key == axis.step_key:
                 continue
-            kept = filled if filled[-1] else filled | _saved_nans(steps, filled, is_score)
+            kept = filled if filled[-1] else filled | _saved_nans(axis.steps, filled, is_score)
             if labels:
-                refuse_interleaved_runs(table, steps[filled], values[filled], keys)
+                _refuse_interleaved_runs(table, axis.steps[filled], values[filled], keys)
         except UserError as error:
             log.problems[key] = error
         else:
-            times = None if clock is None else clock[kept]
-            log.series[key] = Points(steps[kept], values[kept], times, step_key)
+            points = axis.steps[kept], values[kept], None if clock is None else clock[kept]
+            log.series[key] = Points(*points, axis.step_key, axis.counters, not filled[kept].all())
     return log
 
 
@@ -121,41 +138,48 @@ def _clock(table: Table, rows: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def step_column(table: Table, rows: np.ndarray, key: str, step_key: str | None) -> str:
-    """For the values of `key`, which are in these rows."""
-    if step_key:
-        column = table.find(step_key)
-        if not column and step_key != ROWS:
-            raise StepQuestion(
-                f"{table.origin} has no column {step_key!r} for the step. Name another with "
-                f"--step-key: {listing(table.columns, 40)}."
-            )
-        return column or ROWS
+# The step
 
-    steps, counters, others = _candidates(tuple(table.columns))
-    steps = [column for column in steps if table.numbers(column, whole=True)[1][rows].any()]
-    # A `steps` that goes up and down is the length of each episode.
-    for column in steps:
-        cells = table.numbers(column, whole=True)[0][rows]
-        if _counts_up(cells) or len(np.unique(cells)) == len(cells):
-            return column
-    counters = [column for column in counters if _could_count(table, column, rows)]
-    if steps and not counters:
-        return steps[0]
-    unknown = [
-        column
-        for column in others
-        if column != key and _could_count(table, column, rows)
-        if (np.diff(table.numbers(column)[0][rows]) != 1).any()  # or it only numbers the rows
-    ]
-    if not steps and not unknown:
-        return counters[0] if counters else ROWS
-    candidates = (*unknown, *counters, *steps)
+
+def _step_column(
+    table: Table, rows: np.ndarray, key: str, options: ReadOptions
+) -> tuple[str, dict[str, float]]:
+    """For the values of `key`, which are in these rows. Also returns their `Points.counters`."""
+    steps, counts, others = _candidates(tuple(table.columns))
+    for column in steps if not options.step_key else ():
+        table.numbers(column, whole=True)  # raises for a step that is no number
+    cells = {column: _cells(table, column, rows) for column in (*steps, *counts)}
+    known = [c for c in cells if len(cells[c]) and not _is_setting(c, cells[c])]
+    falls = {column: (np.diff(cells[column]) < 0).sum() for column in known}
+    usable = [c for c in known if _counts_up(cells[c])]
+    usable = usable or [c for c in known if _is_shuffled(c, cells[c])]
+    if any(not falls[column] for column in usable):  # so these are no resumes
+        usable = [c for c in usable if falls[c] < 2]
+    is_fine = {c: 2 * np.count_nonzero(np.diff(cells[c])) >= len(rows) - 1 for c in usable}
+    counters = {c: float(cells[c].max()) for c in usable if is_fine[c] or c == usable[0]}
+
+    if options.step_key:
+        if not (named := table.find(options.step_key)) and options.step_key != ROWS:
+            raise StepQuestion(
+                f"{table.origin} has no column {options.step_key!r} for the step. Name another "
+                f"with --step-key: {listing([*usable, *others], 40)}."
+            )
+        return named or ROWS, counters
+    if options.shared_step in counters:
+        return options.shared_step, counters
+    if usable and usable[0] in steps:
+        return usable[0], counters
+    unknown = [c for c in others if c != key and _could_count(_cells(table, c, rows), bool(usable))]
+    doubtful = [c for c in known if c not in usable and (c in steps or not usable)]
+    if not unknown and not doubtful:
+        return next(iter(usable), ROWS), counters
+    candidates = (*unknown, *usable, *doubtful)
+    answers = [*candidates[:6], *([] if usable else [ROWS])]
     raise StepQuestion(
         f"Cannot tell which column of {table.origin} is the step. Add one of: "
-        f"{listing(f'--step-key {shlex.quote(name)}' for name in (*candidates[:6], ROWS))}. "
+        f"{listing(f'--step-key {shlex.quote(name)}' for name in answers)}. "
         "In a suite, that is `step_key`.",
-        candidates,
+        (*candidates, ROWS) if candidates == tuple(doubtful) else candidates,
     )
 
 
@@ -169,15 +193,216 @@ def _candidates(columns: tuple[str, ...]) -> tuple[list[str], list[str], list[st
     return steps, counters, others
 
 
-def _counts_up(cells: np.ndarray) -> bool:
-    changes = np.diff(cells[~np.isnan(cells)])
-    return (changes > 0).sum() > (changes < 0).sum() and not is_unordered(cells, may_repeat=True)
-
-
-def _could_count(table: Table, column: str, rows: np.ndarray) -> bool:
+def _cells(table: Table, column: str, rows: np.ndarray) -> np.ndarray:
     with contextlib.suppress(UserError):
-        cells = table.numbers(column)[0][rows]
-        changes = np.diff(cells)
-        rises = (changes > 0).sum() > 0.4 * len(changes) and (changes < 0).sum() <= len(cells) // 10
-        return bool(rises and (cells == np.round(cells)).all() and cells.min() >= 0)
-    return False
+        cells = table.numbers(column, whole=True)[0][rows]
+        return cells[np.isfinite(cells)]
+    return np.empty(0)
+
+
+def _is_setting(column: str, cells: np.ndarray) -> bool:
+    """Such as a budget of `total_steps`. A constant `step` may be that of a final evaluation."""
+    is_constant = len(cells) > 1 and not np.ptp(cells)
+    return is_constant and (is_count(column) or "total" in column.lower())
+
+
+def _counts_up(cells: np.ndarray) -> bool:
+    """The lengths of episodes may rise too, but they also fall, or stay at their limit."""
+    changes = np.diff(cells)
+    stands_still = (cells == cells[-1]).sum() > max(2, 0.6 * len(cells))
+    rises = (changes > 0).sum() > (changes < 0).sum()
+    return rises and not stands_still and not is_unordered(cells, may_repeat=True)
+
+
+def _is_shuffled(column: str, cells: np.ndarray) -> bool:
+    """Whether these are steps, in a table that is sorted by something else."""
+    distinct = len(np.unique(cells))
+    is_step = distinct == len(cells) or (distinct > 1 and not MAY_BE_A_LENGTH.search(column))
+    return is_step and (is_count(column) or bool((cells == cells.round()).all()))
+
+
+def _could_count(cells: np.ndarray, must_be_whole: bool) -> bool:
+    """Of a column with an unknown name. One that only numbers the rows adds nothing."""
+    changes = np.diff(cells)
+    if (changes == 1).all() or cells.min() < 0:
+        return False
+    rises = (changes > 0).sum() > 0.4 * len(changes) and (changes < 0).sum() <= len(cells) // 10
+    is_even = len(cells) > 5 and np.allclose(changes[1:-1], np.median(changes), rtol=0.05)
+    return bool(rises and ((cells == cells.round()).all() or (is_even and not must_be_whole)))
+
+
+# The runs
+
+
+def split_runs(table: Table, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
+    """None if nothing tells runs apart."""
+    env_column, by_repeats = _env_column(table, is_whole_side), REPEATS_ARE_SEEDS in options.where
+    seed_column = None if by_repeats else _seed_column(table, is_whole_side)
+    if is_whole_side:
+        _require_columns(table, options, bool(seed_column or by_repeats))
+    labels, rows = list(filter(None, [env_column, seed_column])), _chosen_rows(table, options)
+    if not len(rows) or not (labels or by_repeats):
+        return None if len(rows) or table.frame.empty else []
+    env_ids, envs = (
+        _envs(table, env_column) if env_column else ([None], np.zeros(len(table.frame), int))
+    )
+    seeds = _seeds(table, seed_column) if seed_column else np.zeros(len(table.frame))
+    for env in np.unique(envs[rows]) if by_repeats else ():
+        ours = rows[envs[rows] == env]
+        seeds[ours] = _repeats(table, ours, options)
+    rows = rows[np.lexsort((seeds[rows], envs[rows]))]
+    starts = np.flatnonzero((np.diff(envs[rows]) != 0) | (np.diff(seeds[rows]) != 0)) + 1
+    return [
+        Part(
+            functools.partial(as_log, table, rows=ours, labels=labels),
+            env_id=env_ids[envs[ours[0]]],
+            seed=int(seeds[ours[0]]) if seed_column or by_repeats else None,
+        )
+        for ours in np.split(rows, starts)
+    ]
+
+
+def _repeats(table: Table, rows: np.ndarray, options: ReadOptions) -> np.ndarray:
+    """For each row, the number of its run. Runs follow one another, or take turns."""
+    step_key, _ = _step_column(table, rows, "", options)
+    steps = _steps(table, step_key, rows, np.ones(len(rows), bool))
+    others = [column for column in table.columns if column != step_key]
+    _refuse_mixed_runs(table, rows, steps, others, True, options)
+    if np.diff(steps).all():
+        return np.cumsum(np.diff(steps, prepend=np.inf) < 0)
+    return pd.Series(steps).groupby(steps).cumcount().to_numpy() + 1
+
+
+def _env_column(table: Table, is_whole_side: bool) -> str | None:
+    for column in filter(None, map(table.find, ENV_KEYS)):
+        names = pd.Series(table.frame[column].unique()).dropna().astype(str)
+        is_index = names.str.fullmatch(r"[\d.]+").all()  # of a vector env
+        if not is_index or (is_whole_side and fold(column) == "envid"):
+            return column
+    return None
+
+
+def _seed_column(table: Table, is_whole_side: bool) -> str | None:
+    column = table.find(*SEED_KEYS)
+    if not column:
+        column = table.find(*REPEAT_KEYS)
+        is_number = column and table.frame[column].astype(str).str.fullmatch(r"\d+").all()
+        column = column if is_number and table.frame[column].duplicated().any() else None
+    if column and not is_whole_side and not _labels_runs(table, column):
+        return None
+    return column
+
+
+def _labels_runs(table: Table, column: str) -> bool:
+    """In one run's log, a seed that changes from row to row is that of each episode."""
+    rows, seeds = len(table.frame), table.frame[column].nunique()
+    counters = among(table.columns, AXIS_KEYS)
+    steps = max((table.frame[counter].nunique() for counter in counters), default=rows)
+    return bool(seeds) and not (rows >= 10 and seeds > rows / 2 and steps > rows / 4)
+
+
+def _require_columns(table: Table, options: ReadOptions, has_seed: bool) -> None:
+    has_step = options.step_key or among(table.columns, AXIS_KEYS)
+    if missing := [name for name, has in (("seed", has_seed), ("step", has_step)) if not has]:
+        advice = "" if has_step else " Name the step with --step-key."
+        raise UserError(
+            f"{table.origin} needs the columns env_id, seed, step and value, and lacks "
+            f"{listing(missing)}. It has: {listing(table.columns, 30) or 'none'}.{advice}"
+        )
+    if table.frame.empty:
+        raise UserError(f"{table.origin} has a header and no rows. Export it again.")
+
+
+def _envs(table: Table, column: str) -> tuple[list[str | None], np.ndarray]:
+    codes, names = pd.factorize(table.frame[column])
+    totals = [code for code, name in enumerate(names) if str(name).lower() in ("total", "sum")]
+    _refuse_rows(table, column, codes < 0, "and every row needs one.")
+    _refuse_rows(table, column, np.isin(codes, totals), "which looks like a spreadsheet's sum.")
+    env_ids, merged = np.unique([str(name).strip() for name in names], return_inverse=True)
+    return env_ids.tolist(), merged[codes]
+
+
+def _seeds(table: Table, column: str) -> np.ndarray:
+    seeds, _ = table.numbers(column, whole=True)
+    _refuse_rows(
+        table, column, ~np.isfinite(seeds) | (seeds != np.round(seeds)), "not a whole number."
+    )
+    return seeds
+
+
+def _refuse_rows(table: Table, column: str, bad: np.ndarray, problem: str) -> None:
+    if bad.any():
+        raise table.refuse(
+            column, table.frame[column][bad], f"{problem} Correct or delete that row."
+        )
+
+
+def _refuse_mixed_runs(
+    table: Table,
+    rows: np.ndarray,
+    steps: np.ndarray,
+    columns: list[str],
+    is_results: bool,
+    options: ReadOptions,
+) -> None:
+    """`columns` may tell runs apart. A table of results is one with a column of seeds."""
+    steps_repeat = (np.diff(steps) <= 0).any()
+    for column in columns:
+        is_label = is_results and column.lower() in LABELS
+        if not (is_label or steps_repeat) or WITHIN_A_RUN.search(column):
+            continue
+        cells = table.frame[column].iloc[rows]
+        if LIKE_A_RETURN.search(column) or cells.ndim > 1:
+            continue
+        codes, kinds = pd.factorize(cells, use_na_sentinel=False)
+        if not 1 < len(kinds) <= len(rows) // 2 or not _cover_the_same_steps(codes, steps):
+            continue
+        is_label |= is_results and not pd.api.types.is_numeric_dtype(cells)
+        in_blocks = np.count_nonzero(np.diff(codes)) == len(kinds) - 1
+        if is_label or in_blocks or _take_turns(codes, steps):
+            advice = "Keep the rows of one."
+            if options.side:
+                advice = (
+                    f"Pick one, as in {narrowed(options.side, column, cells.dropna().iloc[0])}."
+                )
+            raise Question(
+                f"{table.origin} holds several runs of one seed ({column} = {listing(kinds)}), "
+                f"which must not be averaged. {advice}"
+            )
+
+
+def _cover_the_same_steps(codes: np.ndarray, steps: np.ndarray) -> bool:
+    spans = pd.Series(steps).groupby(codes).agg(["min", "max"])
+    shared = spans["max"].min() - spans["min"].max()
+    return shared > 0.5 * (spans["max"] - spans["min"]).min()
+
+
+def _take_turns(codes: np.ndarray, steps: np.ndarray) -> bool:
+    """Whether each kind has the same number of rows at nearly every step."""
+    _, counts = np.unique([steps, codes], axis=1, return_counts=True)
+    usual = np.count_nonzero(counts == np.median(counts))
+    return usual >= 0.8 * len(np.unique(steps)) * (codes.max() + 1)
+
+
+def _refuse_interleaved_runs(
+    table: Table, steps: np.ndarray, values: np.ndarray, columns: list[str]
+) -> None:
+    """Episodes that end together come in any order. Of two runs, the same one is always ahead."""
+    repeated = np.flatnonzero(steps[1:] == steps[:-1])
+    if len(repeated) < 5:
+        return
+    firsts = repeated[np.diff(repeated, prepend=-2) > 1]
+    if len(firsts) < max(5, 0.8 * len(np.unique(steps))):
+        return
+    first, second = values[firsts], values[firsts + 1]
+    is_always_ahead = abs(np.sign(second - first).mean()) > 0.8
+    if (
+        is_always_ahead
+        and differ_in_level(first, second)
+        and not any(map(WITHIN_A_RUN.search, columns))
+    ):
+        raise Question(
+            f"{table.origin} seems to hold several runs of one seed: each step is there again, at "
+            f"another level ({first[-1]:g} and {second[-1]:g} at step {steps[firsts[-1]]:,.0f}). "
+            "Give each run its own seed or, if they are episodes, add a column `episode`."
+        )

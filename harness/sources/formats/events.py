@@ -36,7 +36,11 @@ WALL_TIME, STEP, SUMMARY, VALUE, TAG, SIMPLE_VALUE = 0x09, 0x10, 0x2A, 0x0A, 0x0
 
 
 def read(paths: list[Path], options: ReadOptions) -> list[Log]:
-    logs = [_read_file(path) for path in paths]
+    return by_named_step([_read_file(path) for path in paths], options)
+
+
+def by_named_step(logs: list[Log], options: ReadOptions) -> list[Log]:
+    """For logs with steps of their own, in which the step that counts may be another series."""
     step_key = options.step_key or RLLIB_STEP
     clocks = [log.series[step_key] for log in logs if step_key in log.series]
     for log in logs:
@@ -45,7 +49,7 @@ def read(paths: list[Path], options: ReadOptions) -> list[Log]:
         elif options.step_key and options.step_key not in OWN_STEP:
             question = StepQuestion(
                 f"{log.path} has no {step_key!r} to use as the step. Leave out --step-key to use "
-                f"the events' own, or name one of {listing(sorted(log.series), 40)}."
+                f"its own, or name one of {listing(sorted(log.series), 40)}."
             )
             log.series, log.problems = {}, dict.fromkeys(log.series, question)
     return logs

@@ -1,15 +1,16 @@
 """What every format reads a file into, and what RL libraries call its columns."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness.base.errors import UserError
 from harness.base.metrics import fold
+from harness.sources.options import ReadOptions
 
 MAX_BYTES = 2 * 2**30  # of a file that is read whole
 ROWS = "rows"  # as a step key: count the values, since nothing says which step they are at
@@ -18,9 +19,10 @@ EPISODE_LENGTHS = "l"  # as a step key: their running sum, in Monitor files
 STEP_KEYS = (
     "frame",  # DrQ-v2, whose `step` leaves out repeated actions
     *("step", "global_step", "time/total_timesteps", "misc/total_timesteps", "total_timesteps"),
-    *("timesteps", "steps"),
+    *("timesteps", "steps", "current_steps", "global_step/max_steps", "t_env"),
     *("num_env_steps_sampled_lifetime", "timesteps_total", "num_env_steps_sampled"),  # RLlib
-    *("TotalEnvInteracts", "TotalEnvSteps", "CumSteps", "num steps total", "TimestepsSoFar"),
+    *("TotalEnvInteracts", "TotalEnvSteps", "CumSteps", "TimestepsSoFar"),
+    *("exploration/num steps total", "expl/num steps total"),  # rlkit, which counts evaluation too
     *("env_step", "env_steps", "environment_steps", "num_env_steps", "total_steps", "global_steps"),
     *("timestep", "num_timesteps", "frames", "env_frames", "total_frames", "collected_frames"),
     *("num_frames", "agent_steps", "actor_steps"),
@@ -31,6 +33,7 @@ COUNTER_KEYS = (
     *("training_iteration", "iteration", "iterations", "iter", "itr", "epoch", "epochs"),
     *("update", "updates", "nupdates", "episode", "episodes", "generation"),
 )
+AXIS_KEYS = (*STEP_KEYS, *COUNTER_KEYS)
 TIME_KEYS = (
     *("time_total_s", "time_elapsed", "total_time", "_runtime", "wall_time", "walltime_seconds"),
     *("elapsed_time", "elapsed", "Time", "seconds", "duration", "timestamp", "_timestamp"),
@@ -59,6 +62,8 @@ class Points(NamedTuple):
     values: np.ndarray
     times: np.ndarray | None = None  # in seconds
     step_key: str = "step"
+    counters: Mapping[str, float] = {}  # a table's columns that could be the step, and their ends
+    ends_empty: bool = False  # its last NaNs stand for empty cells
 
 
 @dataclass
@@ -72,10 +77,12 @@ class Log:
 class Part(NamedTuple):
     """One run in a file that holds several, and what the file says of it."""
 
-    read: Callable[[], Log]
+    read: Callable[[ReadOptions], Log]
     env_id: str | None = None
     seed: int | None = None
     name: str | None = None  # which may hold both, as a folder's name would
+    settings: Mapping[str, Any] = {}
+    state: Mapping[str, Any] = {}  # a `Run`'s `failure` and `unfinished`
 
 
 def continued(clock: np.ndarray) -> np.ndarray:
@@ -107,6 +114,11 @@ def among(columns: Iterable[str], keys: Iterable[str]) -> list[str]:
         elif (last := _folded(column.rpartition("/")[2])) in ranks:
             found[column] = ranks[last] + len(ranks)
     return sorted(found, key=found.__getitem__)
+
+
+def is_count(step_key: str) -> bool:
+    """Whether it counts rows, iterations or the like, and so not steps."""
+    return bool(among([step_key], (ROWS, *COUNTER_KEYS)))
 
 
 def _folded(name: str) -> str:

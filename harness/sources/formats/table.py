@@ -1,12 +1,14 @@
-"""CSV files as programs, people and spreadsheets write them."""
+"""Tables: records, and CSV files as programs, people and spreadsheets write them."""
 
 import contextlib
 import io
+import itertools
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +16,7 @@ import pandas as pd
 from harness.base.errors import UserError
 from harness.base.metrics import fold
 from harness.sources.formats.known import WITHIN_LINES, cells_of, find_header
-from harness.sources.formats.log import ENV_KEYS, among, read_text
+from harness.sources.formats.log import ENV_KEYS, STEP_KEYS, among, read_text
 
 NOT_A_NUMBER = ("nan", "-nan", "+nan")
 NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none")
@@ -58,7 +60,7 @@ class Table:
         )
 
     def numbers(self, column: str, whole: bool = False) -> Numbers:
-        """`whole`: it holds whole numbers, so 1,000 is a thousand."""
+        """`whole`: it holds whole numbers, so 1,000 is a thousand, and 601/2161 is 601."""
         if (column, whole) not in self._parsed:
             try:
                 self._parsed[column, whole] = self._numbers(column, whole)
@@ -79,6 +81,7 @@ class Table:
             with contextlib.suppress(ValueError, TypeError):
                 return cells.to_numpy(object).astype(float), cells.notna().to_numpy()
         text = cells.astype(object).fillna("").astype(str).str.strip().str.replace("\u2212", "-")
+        text = text.str.replace(r"^(\d+) ?/ ?\d+$", r"\1", regex=True) if whole else text
         filled = ~text.str.casefold().isin(NO_VALUE)
         text = self._without_grouping(column, text.where(filled, "nan"), whole)
         is_nan = text.str.casefold().isin(NOT_A_NUMBER)
@@ -106,6 +109,17 @@ class Table:
             column, marked, "which could be thousands or decimals. Save it without thousands "
             "separators and with a decimal point.",
         )  # fmt: skip
+
+
+def table_of(
+    path: Path, rows: Mapping[int, Mapping[str, Any]], step_key: str | None, unit: str = "row"
+) -> Table:
+    """From records, by their numbers."""
+    frame = pd.DataFrame(list(rows.values()), index=list(rows))
+    # A script may log its step in one call, and a metric in the next.
+    for column in among(frame.columns, [step_key] if step_key else STEP_KEYS):
+        frame[column] = frame[column].ffill().bfill()
+    return Table(str(path), frame, unit=unit, is_sparse=True)
 
 
 def read_table(path: Path, unnamed: Sequence[str] = ()) -> Table:
@@ -155,10 +169,20 @@ def read_table(path: Path, unnamed: Sequence[str] = ()) -> Table:
 
 def _whole_rows(text: str) -> str:
     """Without a last row that a kill cut short. People too may end a file without a newline."""
-    if text.endswith("\n") or not (header := find_header(text.split("\n", WITHIN_LINES))):
+    is_in_quotes = text.count('"') % 2
+    is_whole = text.endswith("\n") and not is_in_quotes
+    if is_whole or not (header := find_header(text.split("\n", WITHIN_LINES))):
         return text
+    if is_in_quotes:  # a cell may span lines, but whole rows below a stray quote are not cut off
+        lines = text.split("\n")
+        quotes = itertools.accumulate((line.count('"') for line in lines), initial=0)
+        last_row = max(number for number, count in enumerate(quotes) if count % 2 == 0)
+        widths = {len(cells_of(line, header.separator)) for line in lines[last_row + 1 :]}
+        is_open = re.search(rf'(^|\{header.separator}) *"', lines[last_row])
+        if is_open and len(header.names) not in widths:
+            return "\n".join(lines[:last_row]) + "\n"
     lines = text.rsplit("\n", 4)[1:]
-    if text.count("\n") < header.line + 2:
+    if text.endswith("\n") or text.count("\n") < header.line + 2:
         return text
     *earlier, last = (cells_of(line, header.separator) or [""] for line in lines)
     digits = min(len(re.split(r"[.,e]", row[-1])[0]) for row in earlier)

@@ -15,8 +15,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 
 from harness.base.errors import UserError
 from harness.sources.formats.columns import as_log
-from harness.sources.formats.json_lines import DECODER, cells, table_of, with_steps_carried
+from harness.sources.formats.json_logs import DECODER, cells
 from harness.sources.formats.log import Log, require_small
+from harness.sources.formats.table import table_of
 from harness.sources.options import ReadOptions
 
 MAGIC = b":W&B\xe1\xbe\x00"  # the last byte is the version
@@ -47,23 +48,21 @@ _POOL.Add(text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto()))
 Record = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Record"))
 
 
-def read(paths: list[Path], options: ReadOptions) -> list[Log]:
-    return [_read_file(path, options) for path in paths]
-
-
-def _read_file(path: Path, options: ReadOptions) -> Log:
-    require_small(path)
-    histories = (record.history for record in _records(path, path.read_bytes()))
-    rows = [cells(_values(history)) for history in histories if history.items]
-    table = table_of(path, dict(enumerate(rows, 1)), "row")
-    # Unless the script passes `step=`, `_step` only counts its calls to `log`.
-    counts_calls = "_step" in table.frame and (np.diff(table.frame["_step"]) == 1).all()
-    if counts_calls and options.step_key != "_step":
-        del table.frame["_step"]
-    log = as_log(with_steps_carried(table, options) if counts_calls else table, options)
-    log.series = {key: points for key, points in log.series.items() if not key.startswith("_")}
-    log.problems = {key: error for key, error in log.problems.items() if not key.startswith("_")}
-    return log
+def read(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
+    for path in paths:
+        require_small(path)
+        histories = (record.history for record in _records(path, path.read_bytes()))
+        rows = [cells(_values(history)) for history in histories if history.items]
+        # Unless the script passes `step=`, `_step` only counts its calls to `log`.
+        counts_calls = (np.diff([row.get("_step", 0) for row in rows]) == 1).all()
+        carried = options.step_key if counts_calls else "_step"
+        table = table_of(path, dict(enumerate(rows, 1)), carried)
+        if counts_calls and options.step_key != "_step":
+            table.frame = table.frame.drop(columns="_step", errors="ignore")
+        log = as_log(table, options)
+        log.series = {key: points for key, points in log.series.items() if key[:1] != "_"}
+        log.problems = {key: error for key, error in log.problems.items() if key[:1] != "_"}
+        yield log
 
 
 def settings(path: Path) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -135,8 +136,8 @@ def test_a_script_that_only_prints(new):
     new.hook("for t in range(1, 21): print(f'step {t}: return {t / 2}')\nraise SystemExit")
     message = init(expect=2)
     assert "logged nothing" in message
-    pattern = message.split("--log-pattern ")[-1].strip().strip("'")
-    assert "20 points" in init("--log-pattern", pattern)
+    pattern, *flags = shlex.split(message.split("--log-pattern ")[-1])
+    assert "scores return: 20 points" in init("--log-pattern", pattern, *flags)
     assert load_suite(SUITE).log_pattern == pattern
 
 

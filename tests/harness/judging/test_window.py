@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import harness
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run
 from harness.judging.evidence import gather_evidence
+from tests.harness.made_up import frame
 
 STEPS = np.arange(10.0, 1001, 10)
 
@@ -105,3 +107,57 @@ def test_a_cancelled_extra_seed_does_not_block_a_pass(finished, cancelled, kind)
 
 def test_a_fall_at_the_very_end_of_a_longer_run_is_seen():
     assert problem(runs(4, falls_after(1090), steps=np.arange(10.0, 1101, 10))) == "worse_beyond"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ([*range(0, 1751, 250), 1825], [*range(0, 1751, 250), 1845]),
+        (range(0, 2001, 250), range(0, 2001, 50)),
+        (range(1, 301), range(5, 301, 5)),
+        ([0, 10, 100, 1000], [0, 10, 50, 100, 500, 950, 1000]),
+    ],
+)
+def test_one_curve_gets_one_score_however_it_is_sampled(old, new):
+    def side(steps):
+        steps = np.array(steps, float)
+        values = 3 + 8 * np.exp(-steps / 50) - steps / 1500
+        return [Run("A", seed, {"r": Curve(steps, values + seed / 1000)}) for seed in (1, 2)]
+
+    found = gather_evidence(side(old), side(new), ("r", "r"), Metric(goal="min"), False)
+    np.testing.assert_allclose(found.after.scores, found.before.scores, rtol=1e-9)
+
+
+def test_every_episode_counts_where_there_are_many():
+    def side(seed):
+        steps = np.random.default_rng(seed).integers(1, 20, 150).cumsum().astype(float)
+        return [Run("A", seed, {"r": Curve(steps, np.arange(150.0) % 7)})]
+
+    found = gather_evidence(side(1), side(2), ("r", "r"), Metric(), False)
+    (start, end), (steps, values) = found.span, found.after.good[2]
+    in_window = (steps > end - 0.1 * (end - start)) & (steps <= end)
+    assert found.after.scores[0, 0] == pytest.approx(values[in_window].mean())
+
+
+@pytest.mark.parametrize(
+    ("key", "old", "new", "bad", "verdict"),
+    [
+        ("grad_norm", "", "step > 8000", "nan", "inconclusive"),
+        ("grad_norm", "", "step > 0", "nan", "inconclusive"),
+        ("actor/kl", "", "step > 18000 and seed == 2", "inf", "inconclusive"),
+        ("loss", "step > 8000", "", "nan", "inconclusive"),
+        ("loss", "step > 8000 and seed == 1", "step > 8000", None, "inconclusive"),
+        ("grad_norm", "step > 8000", "step > 9000", "nan", "pass"),
+        ("grad_norm", "", "step in (3000, 20000)", "inf", "pass"),
+        ("train/explained_variance", "", "step > 8000", "nan", "pass"),
+    ],
+)
+def test_a_training_metric_that_turns_nan_on_one_side_stops_a_pass(key, old, new, bad, verdict):
+    def side(levels, rows):
+        table = frame(levels).assign(**{key: "1.5"})
+        table.loc[table.query(rows or "step < 0").index, key] = bad
+        return table
+
+    result = harness.compare(side([99, 100, 101], old), side([101, 100.5, 99], new))
+    assert result.verdict == verdict
+    assert (f"{key} is NaN" in result.sentence) == (verdict != "pass")

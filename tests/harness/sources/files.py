@@ -1,5 +1,6 @@
 """Writes small logs, and reads them back as plain lists."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -54,3 +55,7 @@ def written(name, text):
 
 def csv(name, header, rows):
     return written(name, header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in rows))
+
+
+def lines(name, records):
+    return written(name, "".join(json.dumps(record) + "\n" for record in records))

@@ -213,7 +213,7 @@ def test_ranges_of_seeds(source):
 def test_a_file_that_cannot_be_read_is_named():
     for seed, text in enumerate(['{"step": 1, "episode/score": 2}\n', '{"step": 1}\nnot json\n']):
         written(f"logs/seed{seed}/metrics.jsonl", text)
-    assert "seed1/metrics.jsonl, line 2 is not a JSON object" in refusal("logs")
+    assert "seed1/metrics.jsonl, line 2 is not JSON" in refusal("logs")
 
 
 def test_other_tables_add_to_runs_and_never_fail_them():

@@ -217,7 +217,7 @@ def test_charts_exported_from_wandb():
     }
     assert list(read(chart("brave-sun-3", "calm-sea-4"))) == [("env", 3), ("env", 4)]
     message = refusal(chart("A__dqn__1__100", "A__ppo__1__100", "A__ppo__2__101"))
-    assert list(read(advised(message, "as in"))) == [("A", 1), ("A", 2)]
+    assert list(read(advised(message, "such as"))) == [("A", 1), ("A", 2)]
     assert "Turn grouping off" in refusal(chart("exp_name: ppo"))
     assert "against steps" in refusal(chart("A__ppo__1__100", axis="Relative Time (Process)"))
 

@@ -3,8 +3,10 @@
 import sys
 from pathlib import Path
 
+import pytest
+
+from harness.commands.init import survey_run
 from harness.sources.options import ReadOptions
-from harness.sources.stored import survey_run
 from tests.harness.made_up import METRIC
 from tests.harness.project import curvediff, report
 from tests.harness.sources.files import csv, written
@@ -26,6 +28,25 @@ def test_a_script_that_only_prints(project):
     project.edit(LEVEL=50)
     curvediff(*CHECK, expect=1)
     assert round(report()["envs"][0]["final"]["relative"], 1) == -0.5
+
+
+VERL = "print(\"\\n\".join(f\"step:{r.replace(',', ' - critic/score/mean:')}\" for r in rows))\n"
+TRL = """history = [dict(zip(("step", "reward"), map(float, r.split(","))), epoch=1) for r in rows]
+for end in (5, len(rows)):
+    Path(f"out/checkpoint-{end}").mkdir(parents=True)
+    state = __import__("json").dumps({"log_history": history[:end]})
+    Path(f"out/checkpoint-{end}/trainer_state.json").write_text(state)
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "key"), [(VERL, "critic/score/mean"), (TRL, "reward")], ids=["verl", "TRL"]
+)
+def test_trainers_of_language_models_need_no_keys(project, code, key):
+    use_logger(project, code)
+    project.edit(LEVEL=50)
+    curvediff(*CHECK, expect=1)
+    assert (report()["metric"], round(report()["change"]["relative"], 1)) == (key, -0.5)
 
 
 def test_a_restart_is_asked_about_and_the_answer_needs_no_new_runs(project):

@@ -82,7 +82,7 @@ def test_progress_files_and_a_wrong_metric():
 def test_steps_in_the_environment_count_before_iterations(name):
     csv(LOG, f"training_iteration,{METRIC},{name}", [(1, 5, 400), (2, 6, 800)])
     assert read("logs")[RUN] == [[400, 800], [5, 6]]
-    assert not side("logs").notes
+    assert [note.text for note in side("logs").notes] == [f"The step is the logs' {name}."]
 
 
 def test_a_column_that_could_be_the_step_is_asked_about():
@@ -169,13 +169,26 @@ def test_rows_in_any_order_are_sorted():
         assert read(csv("side.csv", "env_id,seed,step,value", order)) == expected
 
 
-@pytest.mark.parametrize("tail", ["4", "400,", "400,1", "400,1e", '400,"1', "400,1\0\0\0"])
+@pytest.mark.parametrize(
+    "tail", ["4", "400,", "400,1", "400,1e", '400,"1', "400,1\0\0\0", '400,"[1\n 2\n']
+)
 def test_a_half_written_last_row_is_left_out(tail):
     text = f"step,{METRIC}\n100,150.5\n200,160.5\n300,170.5\n"
     written(LOG, text + tail)
     assert read("logs")[RUN][0] == [100, 200, 300]
     written(LOG, text + "400,1.5")
     assert read("logs")[RUN][0] == [100, 200, 300, 400]
+
+
+def test_a_row_that_is_cut_inside_quotes_is_left_out_but_a_stray_quote_drops_nothing():
+    rows = [(step, 1, '"[1, ""a"",\n 2]"') for step in (1, 2, 3)]
+    whole = csv(LOG, f"step,{METRIC},recent", rows).read_text()
+    for end in range(whole.index('3,1,"') + 5, len(whole) - 1):
+        if whole[:end].count('"') % 2:
+            written(LOG, whole[:end])
+            assert read("logs")[RUN][0] == [1, 2], whole[:end]
+    csv(LOG, f"step,{METRIC},note", [(1, 1, '"oops'), (2, 1, "b"), (3, 1, "c")])
+    assert "does not fit its header" in refusal("logs")
 
 
 def test_a_column_that_is_not_scored_cannot_fail_a_file():

@@ -1,8 +1,10 @@
-"""Monitor files, of Stable-Baselines3 or Baselines: a row for each episode of one env."""
+"""Stable-Baselines3's own files: Monitor's row for each episode, and EvalCallback's arrays."""
 
 import contextlib
 import os
 import re
+import zipfile
+import zlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -11,12 +13,26 @@ import numpy as np
 from harness.base.errors import UserError
 from harness.base.metrics import DEFAULT_METRIC
 from harness.base.text import listing
-from harness.sources.formats.log import EPISODE_LENGTHS, MONITOR_KEYS, Log, Points, continued
+from harness.sources.formats.log import (
+    EPISODE_LENGTHS,
+    MAX_BYTES,
+    MONITOR_KEYS,
+    Log,
+    Points,
+    continued,
+)
 from harness.sources.formats.table import Table, read_table
 from harness.sources.options import ReadOptions
 
+ARRAYS = {
+    "eval/mean_reward": "results",
+    "eval/mean_ep_length": "ep_lengths",
+    "eval/success_rate": "successes",
+}
+UNREADABLE = (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 
-def read(paths: list[Path], options: ReadOptions) -> list[Log]:
+
+def read_monitors(paths: list[Path], options: ReadOptions) -> list[Log]:
     """Files that differ only by a number are one run's envs. Others give keys such as `eval/r`."""
     root = os.path.commonpath([path.parent for path in paths])
     kinds = defaultdict(list)
@@ -72,3 +88,32 @@ def _joined(tables: list[Table], key: str) -> tuple[np.ndarray, np.ndarray]:
         parts.append(table.numbers(column, whole=key == "l"))
     values, filled = zip(*parts, strict=True)
     return np.concatenate(values), np.concatenate(filled)
+
+
+def read_evaluations(paths: list[Path], options: ReadOptions) -> list[Log]:
+    return [_evaluations(path) for path in paths]
+
+
+def _evaluations(path: Path) -> Log:
+    log = Log(path)
+    try:
+        # Unpickling would run whatever code the file holds.
+        with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as arrays:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise ValueError("it unpacks to over 2 GiB")
+            steps = arrays["timesteps"].astype(float).ravel()
+            for key, name in ARRAYS.items():
+                try:
+                    if name in arrays and len(steps):
+                        means = arrays[name].astype(float).reshape(len(steps), -1).mean(1)
+                        log.series[key] = Points(steps, means, step_key="timesteps")
+                except UNREADABLE as error:
+                    log.problems[key] = _unreadable(path, error)
+    except UNREADABLE as error:
+        raise _unreadable(path, error) from None
+    return log
+
+
+def _unreadable(path: Path, error: Exception) -> UserError:
+    cause = "it holds pickled objects, which are never loaded" if "pickle" in str(error) else error
+    return UserError(f"{path} cannot be read ({cause}). Save it again as arrays of numbers.")
