@@ -15,6 +15,7 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from errno import EACCES, EDQUOT, ENOSPC, EROFS
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +27,7 @@ from harness.base.errors import UserError
 from harness.base.files import digest, remove
 from harness.base.git import Repository
 from harness.base.runs import check_tag
+from harness.base.suite_file import find_suite, load_suite
 from harness.judging.sameness import equal
 from harness.sources.formats.known import EVENTS
 from harness.sources.logs import find_logs
@@ -68,7 +70,8 @@ class Remote:
             self.fs, root = fsspec.core.url_to_fs(url)
             self.root = f"{root.rstrip('/')}/curvediff-1"
             found = self.fs.find(self.root, detail=True)
-        self.sizes = {path.removeprefix(f"{self.root}/"): f["size"] for path, f in found.items()}
+        files = {path: entry["size"] for path, entry in found.items() if entry["type"] == "file"}
+        self.sizes = {path.removeprefix(f"{self.root}/"): size for path, size in files.items()}
 
     def keys(self, kind: str) -> list[str]:
         pattern = re.compile(rf"{kind}/\w+/{PLAIN_NAME.pattern}\.(zip|json)", re.ASCII)
@@ -97,6 +100,8 @@ class Remote:
             try:
                 yield file
             except Exception as error:  # zipfile alone raises a dozen kinds
+                if getattr(error, "errno", None) in (ENOSPC, EDQUOT, EACCES, EROFS):
+                    raise  # the fault is the store's
                 cause = str(error).partition("\n")[0][:300] if fits else "it is too large"
                 transfer.failures.append(f"{self.root}/{key} was left out: {cause}")
 
@@ -118,13 +123,15 @@ class Remote:
 
 def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
     """Failed runs go too, or only the seeds that survived would be judged."""
-    named = [run for tag in tags for run in store.named(tag)] if tags else store.all_runs()
+    repository = Repository.around(Path.cwd())
+    named = _runs_of(store, tags, repository) if tags else store.all_runs()
     runs = {run.id: run for run in named if run.outcome.ended and run.status != "cancelled"}
     if not runs:
         raise UserError(
             f"There is no finished run to push in {store.root}. Make some with: curvediff baseline"
         )
-    repository = Repository.around(Path.cwd())
+    with contextlib.suppress(UserError):
+        load_suite(find_suite())  # for the secrets in it
     redaction.learn_env_files([Path(), *([repository.root] if repository else [])])
     remote, transfer = Remote(url), Transfer(failures=list(store.damaged.values()))
     for run in runs.values():
@@ -151,6 +158,15 @@ def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
                 Path(file.name).write_text(name.model_dump_json(), encoding="utf-8")
                 remote.put(Path(file.name), key)
     return transfer
+
+
+def _runs_of(store: Store, tags: list[str], repository: Repository | None) -> list[RunRecord]:
+    """A commit's baseline may have been carried over from others, whose runs then belong to it."""
+    named = [run for tag in tags for run in store.named(tag)]
+    trees = {repository.resolve(tag, "tree") for tag in tags} if repository else set()
+    runs = store.all_runs()
+    carried = {run.spec.experiment for run in runs if trees.intersection(run.reused_for)}
+    return named + [run for run in runs if run.spec.experiment in carried]
 
 
 def _names_of(store: Store, runs: dict[str, RunRecord]) -> Iterator[Name]:

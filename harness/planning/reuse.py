@@ -105,9 +105,12 @@ class Selection:
 
     def worth_testing(self, case: str) -> Candidate | None:
         """The largest, if it may yet serve, and would add to the runs that count."""
-        found = self.largest_candidate(case)
-        adds = found and len(found.good_seeds) > len(self.of_case(case))
-        return found if found and adds and (found.repeats is None or found.may_be_kept) else None
+        found, own = self.largest_candidate(case), self.of_case(case)
+        if found and found.may_be_kept and set(found.good_seeds) - own.keys():
+            return found
+        return (
+            found if found and found.repeats is None and len(found.good_seeds) > len(own) else None
+        )
 
     def kept(self, cases: Iterable[str]) -> dict[CaseSeed, RunRecord]:
         """Stored runs that do not repeat here, and still serve as a sample of the scores.

@@ -96,6 +96,15 @@ def test_packages_in_another_folder_raise_no_doubt(project):
     assert "start 0 runs" in curvediff("check", "--env-ids", "A", "--dry-run", "--workers", 1)
 
 
+def test_a_ref_brings_the_runs_that_were_carried_over_to_it(project):
+    tree = git("rev-parse", "HEAD^{tree}")
+    store = store_with("../ours", [1, 2], tree="older")
+    store.note_reuse(store.all_runs()[1].id, tree)
+    for other in (tree, "unrelated"):
+        store_with("../ours", [1], tree=other)
+    assert push(store, "../remote", ["main"], False).moved == 3
+
+
 def test_only_curves_travel_unless_asked_and_failures_go_along():
     store = store_with("ours", [1])
     (run,) = store.all_runs()
