@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from harness.base.errors import UserError
 from harness.base.keys import validated
@@ -35,7 +35,9 @@ class Comparison(Report):
     """What `compare` and `check` return.
 
     Attributes:
-        verdict: "identical", "pass", "improvement", "inconclusive", "regression" or "broken".
+        verdict: "identical", "pass", "improvement", "inconclusive", "regression" or "broken";
+            with `expect`, "changed" too.
+        computation: Of a check: its `status`, `updates` and `first_difference`.
         sentence: The verdict in plain words.
         envs: A result for each case and metric, worst first.
         change: Of the main metric's final score, as a mean of the cases' percentages.
@@ -82,6 +84,8 @@ def check(
     head_python: str | None = None,
     strict: bool = False,
     fresh: bool = False,
+    expect: Literal["same"] | None = None,
+    updates: int | None = None,
 ) -> Comparison:
     """Run a suite on two versions of this repository's code, until there is a verdict.
 
@@ -98,6 +102,8 @@ def check(
         base_python, head_python: Run that side with this Python, and so with its packages.
         strict: A pass with anything `untested` becomes "inconclusive".
         fresh: Reuse no stored run.
+        expect: With "same", ask only whether both sides compute the same, up to rounding.
+        updates: And compare only so many updates of each run.
     """
     path = Path(suite) if suite else find_suite()
     request = Request(
@@ -106,7 +112,7 @@ def check(
         *(base, head, base_args, head_args, base_suite, base_python, head_python),
     )
     max_seeds = max(DEFAULT_MAX_SEEDS, min_seeds) if max_seeds is None else max_seeds
-    effort = Effort(min_seeds, max_seeds, fresh, strict)
+    effort = Effort(min_seeds, max_seeds, fresh, strict, expect=expect, updates=updates)
     return Comparison(**vars(check_versions(request, Store.here(), effort, Progress())))
 
 

@@ -22,7 +22,7 @@ ADVICE = {
 EXIT_CODES = """exit status:
   0  identical, pass or improvement    3  inconclusive
   1  regression                        4  broken, or a run of `launch` failed
-  2  a usage or input error"""
+  2  a usage or input error            5  changed, under --expect same"""
 
 # Each has a module here with `add_NAME_arguments(parser)` and `run_NAME(args)`.
 COMMANDS = {

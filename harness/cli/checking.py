@@ -21,6 +21,7 @@ from harness.commands.check import (
     Versions,
     check_versions,
     checked_out_versions,
+    plan_lockstep,
     plan_seeds,
     seconds_for,
 )
@@ -169,6 +170,15 @@ def run_demo(args: Namespace) -> int:
 
 def add_rounds(parser: ArgumentParser) -> None:
     parser.add_argument(
+        "--expect",
+        help="no statistics: exit 5 unless both sides compute the same, up to rounding",
+        choices=["same"],
+        type=str.lower,
+    )
+    parser.add_argument(
+        "--updates", help="with --expect same, compare only the first N", type=int, metavar="N"
+    )
+    parser.add_argument(
         "--max-seeds", help=f"for each side (default: {DEFAULT_MAX_SEEDS})", type=int, metavar="N"
     )
     parser.add_argument(
@@ -188,10 +198,17 @@ def add_rounds(parser: ArgumentParser) -> None:
 def _effort_from(args: Namespace, strict: bool = False) -> Effort:
     max_seeds = max(DEFAULT_MAX_SEEDS, args.min_seeds) if args.max_seeds is None else args.max_seeds
     deadline = time.monotonic() + 60 * (math.inf if args.time_budget is None else args.time_budget)
-    return Effort(args.min_seeds, max_seeds, args.fresh, strict, deadline, tracking_from(args))
+    limits = args.min_seeds, max_seeds, args.fresh, strict, deadline
+    return Effort(*limits, tracking_from(args), args.expect, args.updates)
 
 
 def _print_plan(versions: Versions, effort: Effort) -> None:
+    if effort.expect:
+        slots = plan_lockstep(versions, versions.cases, effort)
+        rows = [[case, ranges(s for c, s in slots if c == case)] for case in versions.cases]
+        print_table([["CASE", "WOULD FOLLOW SEEDS"], *rows])
+        print(f"\nLockstep would start {counted(2 * len(slots), 'run')}, and store none.")
+        return
     first, most = (
         plan_seeds(versions, dict.fromkeys(versions.cases, seeds), effort)
         for seeds in (effort.min_seeds, effort.max_seeds)

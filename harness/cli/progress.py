@@ -12,6 +12,7 @@ from rich.text import Text
 from harness.base import redaction
 from harness.base.runs import log_tail
 from harness.base.text import counted, duration
+from harness.judging.computation import Computation
 from harness.judging.result import Result
 from harness.running.driver import Progress
 from harness.store.record import RunRecord
@@ -54,6 +55,10 @@ class SweepProgress(Progress):
             change = f", {row.change}" if row.change and row.verdict != "identical" else ""
             seeds = f"{len(row.before.good)} and {len(row.after.good)} seeds"
             self.say(f"  {row.name} {row.verdict} at {seeds}{change}")
+
+    def followed(self, found: Computation) -> None:
+        (case, seed), status = found.slots[0], "broken" if found.is_broken else found.status
+        self.say(f"  {case} seed {seed}: {status}, after {counted(found.updates, 'update')}")
 
     def planned(self, label: str, to_run: int, reused: int) -> None:
         if self.done == self.total:

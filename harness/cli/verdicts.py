@@ -11,7 +11,7 @@ from harness.report.folder import write_report
 from harness.report.terminal import make_console, print_report
 from harness.store.store import Store
 
-EXIT_STATUS = {"regression": 1, "inconclusive": 3, "broken": 4}
+EXIT_STATUS = {"regression": 1, "inconclusive": 3, "broken": 4, "changed": 5}
 
 
 def add_report(parser: ArgumentParser, has_verdict: bool = True) -> None:

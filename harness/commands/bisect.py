@@ -1,4 +1,4 @@
-"""Find the commit that brought a regression."""
+"""Find the commit that brought a regression, or the first that changed the computation."""
 
 from dataclasses import dataclass, replace
 
@@ -6,8 +6,8 @@ from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.git import Repository
 from harness.base.text import counted
-from harness.base.verdicts import PASSES, Verdict
-from harness.commands.check import Effort, Request, checked_out_versions, run_rounds
+from harness.base.verdicts import ALARMS, PASSES, Verdict
+from harness.commands.check import Effort, Request, checked_out_versions, judge_versions
 from harness.judging.result import Result
 from harness.judging.verdict import verdict_of_search
 from harness.report.content import Report, describe
@@ -18,7 +18,7 @@ from harness.workspace.python import SetupError
 
 @dataclass(frozen=True)
 class Bisection:
-    verdict: Verdict  # `regression` only for one commit, confirmed
+    verdict: Verdict  # an alarm only for one commit, confirmed
     conclusion: str
     report: Report  # of the confirmation, or of the two ends if they show no regression
 
@@ -37,11 +37,11 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
         step = request._replace(base=commits[base].id, head=commits[head].id)
         if request.base_suite:
             step = step._replace(suite=request.read_suite_at(commits[head].id))
-        lowest_seed = max(seeds_seen) + 1 if confirming else 0
+        lowest_seed = max(seeds_seen) + 1 if confirming and not effort.expect else 0
         with checked_out_versions(step, store, effort, lowest_seed) as versions:
             target = versions.base.target
             versions.base.target = replace(target, under_test={*target.under_test, *searched})
-            result = run_rounds(replace(versions, cases=cases), effort, progress)
+            result = judge_versions(replace(versions, cases=cases), effort, progress)
         seeds_seen.update(run.seed for run in result.sides[1].runs)
         return result
 
@@ -53,8 +53,13 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
     all_cases = request.suite.cases()
     low, high = 0, len(commits) - 1  # the last known good, and the first known bad
     ends = check(low, high, list(all_cases))
-    if ends.verdict != "regression":
-        return concluded(ends.verdict, f"{bad} shows no regression from {good} to look for.", ends)
+    harm, witness = (
+        ("change of the computation", "lockstep")
+        if effort.expect
+        else ("regression", "fresh seeds")
+    )
+    if ends.verdict not in ALARMS:
+        return concluded(ends.verdict, f"{bad} shows no {harm} from {good} to look for.", ends)
     fallen = (row.case for row in ends.rows if row.verdict == "regression")
     cases = list(dict.fromkeys(fallen)) or list(all_cases)
     if all(all_cases[case].watched for case in cases):  # or no commit could be found good
@@ -71,28 +76,31 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
         except SetupError as error:
             progress.say(str(error))
             verdict = "broken"
-        if verdict == "regression":
+        if verdict in ALARMS:
             high = middle
         elif verdict in PASSES:
             low = middle
         else:
-            undecided[middle] = "does not run" if verdict == "broken" else "the seeds cannot tell"
+            undecided[middle] = (
+                "does not run"
+                if verdict == "broken"
+                else f"{'lockstep' if effort.expect else 'the seeds'} cannot tell"
+            )
 
     # The search picked the commit whose runs looked worst, so those runs cannot also convict it.
-    progress.say(f"\nConfirming {commits[high]} against {commits[low]}, on fresh seeds")
+    progress.say(f"\nConfirming {commits[high]} against {commits[low]}, with {witness}")
     confirmation = check(low, high, cases, confirming=True)
-    is_confirmed = confirmation.verdict == "regression"
+    is_confirmed = confirmation.verdict in ALARMS
     if high - low > 1:
         lines = (f"\n  {commits[i]} ({undecided.get(i, 'bad')})" for i in range(low + 1, high + 1))
-        again = "" if is_confirmed else ", though fresh seeds did not confirm it"
-        conclusion = f"The regression came with one of these commits{again}:{''.join(lines)}"
+        again = "" if is_confirmed else f", though {witness} did not confirm it"
+        conclusion = f"The {harm} came with one of these commits{again}:{''.join(lines)}"
     elif is_confirmed:
-        conclusion = (
-            f"The first bad commit is {commits[high]}. Fresh seeds confirm it against its parent."
-        )
+        confirmed = "Lockstep confirms" if effort.expect else "Fresh seeds confirm"
+        conclusion = f"The first bad commit is {commits[high]}. {confirmed} it against its parent."
     else:
         conclusion = (
-            f"The search ended at {commits[high]}, but fresh seeds did not confirm it against its "
-            "parent. The drop may be spread over several commits: see `curvediff history`."
+            f"The search ended at {commits[high]}, but {witness} did not confirm it against its "
+            "parent. The cause may be spread over several commits: see `curvediff history`."
         )
     return concluded(verdict_of_search(confirmation.verdict, high - low), conclusion, confirmation)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.files import digest
 from harness.base.git import Repository
 from harness.base.metrics import MetricChoice
 from harness.base.notes import Note
-from harness.base.runs import Side
+from harness.base.runs import CaseSeed, Side
 from harness.base.suite import Suite
 from harness.base.text import counted
+from harness.commands.lockstep import NO_OPTIMIZER, Lockstep, recall, remember
 from harness.commands.upgrade import Upgrade, judge_upgrade
 from harness.diagnosis.changes import Change, newly_accepted
 from harness.diagnosis.requirements import uninstalled_requirements
@@ -29,20 +31,24 @@ from harness.diagnosis.untested import (
     untested_suite,
     what_was_not_run,
 )
+from harness.judging.computation import Computation
 from harness.judging.cost import DEFAULT_MAX_SEEDS
 from harness.judging.policy import no_looser_than
 from harness.judging.result import Result
 from harness.judging.rounds import Rounds, SeedCounts, looks
-from harness.planning.reuse import witnesses_for_each
-from harness.planning.seeds import RoundPlan, plan_round
+from harness.judging.sides import judge_computation
+from harness.planning.reuse import WITNESSES, Selection, witnesses_for_each
+from harness.planning.seeds import RoundPlan, plan_round, slots_to_follow
 from harness.report.content import Report, describe
 from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
 from harness.services.tracking import Tracking
 from harness.sources.choice import choose_curves
 from harness.store.store import Store
-from harness.store.trace import Lines
+from harness.store.trace import Lines, Trace
 from harness.workspace.checkout import checked_out
+
+FIRST_UPDATES = 200  # of a lockstep that can only explain the verdict
 
 
 class Request(NamedTuple):
@@ -69,9 +75,17 @@ class Effort:
     strict: bool = False
     deadline: float = math.inf
     tracking: Tracking = field(default_factory=Tracking)
+    expect: str | None = None  # "same" asks only whether the computation is
+    updates: int | None = None  # and only of so many
 
     def __post_init__(self) -> None:
         looks(self.max_seeds, self.min_seeds)  # refuses bad counts before any work
+        if self.expect not in (None, "same"):
+            raise UserError(f"--expect can only be `same`, not {self.expect!r}.")
+        if self.updates is not None and not self.expect:
+            raise UserError("--updates limits a lockstep. Give it with --expect same.")
+        if self.updates is not None and self.updates < 1:
+            raise UserError(f"--updates must be at least 1, not {self.updates}.")
 
 
 @dataclass(frozen=True)
@@ -90,9 +104,10 @@ class Versions:
 
 def check_versions(request: Request, store: Store, effort: Effort, progress: Progress) -> Report:
     with checked_out_versions(request, store, effort) as versions:
-        result = run_rounds(versions, effort, progress)
+        result = judge_versions(versions, effort, progress)
     before, after = result.sides
-    store.record_check(before.experiment_hash, after.experiment_hash, result.verdict)
+    if not effort.expect:
+        store.record_check(before.experiment_hash, after.experiment_hash, result.verdict)
     return describe(result, versions.change.files)
 
 
@@ -146,13 +161,32 @@ def checked_out_versions(
         )
 
 
-def run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Result:
-    """Plan, run, read and judge, with more seeds each time, until there is a verdict."""
+def judge_versions(versions: Versions, effort: Effort, progress: Progress) -> Result:
     base, head = versions.base, versions.head
     base.claim()
     head.claim()
     stored = counted(sum(run.succeeded for run in base.select().runs.values()), "stored run")
     progress.say(f"The base is {base.label} ({stored}), and the head {head.label}.")
+    return (_expect_same if effort.expect else _run_rounds)(versions, effort, progress)
+
+
+def _expect_same(versions: Versions, effort: Effort, progress: Progress) -> Result:
+    """Lockstep alone."""
+    base, head, change = versions.base, versions.head, versions.change
+    base.lines = dict.fromkeys(versions.cases, change.removed)
+    head.lines = dict.fromkeys(versions.cases, change.with_openers(change.lines))
+    lockstep = Lockstep(base, head, change, progress, effort.updates, falls_back=True)
+    found = lockstep.follow(plan_lockstep(versions, versions.cases, effort))
+    traces = lockstep.traces(0), lockstep.traces(1)
+    known = _what_is_known(versions, traces, found.is_broken or not found.is_same, None)
+    before, after = lockstep.side(0), replace(lockstep.side(1), notes=known)
+    policy = replace(head.suite.policy, strict=effort.strict)
+    return judge_computation(found, before, after, policy)
+
+
+def _run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Result:
+    """Plan, run, read and judge, with more seeds each time, until there is a verdict."""
+    base, head = versions.base, versions.head
     _ask_about_changed_lines(versions)
 
     rounds = Rounds(versions.cases, effort.max_seeds, effort.min_seeds)
@@ -165,6 +199,11 @@ def run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Result
         plan = _run_round(versions, rounds.seeds, effort, progress)
         result = rounds.judge(*_read(versions, plan, upgrade), effort.strict)
         progress.judged(number, result)
+        if number == 1:
+            found, settles = _tell_rounding_from_change(versions, plan, result, effort, progress)
+            if settles:
+                return judge_computation(found, *result.sides, result.policy, result.rows)
+        result = replace(result, computation=found)
         if rounds.is_over or not _has_time_for(versions, rounds.seeds, effort):
             break
 
@@ -174,15 +213,68 @@ def run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Result
     return result.noting(notes.rounds_ended(number, not rounds.is_over, effort.max_seeds * ran_out))
 
 
+def _tell_rounding_from_change(
+    versions: Versions, plan: RoundPlan, result: Result, effort: Effort, progress: Progress
+) -> tuple[Computation, bool]:
+    """After the first round. Also returns whether that makes further rounds needless."""
+    base, head = versions.base, versions.head
+    differing = (r.case for r in result.rows if not r.has_equal_logs and r.changes)
+    cases = [case for case in dict.fromkeys(differing) if case in versions.cases]
+    if result.verdict == "broken":
+        return Computation("unknown", reason="runs failed"), False
+    if not cases:
+        return Computation("identical"), False
+    runs = {c: [run for run in plan.head.keeps.values() if run.case == c] for c in cases}
+    if not all(any("torch" in (t.packages or ()) for t in head.traces(runs[c])) for c in cases):
+        return Computation("unknown", reason=NO_OPTIMIZER), False
+
+    # Only statistics can judge a timing, and they may have spoken already.
+    is_timed = any(head.cases[case].is_timed for case in versions.cases)
+    could_settle = result.verdict == "inconclusive" and not is_timed
+    # What was found holds for as long as the runs that called for it do.
+    oldest = (
+        min((run.created, run.id) for run in side.keeps.values() if run.case == case)
+        for side in (plan.base, plan.head)
+        for case in cases
+    )
+    key = digest(list(oldest), head.checkout.code_hash)
+    if not (found := recall(head.store, key)):
+        if not _has_time_for(versions, dict.fromkeys(cases, WITNESSES), effort):
+            return Computation("unknown", reason="the time budget left no room"), False
+        slots = plan_lockstep(versions, cases, replace(effort, min_seeds=1))
+        updates = None if could_settle else FIRST_UPDATES
+        base.lines, head.lines = {}, dict.fromkeys(cases, versions.change.lines)
+        lockstep = Lockstep(base, head, versions.change, progress, updates, falls_back=False)
+        found = lockstep.follow(slots if could_settle else slots[:1])
+        if found.is_same and not could_settle:
+            reason = f"only {counted(found.updates, 'update')} of one run were compared, and agree"
+            found = replace(found, status="unknown", reason=reason)
+        remember(head.store, key, found)
+    return found, found.is_same and could_settle
+
+
 def plan_seeds(versions: Versions, seeds: SeedCounts, effort: Effort) -> RoundPlan:
     base, head = versions.base.select(), versions.head.select()
     scores = versions.base.final_scores(base) | versions.head.final_scores(head)
-    traces = [*versions.base.traces(base.runs.values()), *versions.head.traces(head.runs.values())]
-    checkouts = versions.base.checkout, versions.head.checkout
-    witnesses = min(witnesses_for_each(len(seeds)), effort.max_seeds)
-    if is_cosmetic(*checkouts, versions.change, traces):
-        witnesses = 1
+    witnesses = _witnesses(versions, base, head, len(seeds), effort)
     return plan_round(base, head, seeds, scores, versions.first_seed, witnesses)
+
+
+def plan_lockstep(versions: Versions, cases: list[str], effort: Effort) -> list[CaseSeed]:
+    base, head = versions.base.select(), versions.head.select()
+    scores = versions.base.final_scores(base) | versions.head.final_scores(head)
+    count = max(effort.min_seeds, _witnesses(versions, base, head, len(cases), effort))
+    return slots_to_follow(base, head, dict.fromkeys(cases, count), scores, versions.first_seed)
+
+
+def _witnesses(
+    versions: Versions, base: Selection, head: Selection, cases: int, effort: Effort
+) -> int:
+    """How many seeds of each case must agree before the sides count as the same."""
+    traces = [*versions.base.traces(base.runs.values()), *versions.head.traces(head.runs.values())]
+    if is_cosmetic(versions.base.checkout, versions.head.checkout, versions.change, traces):
+        return 1
+    return min(witnesses_for_each(cases), effort.max_seeds)
 
 
 def seconds_for(versions: Versions, plan: RoundPlan) -> float | None:
@@ -270,32 +362,37 @@ def _run(versions: Versions, plan: RoundPlan, progress: Progress) -> None:
 
 def _read(versions: Versions, plan: RoundPlan, upgrade: Upgrade | None) -> tuple[Side, Side]:
     """The sides with their curves, and with all that is known of whether the change was run."""
-    base, head, known = versions.base, versions.head, list(versions.notes)
+    base, head = versions.base, versions.head
     old, new = list(plan.base.keeps.values()), list(plan.head.keeps.values())
     selections = base.select(), head.select()
     # A run that filled a shared folder may since have been replaced.
     traces = base.traces([*old, *selections[0].runs.values()])
     traces += [trace for trace in base.traces(base.records()) if trace.wrote]
     head_traces = head.traces(selections[1].runs.values())
-    checkouts, cut_short = (
-        (base.checkout, head.checkout),
-        not all(r.succeeded for r in (*old, *new)),
-    )
-    known += what_was_not_run(*checkouts, versions.change, (traces, head_traces), cut_short)
-
-    imported = {name for trace in (*traces, *head_traces) for name in trace.packages or ()}
-    installed = upgrade.packages if upgrade else base.checkout.packages, head.checkout.packages
-    known += uninstalled_requirements(checkouts, versions.change.files, imported, installed)
-    known += [upgrade.note] if upgrade else []
+    cut_short = not all(run.succeeded for run in (*old, *new))
+    known = _what_is_known(versions, (traces, head_traces), cut_short, upgrade)
     for sweep, selection, used in zip((base, head), selections, (old, new), strict=True):
         known += notes_on_reuse(sweep.label, selection, {run.id for run in used})
-    if versions.base_is_a_guess and notes.same_code() in known and not upgrade:
-        known.remove(notes.same_code())
-        known.append(note_on_no_change(selections[0]))
-    else:
-        known += notes_on_changed_inputs(selections[0], base.checkout)
-
     before, after = choose_curves(
         base.side(old), replace(head.side(new), notes=known), MetricChoice()
     )
     return before, no_looser_than(versions.earlier_suite, before, after)
+
+
+def _what_is_known(
+    versions: Versions,
+    traces: tuple[list[Trace], list[Trace]],
+    cut_short: bool,
+    upgrade: Upgrade | None,
+) -> list[Note]:
+    """Of whether runs with these traces have tried the change."""
+    base, head, change = versions.base.checkout, versions.head.checkout, versions.change
+    known = [*versions.notes, *what_was_not_run(base, head, change, traces, cut_short)]
+    imported = {name for trace in (*traces[0], *traces[1]) for name in trace.packages or ()}
+    installed = upgrade.packages if upgrade else base.packages, head.packages
+    known += uninstalled_requirements((base, head), change.files, imported, installed)
+    known += [upgrade.note] if upgrade else []
+    if versions.base_is_a_guess and notes.same_code() in known and not upgrade:
+        known.remove(notes.same_code())
+        return [*known, note_on_no_change(versions.base.select())]
+    return known + notes_on_changed_inputs(versions.base.select(), base)

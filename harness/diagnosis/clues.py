@@ -77,7 +77,7 @@ class Clues:
 def find_clues(result: Result) -> Clues:
     """Reads every series of every scored run, so it is for the last round only."""
     main_rows: dict[str, CaseResult] = {}
-    for row in result.rows:
+    for row in result.rows if result.has_statistics else ():
         main_rows.setdefault(row.case, row)
 
     tests: list[MetricTest] = []
@@ -100,7 +100,7 @@ def find_clues(result: Result) -> Clues:
         failures=failures,
         worst_run=failures[0] if failures else _lowest_run(result),
         differences=find_discrepancies(*(side.runs for side in result.sides)),
-        throughput=find_throughput(*(side.runs for side in result.sides)),
+        throughput=find_throughput(*(side.runs for side in result.sides)) if result.rows else None,
         commands={
             name: list(dict.fromkeys(filter(None, map(command_of, side.runs))))
             for name, side in zip(("before", "after"), result.sides, strict=True)
@@ -137,6 +137,8 @@ def _failures(result: Result) -> list[RunDetails]:
     found = {}
     for name, side in (("after", result.sides[1]), ("before", result.sides[0])):
         runs = _runs(side)
+        for run in () if result.rows else (run for run in side.runs if run.failure):
+            found[name, run.case, run.seed] = name, run, str(run.failure)
         for row in result.rows:
             for seed, reason in getattr(row, name).failed.items():
                 found[name, row.case, seed] = name, runs[row.case, seed], reason
@@ -145,6 +147,8 @@ def _failures(result: Result) -> list[RunDetails]:
 
 def _lowest_run(result: Result) -> RunDetails | None:
     """The after side's worst seed, on the worst case."""
+    if not result.has_statistics:
+        return None
     row = result.rows[0]
     if not len(finals := row.after.scores[:, FINAL]):
         return None

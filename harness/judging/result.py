@@ -12,6 +12,7 @@ from harness.base.runs import Side
 from harness.base.suite import Policy
 from harness.base.text import number, percent
 from harness.base.verdicts import Verdict
+from harness.judging.computation import Computation
 from harness.judging.evidence import SideRuns
 from harness.judging.scores import FINAL, MAIN
 from harness.judging.verdict import Decision
@@ -68,12 +69,18 @@ class CaseResult:
     could_be_luck: bool
     problem: Note | None  # why it is broken, or why it cannot pass
     holds_up_pass: bool  # an inconclusive case need not, if it is watched or within the guard
+    has_equal_scores: bool
     differing_metrics: Sequence[str]  # logged ones that differ, though these curves are equal
 
     @property
     def change(self) -> Estimate | None:
         """In the measure that decided."""
         return self.changes[self.measure] if self.changes else None
+
+    @property
+    def has_equal_logs(self) -> bool:
+        """In every seed that both sides ran."""
+        return self.has_equal_scores and not self.differing_metrics
 
     @property
     def sign(self) -> int:
@@ -102,6 +109,12 @@ class Result:
     metric: str  # the main one
     policy: Policy
     decision: Decision
+    computation: Computation | None = None  # only a check knows it
+
+    @property
+    def has_statistics(self) -> bool:
+        """Or else the computation decided."""
+        return bool(self.decision.envs) or not self.computation
 
     @property
     def change(self) -> Estimate | None:

@@ -1,9 +1,9 @@
 """Two sides in, one `Result` out."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from harness.base.runs import Run, Side
 from harness.base.suite import Acceptance, Policy
 from harness.base.text import listing
 from harness.base.verdicts import WORST_FIRST
+from harness.judging.computation import Computation
 from harness.judging.cost import advise
 from harness.judging.evidence import FULL_LENGTH, CaseEvidence, gather_evidence
 from harness.judging.policy import acceptance_for
 from harness.judging.result import CaseResult, Estimate, MeanResult, Result
 from harness.judging.scores import FINAL, MAIN, Scores, reach
-from harness.judging.verdict import CaseDecision, MeanDecision, decide
+from harness.judging.verdict import CaseDecision, MeanDecision, decide, decide_by_computation
 
 MAX_CASES = 200
 WIDE_SPREAD = 0.25  # the standard deviation of a score's logarithm
@@ -61,6 +62,22 @@ def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) ->
         metric=(main or cases)[0].metric,
         policy=policy,
         decision=decision,
+    )
+
+
+def judge_computation(
+    found: Computation, before: Side, after: Side, policy: Policy, rows: Sequence[CaseResult] = ()
+) -> Result:
+    """`rows` are those of any ordinary runs. Their scores differ only as two seeds' would."""
+    known = [*before.notes, *after.notes]
+    decision = decide_by_computation(found, policy, known)
+    if decision.verdict == "identical" and rows:
+        decision = replace(decision, verdict="pass")
+    cleared: dict[str, Any] = dict(changes=(), problem=None, holds_up_pass=False, seeds_needed=None)
+    rows = [r if r.verdict == "identical" else replace(r, verdict="pass", **cleared) for r in rows]
+    metric = next(iter(after.metrics.values()))[0].key
+    return Result(
+        decision.verdict, rows, [], known, (before, after), metric, policy, decision, found
     )
 
 
@@ -183,6 +200,7 @@ def _result(
         could_be_luck=decided.could_be_luck,
         problem=found.failure or found.pass_blocker,
         holds_up_pass=decided.holds_up_pass,
+        has_equal_scores=found.equal_curves,
         differing_metrics=found.differing_metrics,
     )
 

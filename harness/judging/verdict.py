@@ -9,7 +9,8 @@ import numpy as np
 from harness.base import notes
 from harness.base.notes import Note, Role
 from harness.base.suite import Policy
-from harness.base.verdicts import Verdict
+from harness.base.verdicts import ALARMS, Verdict
+from harness.judging.computation import Computation
 from harness.judging.inference import Correlation, Difference, seeds_to_resolve
 from harness.judging.scores import FINAL, MEASURES, Scores
 from harness.judging.significance import MEASURE_SHARES, PooledDrop, Significance, find_changes
@@ -104,6 +105,21 @@ def decide(evidence: Mapping[str, Scores], policy: Policy, known: Sequence[Note]
     )
 
 
+def decide_by_computation(found: Computation, policy: Policy, known: Sequence[Note]) -> Decision:
+    """With no statistics: the same computation cannot learn worse."""
+    blocker = _blocker(known, policy) if found.is_same else None
+    verdict: Verdict
+    if found.is_broken:
+        verdict = "broken"
+    elif found.status == "changed":
+        verdict = "changed"
+    elif blocker or not found.is_same:
+        verdict = "inconclusive"
+    else:
+        verdict = "identical" if found.status == "identical" and not found.is_partial else "pass"
+    return Decision(verdict, {}, {}, None, {}, 0, None, blocker)
+
+
 def _blocker(known: Sequence[Note], policy: Policy) -> Note | None:
     blockers = [note for note in known if note.role is Role.BLOCKER]
     if policy.strict and any(note.role is Role.UNTESTED for note in known):
@@ -112,8 +128,8 @@ def _blocker(known: Sequence[Note], policy: Policy) -> Note | None:
 
 
 def verdict_of_search(confirmation: Verdict, suspects: int) -> Verdict:
-    """`bisect` blames a commit only if it is the one suspect, and fresh seeds confirm it."""
-    return "regression" if confirmation == "regression" and suspects == 1 else "inconclusive"
+    """`bisect` blames a commit only if it is the one suspect, and a further check confirms it."""
+    return confirmation if confirmation in ALARMS and suspects == 1 else "inconclusive"
 
 
 def allowed_drop(env: Scores, policy: Policy) -> float:

@@ -55,6 +55,28 @@ def plan_round(
     return RoundPlan(plan, _with_stored(head, new, paired))
 
 
+def slots_to_follow(
+    base: Selection,
+    head: Selection,
+    counts: Mapping[str, int],
+    scores: FinalScores,
+    first_seed: int,
+) -> list[CaseSeed]:
+    """For lockstep. Each case's first is a seed whose stored runs differ, or else its best."""
+    known = {case: _scores_by_seed(base, case, scores, first_seed) for case in counts}
+    chosen = choose_seeds(known, dict.fromkeys(counts, ()), counts, first_seed)
+    for case, seeds in chosen.items():
+        old, new = base.of_case(case), head.of_case(case)
+        differing = [s for s in new if s in old and scores[old[s].id] != scores[new[s].id]]
+        if differing and not set(differing) & set(seeds):
+            chosen[case] = [differing[0], *seeds[:-1]]
+    turns = sorted(
+        ((turn, (case, seed)) for case, seeds in chosen.items() for turn, seed in enumerate(seeds)),
+        key=lambda item: item[0],
+    )
+    return [slot for _, slot in turns]
+
+
 def failed_beside(side: Selection, kept: Iterable[CaseSeed]) -> list[CaseSeed]:
     """Seeds that failed beside the kept runs. They run again, lest only the survivors count."""
     candidates = filter(None, map(side.worth_testing, {case for case, _ in kept}))

@@ -248,5 +248,10 @@ def install() -> None:
     for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         functions.update([stat] if os.stat in functions else [])
     os.stat = stat
+    if plan["lockstep"]:
+        from . import lockstep
+
+        lockstep.install(plan["lockstep"])
+        log.add("temporary", plan["lockstep"]["channel"], "python")
     sys.addaudithook(audit_hook(log, plan))
     log.add("python")

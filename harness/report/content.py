@@ -1,13 +1,14 @@
 """A result with its clues and its words: all that any report shows. It holds no secret."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.base import redaction
 from harness.base.notes import Role
 from harness.base.runs import Side
 from harness.base.verdicts import PASSES, Verdict
 from harness.diagnosis.clues import Clues, find_clues
+from harness.judging.computation import Computation, Divergence
 from harness.judging.result import CaseResult, Estimate, Result
 from harness.judging.verdict import Decision
 from harness.report.sentences import case_sentence, overall_sentence
@@ -34,6 +35,7 @@ class Report:
     runs: dict[str, int]
     result: Result
     clues: Clues
+    computation: Computation | None
 
     @property
     def passed(self) -> bool:
@@ -55,6 +57,8 @@ def describe(result: Result, changed_files: Sequence[str] = ()) -> Report:
     clues = find_clues(result)
     # A run that both sides share counts once.
     is_new = {run.folder or id(run): run.is_new for side in result.sides for run in side.runs}
+    is_new = is_new if result.rows else {}
+    new, in_lockstep = sum(is_new.values()), result.computation.runs if result.computation else 0
     told = [note.text for note in result.notes if note.role is not Role.UNTESTED]
     report = Report(
         verdict=result.verdict,
@@ -66,8 +70,18 @@ def describe(result: Result, changed_files: Sequence[str] = ()) -> Report:
         notes=list(dict.fromkeys(told)),
         untested=[note.text for note in result.notes_of(Role.UNTESTED)],
         changed_files=changed_files,
-        runs={"new": sum(is_new.values()), "reused": len(is_new) - sum(is_new.values())},
+        runs={"new": new + in_lockstep, "reused": len(is_new) - new},
         result=result,
         clues=clues,
+        computation=_with_logged_difference(result.computation, clues),
     )
     return redaction.redacted(report, keep=(Side, Decision))
+
+
+def _with_logged_difference(found: Computation | None, clues: Clues) -> Computation | None:
+    """Where lockstep could not tell, the logs of a script that repeats may."""
+    first = clues.first_difference
+    if not found or found.status != "unknown" or not first or first.is_rounding or found.updates:
+        return found
+    logged = Divergence(first.case, first.seed, None, first.step, first.metric, first.size, True)
+    return replace(found, status="changed", first_difference=logged)

@@ -8,6 +8,7 @@ from typing import Any
 from harness.base.redaction import redacted
 from harness.diagnosis.first_difference import FirstDifference
 from harness.diagnosis.moved import Move
+from harness.judging.computation import Computation
 from harness.judging.evidence import SideRuns
 from harness.judging.result import Estimate, MeanResult
 from harness.judging.scores import AREA, FINAL
@@ -83,6 +84,18 @@ def _first_difference(first: FirstDifference | None) -> dict[str, Any] | None:
     return asdict(first) | {"is_rounding": first.is_rounding} if first else None
 
 
+def _computation(found: Computation) -> dict[str, Any]:
+    return {
+        "status": found.status,
+        "updates": found.updates,
+        "first_difference": found.first_difference and asdict(found.first_difference),
+        "reason": found.reason,
+        "whole_runs": not found.is_partial,
+        "followed": [{"case": case, "seed": seed} for case, seed in found.slots],
+        "limits": found.limits,
+    }
+
+
 def to_json(data: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
     finite = json.loads(json.dumps(data), parse_constant=lambda name: None)
@@ -117,6 +130,7 @@ def render_json(report: Report, figures: Mapping[str, str]) -> str:
         "commands": report.clues.commands,
         "moved": list(map(_move, report.clues.moved)),
         "first_difference": _first_difference(report.clues.first_difference),
+        "computation": report.computation and _computation(report.computation),
         "failures": list(map(asdict, report.clues.failures)),
         "worst_run": report.clues.worst_run and asdict(report.clues.worst_run),
     }

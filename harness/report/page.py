@@ -69,7 +69,9 @@ def render_fragment(report: Report, summary: bytes) -> str:
     return "\n".join(parts)
 
 
-def render_page(report: Report, summary: bytes, pictures: Mapping[str, bytes]) -> str:
+def render_page(
+    report: Report, summary: bytes, pictures: Mapping[str, bytes], trail: bytes | None = None
+) -> str:
     verdict = report.verdict
     figures = "".join(
         f"<figure>{_image(pictures[env.name], env.name)}"
@@ -84,7 +86,9 @@ def render_page(report: Report, summary: bytes, pictures: Mapping[str, bytes]) -
         f"{tables.SYMBOLS[verdict]} curvediff: {verdict}</h1>",
         f'<p class="lead">{escape(report.sentence)}</p>',
         render_fragment(report, summary),
-        _folded(f"Each {tables.case_noun(report)}", [f'<div class="envs">{figures}</div>']),
+        _folded(f"Each {tables.case_noun(report)}", [f'<div class="envs">{figures}</div>'])
+        * bool(figures),
+        _folded("Lockstep", [_image(trail, "Lockstep")]) if trail and trail != summary else "",
         "</html>",
     ]
     return "\n".join(parts) + "\n"

@@ -10,7 +10,7 @@ from harness.diagnosis.clues import RunDetails
 from harness.diagnosis.differences import NOT_SET, Discrepancy
 from harness.diagnosis.first_difference import FirstDifference
 from harness.diagnosis.moved import FALSE_DISCOVERY_RATE, Move
-from harness.report import tables
+from harness.report import computation, tables
 from harness.report.content import Report
 from harness.report.tables import step_noun
 
@@ -28,12 +28,13 @@ class Reason(NamedTuple):
 
 
 def reasons(report: Report) -> list[Reason]:
+    located = [Reason(*reason) for reason in computation.reasons(report.computation)]
     first = [*_failed(report), *_changed(report)]
     last = []
-    if difference := report.clues.first_difference:
+    if (difference := report.clues.first_difference) and not located:
         last = [Reason("First difference", _first_difference(difference, report))]
     room = min(MAX_MOVES, MAX_REASONS - len(first) - len(last))
-    return [*first, *_moved(report, room), *last]
+    return [*located, *first, *_moved(report, room), *last]
 
 
 def moves_by_metric(report: Report) -> list[list[Move]]:
@@ -172,6 +173,8 @@ def untested(report: Report) -> Section:
 
 def scores(report: Report) -> Section:
     envs = report.envs
+    if not report.result.has_statistics:
+        return Section("Scores", [])
     rows = [*tables.mean_rows(report), *map(tables.env_row, envs)]
     blocks: list[Block] = [Table(tables.columns(report), rows)]
     if len(envs) > 1:
@@ -241,7 +244,8 @@ def method(report: Report) -> Section:
     commands = list(
         dict.fromkeys([*report.clues.commands["before"], *report.clues.commands["after"]])
     )
-    blocks: list[Block] = [*tables.routine_remarks(report), tables.method_line(report)]
+    blocks: list[Block] = [*tables.routine_remarks(report), *computation.method(report.computation)]
+    blocks += [tables.method_line(report)] if report.result.has_statistics else []
     if commands:
         blocks.append(Code(shorten_apart(commands[:MAX_ROWS], 400)))
     return Section("How it was judged", blocks)

@@ -10,6 +10,7 @@ from harness.judging.inference import MOST_SEEDS
 from harness.judging.result import CaseResult, Result
 from harness.judging.scores import AREA, MAIN
 from harness.judging.verdict import different_seeds
+from harness.report import computation
 
 MOST_UNTESTED = 3
 MEASURE_NAMES = ("final score", "area under the curve")
@@ -29,6 +30,8 @@ def case_sentence(case: CaseResult) -> str:
     if case.verdict == "identical":
         shared = min(len(case.before.good), len(case.after.good))
         return f"The same {'seed' if shared == 1 else f'{shared} seeds'} gave {_sameness([case])}."
+    if case.verdict == "pass" and not case.changes:
+        return "The computation is the same, so its scores differ only as two seeds' would."
     if case.problem and case.verdict != "regression":
         return case.problem.text
 
@@ -88,8 +91,10 @@ def _sameness(envs: Sequence[CaseResult]) -> str:
 def overall_sentence(result: Result) -> str:
     """With what must be said in the same breath."""
     parts = [_outcome(result)]
+    if result.has_statistics and result.computation and result.computation.first_difference:
+        parts.append(computation.sentence(result.computation))
     untested = [note.brief for note in result.notes_of(Role.UNTESTED)]
-    if untested and result.verdict not in ("regression", "broken"):
+    if untested and result.verdict not in ("regression", "changed", "broken"):
         more = "; and more" if len(untested) > MOST_UNTESTED else ""
         parts.append(
             f"Part of the change is untested: {'; '.join(untested[:MOST_UNTESTED])}{more}."
@@ -104,6 +109,8 @@ def _outcome(result: Result) -> str:
     envs, verdict = result.rows, result.verdict
     if result.decision.blocker:
         return result.decision.blocker.text
+    if result.computation and not result.has_statistics:
+        return computation.verdict_sentence(result.computation, result.sides)
     if verdict == "inconclusive":
         return _inconclusive(result)
     if len(envs) == 1:

@@ -13,7 +13,7 @@ from harness.report.content import EnvResult, Report
 
 # Okabe and Ito's hues, dark enough for text. The symbols and words carry the meaning too.
 COLOURS = {
-    "broken": "#9c2f7a", "regression": "#c44500", "inconclusive": "#8a6a00",
+    "broken": "#9c2f7a", "regression": "#c44500", "changed": "#c44500", "inconclusive": "#8a6a00",
     "improvement": "#007a5a", "pass": "#0068a8", "identical": "#0068a8",
 }  # fmt: skip
 
@@ -92,7 +92,10 @@ def main_metric(report: Report) -> str:
 
 def overall_line(report: Report) -> str:
     runs = report.runs
-    counts = f"{report.seeds_text}; {counted(runs['new'], 'new run')}, {runs['reused']:,} reused."
+    counts = f"{counted(runs['new'], 'new run')}, {runs['reused']:,} reused."
+    if not report.result.has_statistics:
+        return counts
+    counts = f"{report.seeds_text}; {counts}"
     if not report.change:
         return counts
     rows = main_rows(report)

@@ -13,7 +13,7 @@ from harness.report.sections import reasons
 
 STYLES = {
     "broken": "bold magenta", "regression": "bold red", "inconclusive": "bold yellow",
-    "improvement": "bold green", "pass": "green", "identical": "green",
+    "changed": "bold red", "improvement": "bold green", "pass": "green", "identical": "green",
 }  # fmt: skip
 
 

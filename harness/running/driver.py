@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from harness.base.errors import UserError
 from harness.base.runs import CaseSeed
 from harness.base.suite import Suite
+from harness.judging.computation import Computation
 from harness.judging.result import Result
 from harness.running.supervisor import Job
 from harness.running.sweep import Sweep, executor_named
@@ -21,6 +22,7 @@ class Progress:
     def running(self, runs: list[RunRecord]) -> None: ...
     def ended(self, run: RunRecord, retried: bool) -> None: ...
     def judged(self, round_number: int, result: Result) -> None: ...
+    def followed(self, found: Computation) -> None: ...
     def say(self, message: str) -> None: ...
     def warn(self, message: str) -> None: ...
 
@@ -58,13 +60,17 @@ def run_sweeps(work: Sequence[tuple[Sweep, list[CaseSeed]]], progress: Progress)
 def cancel(store: Store, name: str | None) -> list[RunRecord]:
     """End the unfinished runs of a tag, or all of them, wherever they are. Returns those."""
     runs = [r for r in (store.named(name) if name else store.all_runs()) if r.status in ACTIVE]
+    cancel_runs(store, runs)
+    return runs
+
+
+def cancel_runs(store: Store, runs: list[RunRecord]) -> None:
     for run in runs:
         (store.folder(run.id) / "cancel").touch()
     store.cancel_queued(runs)
     for executor in {run.handle.executor for run in runs if run.handle}:
         its_own = [run for run in runs if run.handle and run.handle.executor == executor]
         executor_named(executor)(store, Suite()).stop(its_own)
-    return runs
 
 
 class _Driver:

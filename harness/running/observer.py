@@ -47,7 +47,7 @@ class Observer:
         self.started, self._extras = time.time_ns(), set(layout.extras)
         self.entries: dict[str, list[tuple]] = defaultdict(list)
 
-    def install(self, env: Mapping[str, str]) -> dict[str, str]:
+    def install(self, env: Mapping[str, str], lockstep: dict | None = None) -> dict[str, str]:
         """Returns the variables that switch the probe on."""
         shutil.rmtree(self.folder / "bin", ignore_errors=True)
         (self.folder / "bin").mkdir(parents=True)
@@ -63,6 +63,7 @@ class Observer:
             "worktrees": layout.worktrees,
             "environments": [f"{layout.origin}/{name}" for name in layout.environments],
             "name": layout.name,
+            "lockstep": lockstep,
         }
         (self.folder / "plan").write_bytes(marshal.dumps(plan, 2))
         (self.folder / "log").write_bytes(b"")

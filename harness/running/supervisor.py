@@ -6,10 +6,12 @@ import math
 import os
 import shutil
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, NoReturn
 
 from harness.base import redaction
 from harness.base.cases import with_seeds
@@ -17,7 +19,7 @@ from harness.base.errors import UserError
 from harness.base.files import file_hash, write_atomically
 from harness.base.text import listing
 from harness.running.observer import Observer
-from harness.running.process import run_process
+from harness.running.process import GRACE_SECONDS, kill_strays, run_process
 from harness.sources.stored import read_config, with_logs_read
 from harness.store.record import CANCELLED, Handle, Outcome, now
 from harness.store.store import Store
@@ -28,6 +30,8 @@ from harness.workspace.workdir import Layout, share_line, without_old_rows, work
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+ROLES = ("base", "head")  # of a pair; each has a folder in the pair's
+LAST_WORDS = (".gave-up", ".waited")  # a side's probe leaves one of these files to end both
 BATCH_FOLDER = ".batch"  # in the first run's folder; the process's $CURVEDIFF_RUN_DIR
 
 
@@ -47,10 +51,13 @@ class Job:
     variables: dict[str, str]  # the states of the launcher's
     secrets: dict[str, str]
     lines: Lines  # for the probe to watch
+    lockstep: dict[str, Any] | None = None  # for the probe
+    base: "Job | None" = None  # to run beside it, as a pair
 
     def hand_over(self, store: Store, handle: Handle) -> Path:
         """Record who has the run. Returns the file for `run_saved_job`, wherever that is called."""
-        keep_checkout(Path(self.home), self.run_id)
+        for job in filter(None, [self, self.base]):
+            keep_checkout(Path(job.home), self.run_id)
         path = Path(self.home, f"{self.run_id}.job")
         path.touch(0o600)
         path.write_text(json.dumps({"job": asdict(self), "handle": asdict(handle)}))
@@ -63,7 +70,8 @@ def run_saved_job(
 ) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     saved = json.loads(Path(job_file).read_text())
-    job, handle = Job(**saved["job"]), Handle(**saved["handle"])
+    base = saved["job"].pop("base")
+    job, handle = Job(**saved["job"], base=base and Job(**base)), Handle(**saved["handle"])
     store = Store(Path(job.store))
     with store.locked():
         run = store.read(job.run_id)
@@ -88,17 +96,16 @@ def supervise(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     redaction.learn(job.secrets)
     runs = store.members(job.run_id, job.companions or [])
+    if job.base:
+        outcome = _run_pair(job.base, job, store, runs[0].seed, signals)
+        store.end(job.run_id, (outcome.status != "finished" and stopped_by()) or outcome)
+        return
 
     reserve = folder / ".reserve"  # room for the last manifest, should the run fill the disk
-    trace = None
-    try:
+    with contextlib.suppress(OSError):
         reserve.write_bytes(os.urandom(2 * (folder / "manifest.json").stat().st_size + 2**14))
-        outcome, trace = _run(job, store, folder, [run.seed for run in runs], signals)
-        _take_secrets_out(folder / "output.log")
-        if job.companions is not None:
-            hand_out_logs(folder, {run.seed: store.folder(run.id) for run in runs})
-    except OSError as error:
-        outcome = Outcome("crashed", f"could not start: {error}")
+    folders = {run.seed: store.folder(run.id) for run in runs}
+    outcome, trace = _run_and_tidy(job, store, folder, folders, signals)
     if outcome.status != "finished" and (cause := stopped_by()):
         outcome = replace(cause, exit_status=outcome.exit_status)
     if outcome.reason and shutil.disk_usage(folder).free < 2**20:  # its log had no room to say so
@@ -114,6 +121,82 @@ def supervise(
     with store.locked():
         for run_id, own in outcomes.items():
             store.end(run_id, own, **shared)
+
+
+def _run_pair(base: Job, head: Job, store: Store, seed: int, signals: list[int]) -> Outcome:
+    """Each side gets a supervisor of its own, which leaves the side's outcome in its folder."""
+    folder = store.folder(head.run_id)
+    gpu = {name: value for name, value in head.env.items() if name == "CUDA_VISIBLE_DEVICES"}
+    jobs = dict(zip(ROLES, (replace(base, env=base.env | gpu), head), strict=True))
+    with tempfile.TemporaryDirectory() as channel:  # not every shared file system has pipes
+        # A side's supervisor holds its ends of both pipes, so they close when that side is over.
+        ends: dict[str, list[int]] = {role: [] for role in ROLES}
+        for reader, writer in (ROLES, ROLES[::-1]):
+            os.mkfifo(pipe := Path(channel, f"to-{reader}"))
+            ends[reader].append(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK))
+            ends[writer].append(os.open(pipe, os.O_WRONLY))
+        children = {}
+        for role, job in jobs.items():
+            (folder / role).mkdir()
+            places = {"folder": str(folder / role), "channel": channel}
+            job = replace(job, lockstep=job.lockstep and job.lockstep | places)
+            own_ends = ends.pop(role)
+            if not (pid := os.fork()):
+                for end in (end for others in ends.values() for end in others):
+                    os.close(end)
+                _supervise_side(job, store, folder / role, seed, signals)
+            children[pid] = role
+            for end in own_ends:
+                os.close(end)
+
+        is_over = False
+        while children:
+            time.sleep(0.02)
+            for pid in list(children):
+                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    is_over |= bool(ended[1])
+                    del children[pid]
+            is_over |= bool(signals) or (folder / "cancel").exists()
+            is_over |= any((folder / role / name).exists() for role in ROLES for name in LAST_WORDS)
+            for role in children.values() if is_over else ():
+                (folder / role / "cancel").touch()
+    if (folder / "cancel").exists():
+        return CANCELLED
+    if signals or not all((folder / role / ".ending").exists() for role in ROLES):
+        kill_strays(folder)
+        return Outcome("killed", "was stopped by a signal")
+    return Outcome("finished", None, 0)
+
+
+def _supervise_side(
+    job: Job, store: Store, folder: Path, seed: int, signals: list[int]
+) -> NoReturn:
+    """Exits with 0 only if the other side should go on."""
+    outcome = CANCELLED
+    try:
+        outcome, trace = _run_and_tidy(job, store, folder, {seed: folder}, signals)
+        outcome = outcome if job.companions is None else outcome_of_seed(outcome, folder)
+        has_hung = any(folder.parent.glob("*/.waited")) and not (folder / ".waited").exists()
+        if outcome.status == "cancelled" and has_hung and (folder / ".engaged").exists():
+            outcome = Outcome("timeout", "hung, and kept the other side waiting")
+        ending = json.dumps({"outcome": asdict(outcome), "trace": trace})
+        write_atomically(folder / ".ending", ending.encode())
+    finally:
+        os._exit(outcome.status != "finished")
+
+
+def _run_and_tidy(
+    job: Job, store: Store, folder: Path, folders: Mapping[int, Path], signals: list[int]
+) -> tuple[Outcome, str | None]:
+    """`folders` are by seed."""
+    try:
+        outcome, trace = _run(job, store, folder, list(folders), signals)
+        _take_secrets_out(folder / "output.log")
+        if job.companions is not None:
+            hand_out_logs(folder, folders)
+    except OSError as error:
+        return Outcome("crashed", f"could not start: {error}"), None
+    return outcome, trace
 
 
 def _take_secrets_out(log: Path) -> None:
@@ -137,21 +220,26 @@ def _run(
     layout = Layout.load(Path(job.home, "layout.json"))
     timeout = (job.timeout or math.inf) * len(seeds)
     with working_directory(layout, output / "work") as work:
+        deadline = time.monotonic() + timeout
 
         def filled_in(text: str) -> str:
             return redaction.reveal(text).replace(f"{job.home}/work", str(work))
 
         def should_stop() -> bool:
+            nonlocal deadline
+            if job.lockstep and (folder / ".stopped").exists():
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             return bool(signals) or time.monotonic() > deadline or (folder / "cancel").exists()
 
         argv, cwd = list(map(filled_in, with_seeds(job.argv, seeds))), work / layout.directory
         env = _environment(job, filled_in) | {"PWD": str(cwd)}
         observer = Observer(layout, work, store.root, argv, job.lines)
-        env |= observer.install(env)
-        deadline = time.monotonic() + timeout
+        env |= observer.install(env, job.lockstep)
         exit_status, stopped = run_process(argv, cwd, env, folder, should_stop)
         observer.read_log()
         outcome = _outcome(exit_status, stopped, bool(signals), folder, timeout)
+        if (folder / ".stopped").exists():  # by lockstep, so whatever followed is no failure
+            outcome = Outcome("finished", None, 0)
         if outcome.status in ("finished", "crashed") and (reason := _distrust(observer, outcome)):
             outcome = Outcome("crashed", reason, exit_status)
         if outcome.status != "finished":

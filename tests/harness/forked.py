@@ -27,6 +27,7 @@ def _child(argv, env, output, draws):
     gc.freeze()  # a collection would copy every page that was inherited
     if not draws:  # a second or more for each report; the report's own tests draw them
         report_folder.summary_figure = report_folder.env_figure = lambda *_: b""
+        report_folder.lockstep_figure = report_folder.env_figure
     os.environ.clear()
     os.environ.update(env)
     for stream in (1, 2):
