@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 HERE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen", HERE + os.sep)
+# What `os.environ` itself is made of. Argparse's look at COLUMNS is not the script's.
+ENVIRON = (os.__file__, sys.modules["_collections_abc"].__file__ or "<", "<frozen", HERE + os.sep)
 UNINTERESTING = ("/proc/", "/sys/", "/dev/", "<")
 # These go through the whole environment, but heed only variables that count in any case, or none
 # that could matter. Any other library that does so may be reading the project's settings.
@@ -47,7 +49,7 @@ def below(roots: list[str], path: str) -> str | None:
     return path[len(max(holders, key=len)) + 1 :] if holders else None
 
 
-def caller() -> str:
+def caller(passes_through: tuple[str, ...] = STANDARD_LIBRARY) -> str:
     """Who asked for the call that is being logged: "project", "framework", "library", "python"."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
@@ -57,6 +59,8 @@ def caller() -> str:
             return "framework" if package in FRAMEWORKS else "library"
         if not path.startswith(STANDARD_LIBRARY):
             return "project"
+        if not path.startswith(passes_through):
+            return "python"
         frame = frame.f_back
     return "python"
 
@@ -167,7 +171,7 @@ def watch_variables(log: Log) -> None:
 
     def on_read(name: Any) -> None:
         if isinstance(name, (str, bytes)):
-            log.add("variable", os.fsdecode(name), caller())
+            log.add("variable", os.fsdecode(name), caller(ENVIRON))
 
     def watched_get(self: Any, name: Any) -> Any:
         if not is_being_compiled():
