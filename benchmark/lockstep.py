@@ -1,9 +1,9 @@
 """How lockstep judges real bugs and harmless changes, in Stable-Baselines3 and in ppo.py.
 
-    python -m benchmark.lockstep bugs      # `check --expect same`, each amid all harmless changes
-    python -m benchmark.lockstep harmless  # a plain `check`
-    python -m benchmark.lockstep all --harness PATH  # a plain `check` by another checkout
-    python -m benchmark.lockstep cost      # the CPU time of a pair, against two plain runs
+python -m benchmark.lockstep bugs      # `check --expect same`, each amid all rounding changes
+python -m benchmark.lockstep rounding  # a plain `check`
+python -m benchmark.lockstep all --harness PATH  # a plain `check` by another checkout
+python -m benchmark.lockstep cost      # the CPU time of a pair, against two plain runs
 """
 
 import argparse
@@ -57,8 +57,9 @@ def corpus() -> Iterator[Entry]:
     for file, where, patch in SB3_PATCHES:
         setup, env_id = where.split()
         yield Entry(patch, f"stable_baselines3/{file}", f"train_sb3.py {setup}", env_id)
-    for patch in PATCHES[:0]:
-        yield Entry(patch, PPO, SHORT_PPO, "CartPole-v1")
+    for patch in (patch for patch in PATCHES if patch.name != "rename"):
+        env_id = "Pendulum-v1" if patch.name == "no-bootstrap" else "CartPole-v1"
+        yield Entry(patch, PPO, SHORT_PPO, env_id)
 
 
 @contextlib.contextmanager
@@ -97,11 +98,11 @@ def check(entries: list[Entry], *flags: str) -> tuple[dict[str, Any], float, set
     return json.loads(Path(".curvediff/report/report.json").read_text()), seconds, places
 
 
-def harmless_beside(bug: Entry) -> list[Entry]:
+def rounding_beside(bug: Entry) -> list[Entry]:
     """All of the same library that leave room for each other, and for the bug."""
     chosen, texts = [], dict[str, str]()
     for entry in corpus():
-        if not entry.patch.is_bug and (entry.file == PPO) == (bug.file == PPO):
+        if entry.patch.is_rounding and (entry.file == PPO) == (bug.file == PPO):
             with contextlib.suppress(ValueError):
                 text = entry.patch.apply(texts.get(entry.file) or Path(entry.file).read_text())
                 if entry.file != bug.file or bug.patch.old in text:
@@ -113,7 +114,7 @@ def harmless_beside(bug: Entry) -> list[Entry]:
 def measure_bugs(bugs: list[Entry], is_alone: bool) -> None:
     changed, located, times = 0, 0, []
     for bug in bugs:
-        others = [] if is_alone else harmless_beside(bug)
+        others = [] if is_alone else rounding_beside(bug)
         report, seconds, places = check([*others, bug], "--expect", "same")
         first = report["computation"]["first_difference"] or {}
         changed += report["verdict"] == "changed"
@@ -158,8 +159,10 @@ def measure_cost(repeats: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["bugs", "harmless", "all", "cost"])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("what", choices=["bugs", "rounding", "all", "cost"])
     parser.add_argument("names", nargs="*", help="of the changes (default: all)")
     parser.add_argument("--baseline", type=int, default=3, help="its number of seeds")
     parser.add_argument("--repeats", type=int, default=3)
@@ -171,9 +174,9 @@ def main() -> None:
     with repository():
         os.environ["PYTHONPATH"] = str(harness)
         if args.what == "bugs":
-            measure_bugs([entry for entry in entries if entry.patch.is_bug], args.alone)
-        elif args.what == "harmless":
-            measure_checks([entry for entry in entries if not entry.patch.is_bug], args.baseline)
+            measure_bugs([entry for entry in entries if not entry.patch.is_rounding], args.alone)
+        elif args.what == "rounding":
+            measure_checks([entry for entry in entries if entry.patch.is_rounding], args.baseline)
         elif args.what == "all":
             measure_checks(entries, args.baseline)
         else:

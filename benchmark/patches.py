@@ -9,15 +9,20 @@ class Patch(NamedTuple):
     summary: str
     old: str
     new: str
+    is_rounding: bool = False
 
     def apply(self, source: str) -> str:
         if self.old not in source:
-            raise ValueError(f"The patch {self.name} no longer fits: ppo.py lacks {self.old!r}.")
+            raise ValueError(f"The patch {self.name} no longer fits: its file lacks {self.old!r}.")
         return source.replace(self.old, self.new)
 
 
 def harmless(name: str, summary: str, old: str, new: str) -> Patch:
     return Patch(name, False, summary, old, new)
+
+
+def rounding(name: str, summary: str, old: str, new: str) -> Patch:
+    return Patch(name, False, summary, old, new, is_rounding=True)
 
 
 def bug(name: str, summary: str, old: str, new: str) -> Patch:
@@ -26,14 +31,32 @@ def bug(name: str, summary: str, old: str, new: str) -> Patch:
 
 PATCHES = (
     harmless("rename", "Rename a function", "estimate_advantages(", "compute_gae("),
-    harmless(
+    rounding(
         "reorder",
         "Reorder the sum in the TD error",
         "rewards + args.gamma * next_values - values",
         "args.gamma * next_values - values + rewards",
     ),
-    harmless(
+    rounding(
         "unfused-adam", "Use Adam's plain kernel, not the fused one", "fused=True", "fused=False"
+    ),
+    rounding(
+        "logsumexp",
+        "Write out the log-softmax",
+        "x.log_softmax(-1)",
+        "x - x.exp().sum(-1, keepdim=True).log()",
+    ),
+    rounding(
+        "slices",
+        "Accumulate the gradient over slices of a minibatch",
+        "machine.slices(minibatch, size)",
+        "machine.slices(minibatch, 50)",
+    ),
+    rounding(
+        "reciprocal",
+        "Standardize advantages by a product",
+        "(minibatch.advantages - mean) / (std + 1e-8)",
+        "(minibatch.advantages - mean) * (1 / (std + 1e-8))",
     ),
     harmless(
         "random-stream",

@@ -1,6 +1,6 @@
 """Changes to Stable-Baselines3, as text edits. A number is the pull request that fixed the bug."""
 
-from benchmark.patches import Patch, bug, harmless
+from benchmark.patches import Patch, bug, harmless, rounding
 
 BUFFERS, PPO, SAC = "common/buffers.py", "ppo/ppo.py", "sac/sac.py"
 ON_POLICY, OFF_POLICY = "common/on_policy_algorithm.py", "common/off_policy_algorithm.py"
@@ -37,7 +37,7 @@ SB3_PATCHES: tuple[tuple[str, str, Patch], ...] = (
     )),
     (TD3, "td3 Pendulum-v1", bug(
         "245", "TD3's actor is not delayed",
-        "self._n_updates % self.policy_delay", "_ % self.policy_delay",
+        "self._n_updates % self.policy_delay", "(gradient_steps - 1) % self.policy_delay",
     )),
     (NORMALIZE, PENDULUM, bug(
         "558", "The observation filter is not updated at a reset",
@@ -80,62 +80,64 @@ SB3_PATCHES: tuple[tuple[str, str, Patch], ...] = (
         "sac-max", "SAC's target takes the larger critic",
         "th.min(next_q_values", "th.max(next_q_values",
     )),
-    (PPO, "ppo Pendulum-v1", bug(
-        "population-std", "Advantages are standardized over n, under a large value loss",
+    (PPO, "ppo Pendulum-v1", harmless(
+        "sb3-population-std", "Advantages are standardized over n, under a large value loss",
         "advantages.std() + 1e-8", "advantages.std(correction=0) + 1e-8",
     )),
-    ("common/policies.py", CARTPOLE, bug(
-        "adam-epsilon", "Adam's epsilon is 1e-8", '["eps"] = 1e-5', '["eps"] = 1e-8',
+    ("common/policies.py", CARTPOLE, harmless(
+        "sb3-adam-epsilon", "Adam's epsilon is 1e-8", '["eps"] = 1e-5', '["eps"] = 1e-8',
     )),
-    (BUFFERS, CARTPOLE, harmless(
+    (BUFFERS, CARTPOLE, rounding(
         "gae-order", "Reorder the sum in the TD error",
         "self.rewards[step] + self.gamma * next_values * next_non_terminal - self.values[step]",
         "self.rewards[step] - self.values[step] + next_non_terminal * next_values * self.gamma",
     )),
-    ("common/policies.py", CARTPOLE, harmless(
+    ("common/policies.py", CARTPOLE, rounding(
         "fused-adam", "Use fused Adam", '["eps"] = 1e-5', '.update(eps=1e-5, fused=True)',
     )),
-    (PPO, "ppo Pendulum-v1", harmless(
+    (PPO, "ppo Pendulum-v1", rounding(
         "ratio-of-exponentials", "Divide two exponentials for the ratio",
         "th.exp(log_prob - rollout_data.old_log_prob)",
         "log_prob.exp() / rollout_data.old_log_prob.exp()",
     )),
-    ("common/running_mean_std.py", PENDULUM, harmless(
+    ("common/running_mean_std.py", PENDULUM, rounding(
         "running-mean", "The running mean as a weighted mean",
         "self.mean + delta * batch_count / tot_count",
         "(self.mean * self.count + batch_mean * batch_count) / tot_count",
     )),
-    ("common/distributions.py", PENDULUM, harmless(
+    ("common/distributions.py", PENDULUM, rounding(
         "log-prob", "Write out the Gaussian's log-probability",
         "log_prob = self.distribution.log_prob(actions)\n        return sum_",
         "z = (actions - self.distribution.mean) / self.distribution.stddev\n"
         "        log_prob = -0.5 * z * z - self.distribution.stddev.log() - 0.9189385332046727\n"
         "        return sum_",
     )),
-    ("a2c/a2c.py", "a2c-subprocesses CartPole-v1", harmless(
+    ("a2c/a2c.py", "a2c-subprocesses CartPole-v1", rounding(
         "dot-product", "A2C's loss as a dot product",
         "-(advantages * log_prob).mean()", "-(advantages / len(advantages)) @ log_prob",
     )),
-    ("common/utils.py", "sac Pendulum-v1", harmless(
+    ("common/utils.py", "sac Pendulum-v1", rounding(
         "lerp", "Polyak averaging with `lerp_`",
         "target_param.data.mul_(1 - tau)\n"
         "            th.add(target_param.data, param.data, alpha=tau, out=target_param.data)",
         "target_param.data.lerp_(param.data, tau)",
     )),
-    (SAC, "sac Pendulum-v1", harmless(
+    (SAC, "sac Pendulum-v1", rounding(
         "actor-loss", "SAC's actor loss as a difference of means",
-        "(ent_coef * log_prob - min_qf_pi).mean()", "ent_coef[0] * log_prob.mean() - min_qf_pi.mean()",
+        "(ent_coef * log_prob - min_qf_pi).mean()",
+        "ent_coef[0] * log_prob.mean() - min_qf_pi.mean()",
     )),
-    (TD3, "td3 Pendulum-v1", harmless(
+    (TD3, "td3 Pendulum-v1", rounding(
         "double-target", "TD3's target in double precision",
-        "replay_data.rewards + (1 - replay_data.dones) * discounts * next_q_values",
-        "(replay_data.rewards + (1 - replay_data.dones) * discounts * next_q_values.double()).float()",
+        "= replay_data.rewards + (1 - replay_data.dones) * discounts * next_q_values",
+        "= (replay_data.rewards + (1 - replay_data.dones) * discounts"
+        " * next_q_values.double()).float()",
     )),
-    ("common/torch_layers.py", "dqn CartPole-v1", harmless(
+    ("common/torch_layers.py", "dqn CartPole-v1", rounding(
         "dqn-rescaled", "Multiply and divide DQN's observations by 3",
         "return self.flatten(observations)", "return self.flatten(observations * 3) / 3",
     )),
-    ("common/torch_layers.py", "sac Pendulum-v1", harmless(
+    ("common/torch_layers.py", "sac Pendulum-v1", rounding(
         "sac-rescaled", "Multiply and divide SAC's observations by 3",
         "return self.flatten(observations)", "return self.flatten(observations * 3) / 3",
     )),

@@ -26,7 +26,7 @@ EXIT_CODES = """exit status:
 
 # Each has a module here with `add_NAME_arguments(parser)` and `run_NAME(args)`.
 COMMANDS = {
-    "demo": ("checking", "train PPO before and after a harmful change, and compare"),
+    "demo": ("checking", "tell a bug in PPO from a harmless rewrite, in under a minute"),
     "init": ("launching", "try a command once, and write a suite.toml for it"),
     "baseline": ("checking", "run many seeds of the base once, and audit the suite"),
     "check": ("checking", "run a suite on two versions until there is a verdict"),

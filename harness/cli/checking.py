@@ -158,14 +158,15 @@ def add_demo_arguments(parser: ArgumentParser) -> None:
 
 
 def run_demo(args: Namespace) -> int:
-    args.out = args.out or Path("curvediff-demo")
+    args.out, verdicts = (args.out or Path("curvediff-demo")).absolute(), []
     with tempfile.TemporaryDirectory() as scratch:
         store = Store(Path(scratch, ".curvediff"))
         out = out_folder(args, store)
         with SweepProgress(store) as progress:
-            report = demo(store, progress)
-        show(report, out, store)
-    return EXIT_STATUS["broken"] if report.verdict == "broken" else 0
+            for edit, report in demo(store, progress):
+                show(report, out / edit.folder, store)
+                verdicts.append(report.verdict)
+    return EXIT_STATUS["broken"] if "broken" in verdicts else 0
 
 
 def add_rounds(parser: ArgumentParser) -> None:

@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from harness.workspace.machine import parse_quietly
 from harness.workspace.snapshot import Snapshot
 
 MAX_VARIABLES = 200
+NOTHING = "(?!)"
 # The way of the data through training. The earliest that differs is nearest to the cause.
 STAGES = (
     r"obs|state", "action", "reward", "done|termin|trunc|start|ended", "value|(^|_)q", "prob",
@@ -25,20 +27,22 @@ TOPICS = {
     "update": "optim|adam|sgd|rms|lr|learning_rate|eps|decay|beta|momentum",
     "drift": "optim|adam|sgd|rms|lr|learning_rate|eps|decay|beta|momentum",
     "initial weights": "init|weight|bias|gain|seed",
-    "actions": "action|sample|seed|random|init|noise|epsilon",
+    "actions": "action|sample|seed|random|rng|init|noise|epsilon",
     "rewards": "reward|return|gamma",
     "observations": "obs|seed",
 }
 
 
 class Suspect(NamedTuple):
+    """A changed statement of the head."""
+
     file: str
     line: int
-    text: str
+    text: str  # of that line
     sets: set[str]
     reads: set[str]
-    neighbours: set[str]  # what the function around it sets, and its name
-    is_renamed: bool  # the base has the same statement, but for its names
+    neighbours: set[str]  # what the function around it sets
+    is_rearranged: bool  # the base has one of the same parts, in another order or under other names
 
 
 def explained(
@@ -53,28 +57,29 @@ def explained(
     names = _telling_first([name for name in differing if not is_clock(_last_word(name))])
     differ = set(map(_last_word, names))
     agree = set(map(_last_word, agreeing)) - differ
+    earliest = STAGES[stage] if names and (stage := _stage(names[0])) < len(STAGES) else NOTHING
+    logged = re.escape(found.quantity.rpartition("/")[2][:8]) if found.is_logged else None
+    topic = logged or TOPICS.get(found.quantity, NOTHING)
     unreached, loaded = change.unreached(traces), {name for t in traces for name in t.code}
-    topic = re.escape(found.quantity.rpartition("/")[2]) if found.is_logged else None
-    topic = topic or TOPICS.get(found.quantity, "^$")
 
     def suspicion(suspect: Suspect) -> tuple[bool, float]:
         has_run = not any(a <= suspect.line <= b for a, b in unreached.get(suspect.file, ()))
-        is_source = suspect.sets & differ and not suspect.reads & differ - suspect.sets
+        words = " ".join(suspect.sets | suspect.reads).lower()
         signs = (
-            (2, suspect.sets & differ),
-            (1, is_source),
-            (-2, suspect.sets and suspect.sets <= agree),
+            (2, re.search(earliest, words)),
+            (2, re.search(topic, words)),
+            (1, suspect.sets & differ),
+            (1, suspect.sets & differ and not suspect.reads & differ),
             (0.5, suspect.reads & differ),
             (0.5, suspect.neighbours & differ),
-            (1.5, re.search(topic, suspect.text, re.IGNORECASE)),
-            (-3.5, suspect.is_renamed),
+            (-2, suspect.sets and suspect.sets <= agree),
+            (-4, suspect.is_rearranged),
         )
         return has_run, sum(weight for weight, holds in signs if holds)
 
-    suspects = (
-        s for name in loaded & change.lines.keys() for s in _suspects(name, change, versions)
-    )
-    culprit = max(sorted(suspects, key=lambda s: s[:2]), key=suspicion, default=None)
+    files = sorted(loaded & change.lines.keys())
+    suspects = (suspect for name in files for suspect in _suspects(name, change, versions))
+    culprit = max(suspects, key=suspicion, default=None)
     return replace(
         found,
         variables=names,
@@ -89,16 +94,16 @@ def _last_word(name: str) -> str:
     return re.findall(r"[^\W\d]\w*", name)[-1]
 
 
+def _stage(name: str) -> int:
+    word = _last_word(name).lower()
+    found = [stage for stage, words in enumerate(STAGES) if re.search(words, word)]
+    return found[-1] if found and word[0] != "_" else len(STAGES)
+
+
 def _telling_first(names: Sequence[str]) -> list[str]:
     """One for each last word, before those that repeat it."""
-
-    def stage(name: str) -> int:
-        word = _last_word(name).lower()
-        found = [i for i, words in enumerate(STAGES) if re.search(words, word)]
-        return found[-1] if found and word[0] != "_" else len(STAGES)
-
-    firsts = {_last_word(name): name for name in reversed(names)}.values()
-    return sorted(names, key=lambda name: (name not in firsts, stage(name)))[:MAX_VARIABLES]
+    firsts = set({_last_word(name): name for name in reversed(names)}.values())
+    return sorted(names, key=lambda name: (name not in firsts, _stage(name)))[:MAX_VARIABLES]
 
 
 def _suspects(name: str, change: Change, versions: tuple[Snapshot, Snapshot]) -> Iterator[Suspect]:
@@ -106,23 +111,27 @@ def _suspects(name: str, change: Change, versions: tuple[Snapshot, Snapshot]) ->
         (version.folder / name).read_bytes() if name in version.files else b""
         for version in versions
     )
-    old_tree, lines = parse_quietly(old), new.decode(errors="replace").split("\n")
-    old_lines = {line.strip() for line in old.decode(errors="replace").split("\n")}
-    new_tree = parse_quietly(new)
-    new_words = _words(ast.walk(new_tree)) ^ _words(ast.walk(old_tree))
-    old_shapes = {_shape(node, new_words) for node, _ in _statements(old_tree, old_tree)}
-    spans = dict(change.lines[name])
+    old_tree, new_tree = parse_quietly(old), parse_quietly(new)
+    old_lines = {line.strip() for line in old.splitlines()}
+    lines, spans = [line.strip() for line in new.splitlines()], dict(change.lines[name])
+    renamed = _words(ast.walk(new_tree)) ^ _words(ast.walk(old_tree))
+    old_parts = {_parts(node, renamed) for node, _ in _statements(old_tree, old_tree)}
     for node, scope in _statements(new_tree, new_tree):
         if node.lineno not in spans:
             continue
         span = range(node.lineno, spans[node.lineno] + 1)
-        edited = [number for number in span if lines[number - 1].strip() not in old_lines]
-        line, parts = min(edited, default=node.lineno), list(_own_nodes(node))
-        neighbours = _assigned(ast.walk(scope)) if scope is not new_tree else set()
-        is_renamed = bool(edited) and _shape(node, new_words) in old_shapes
-        sets = _assigned(parts) | {p.arg for p in parts if isinstance(p, ast.keyword) and p.arg}
-        text = lines[line - 1].strip()
-        yield Suspect(name, line, text, sets, _words(parts) - sets, neighbours, is_renamed)
+        edited = [number for number in span if lines[number - 1] not in old_lines]
+        line, nodes = min(edited, default=node.lineno), list(_own_nodes(node))
+        sets = _assigned(nodes) | _words(n for n in nodes if isinstance(n, ast.keyword))
+        yield Suspect(
+            name,
+            line,
+            lines[line - 1].decode(errors="replace"),
+            sets,
+            _words(nodes) - sets,
+            _assigned(ast.walk(scope)) if scope is not new_tree else set(),
+            is_rearranged=bool(edited) and _parts(node, renamed) in old_parts,
+        )
 
 
 def _statements(parent: ast.AST, scope: ast.AST) -> Iterator[tuple[ast.stmt, ast.AST]]:
@@ -146,11 +155,11 @@ def _word(node: ast.AST) -> str | None:
     return next((word for word in words if isinstance(word, str)), None)
 
 
-def _words(nodes: Iterator[ast.AST] | Sequence[ast.AST]) -> set[str]:
+def _words(nodes: Iterable[ast.AST]) -> set[str]:
     return set(filter(None, map(_word, nodes)))
 
 
-def _assigned(nodes: Iterator[ast.AST] | Sequence[ast.AST]) -> set[str]:
+def _assigned(nodes: Iterable[ast.AST]) -> set[str]:
     names = set()
     for node in (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)):
         while isinstance(node, ast.Subscript):
@@ -159,13 +168,13 @@ def _assigned(nodes: Iterator[ast.AST] | Sequence[ast.AST]) -> set[str]:
     return names
 
 
-def _shape(statement: ast.AST, one_sided: Collection[str]) -> tuple[object, ...]:
-    """With the names that only one version has left blank."""
-    return tuple(
-        (
-            type(node),
-            None if _word(node) in one_sided else _word(node),
-            repr(node.value) if isinstance(node, ast.Constant) else "",
-        )
-        for node in _own_nodes(statement)
-    )
+def _parts(statement: ast.AST, renamed: Collection[str]) -> frozenset[object]:
+    """Its operators, constants and variables, each with its count."""
+
+    def part(node: ast.AST) -> object:
+        if isinstance(node, ast.Constant):
+            return repr(node.value)
+        is_blank = _word(node) in renamed and not isinstance(node, ast.Attribute)
+        return type(node), None if is_blank else _word(node)
+
+    return frozenset(Counter(map(part, _own_nodes(statement))).items())

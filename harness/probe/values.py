@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     Leaf = tuple[str, tuple[int, ...], bytes]  # an array's dtype, shape and data
 
 INFINITE = float("inf")
-NOT_THE_SCRIPTS = ("/torch/", "/_curvediff_probe/", "<")
+NOT_THE_SCRIPTS = ("/torch/", os.path.dirname(__file__) + os.sep, "<")
 MAX_VARIABLES, MAX_DEPTH, MAX_ITEMS = 3_000, 4, 50
 MAX_ELEMENTS, LARGEST_VARIABLE = 50_000, 2**28  # between these, sums of blocks stand for it
 VARIABLE_LIMIT = 2e-5

@@ -1,25 +1,24 @@
-"""`demo`, with too few steps for a verdict."""
+"""`demo`, with fewer steps and one seed."""
 
 from pathlib import Path
 
 from harness.cli import main
-from harness.commands import demo
-from harness.running.sweep import Sweep
+from harness.commands import check, demo
 from tests.harness.project import report
 
 
-def test_it_trains_each_side_in_one_batch_and_leaves_only_its_report(monkeypatch):
-    batch_sizes, read_side = [], Sweep.side
-
-    def spy(sweep, runs):
-        batch_sizes.extend(run.outcome.batch_size for run in runs)
-        return read_side(sweep, runs)
-
+def test_it_finds_the_bug_passes_the_rewrite_and_leaves_only_its_reports(monkeypatch):
     monkeypatch.setattr(demo, "STEPS", 2048)
-    monkeypatch.setattr(Sweep, "side", spy)
+    monkeypatch.setattr(check, "witnesses_for_each", lambda cases: 1)
     assert main(["demo"]) == 0
-    assert batch_sizes == [8] * 16
     assert [path.name for path in Path().iterdir()] == ["curvediff-demo"]
-    assert [env["env_id"] for env in report("curvediff-demo")["envs"]] == ["CartPole-v1"]
-    assert report("curvediff-demo")["runs"] == {"new": 16, "reused": 0}
-    assert "| 0.99 | 0.8 |" in Path("curvediff-demo/report.md").read_text()
+
+    bug, rewrite = report("curvediff-demo"), report("curvediff-demo/rewrite")
+    first = bug["computation"]["first_difference"]
+    assert (bug["verdict"], first["update"]) == ("changed", 1)
+    assert {"rewards", "advantages"} <= set(first["variables"])
+    assert {"obs", "values"} <= set(first["agreeing"])
+    assert "0.9 * self.returns" in first["line"]
+    assert first["where"] in Path("curvediff-demo/report.md").read_text().replace("\\", "")
+    assert Path("curvediff-demo/lockstep.png").read_bytes().startswith(b"\x89PNG")
+    assert (rewrite["verdict"], rewrite["computation"]["status"]) == ("pass", "rounding")

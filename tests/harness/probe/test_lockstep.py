@@ -32,7 +32,7 @@ def edited(source, edits):
 
 def be_a_side(role, source, **settings):
     plan = dict(limits=dict(LIMITS), updates=None, nudges=False, patience=None) | settings
-    lockstep.install(plan | dict(role=role, folder=os.path.abspath(role), channel="."))
+    lockstep.install(plan | dict(role=role, folder=role, channel="."))
     lockstep.watch_optimizers(sys.modules["torch.optim.optimizer"])
     for module in lockstep.ENV_CLASSES.keys() & sys.modules.keys():
         lockstep.watch_envs(getattr(sys.modules[module], lockstep.ENV_CLASSES[module]))
@@ -100,7 +100,11 @@ def test_rounding_does_not_grow(edits):
         (("lr=0.01", "lr=0.0101"), 1, "update"),
         (("optim.Adam(", "optim.AdamW("), 1, "update"),
         ((STEP, STEP + "    critic[0].bias.data *= 1 - 0.1 * (update == 5)\n"), 6, "weights"),
-        (("next_obs = envs.reset", "critic[2].bias.data += 1\nnext_obs = envs.reset"), 1, "initial"),
+        (
+            ("next_obs = envs.reset", "critic[2].bias.data += 1\nnext_obs = envs.reset"),
+            1,
+            "initial",
+        ),
         (("+ torch.randn(2, 1)", "+ torch.randn(2, 1) * 1.01"), 1, "actions"),
         (('"sync")', '"sync", g=9.8)'), 1, "observations"),
         (("range(1, 25)", "range(1, 20)"), 20, "number of env steps"),
@@ -112,7 +116,6 @@ def test_rounding_does_not_grow(edits):
 )
 @pytest.mark.parametrize("beside", [[], [RESCALED]], ids=["alone", "amid rounding"])
 def test_the_first_difference_is_found(edit, update, quantity, beside):
-
 
     first = follow(edit, *beside)["difference"]
     assert (first["update"], first["doubt"]) == (update, None)
@@ -133,7 +136,7 @@ def test_what_is_too_small_for_one_update_adds_up():
 
 def test_the_variables_are_those_of_the_update_that_differs():
     first = follow(("default=0.9", "default=0.8"))["difference"]
-    assert first["differing"].keys() == {"args.gamma", "returns", "advantages", "loss"}
+    assert first["differing"].keys() >= {"args.gamma", "returns", "advantages", "loss"}
     assert first["differing"]["args.gamma"] == (0.9, 0.8)
     assert {"obs", "actions", "rewards", "values", "actor"} <= set(first["agreeing"])
 

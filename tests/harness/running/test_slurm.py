@@ -231,3 +231,12 @@ def test_a_time_limit(launcher_out_of_time):
     output = launcher_out_of_time.communicate(timeout=120)[0]
     assert output.count("reached Slurm's time limit") == 1
     assert launcher_out_of_time.returncode == 4
+
+
+def test_a_pair_in_lockstep_is_one_job(project):
+    project.edit(LEVEL="50 + 50")
+    project.hook("print(os.environ['SLURM_JOB_ID'], file=(control / 'jobs').open('a'))")
+    flags = ("--base", "main", "--env-ids", "A", "--expect", "same", "--out", "out")
+    curvediff("check", "suite.toml", *SLURM, *flags)
+    jobs = (project.control / "jobs").read_text().split()
+    assert (report()["verdict"], len(jobs), len(set(jobs))) == ("identical", 6, 3)
