@@ -144,7 +144,7 @@ class Lockstep:
 
         place = (first[key] for key in ("update", "env_step", "quantity", "size"))
         found = Divergence(case, seed, *place)
-        return self._changed(so_far, found, ended, first.get("differing"), first.get("agreeing"))
+        return self._changed(so_far, found, ended)
 
     def _judge_logs(self, ended: PairRun, so_far: Computation) -> Computation:
         """Of sides whose updates agreed, or that ran free."""
@@ -176,18 +176,10 @@ class Lockstep:
         status: Status = "identical" if is_exact else "rounding"
         return replace(so_far, status=status)
 
-    def _changed(
-        self,
-        so_far: Computation,
-        found: Divergence,
-        ended: PairRun,
-        differing: dict[str, tuple[float, float] | None] | None = None,
-        agreeing: list[str] | None = None,
-    ) -> Computation:
-        sources = self.base.checkout.snapshot, self.head.checkout.snapshot
-        found = explained(
-            found, differing or {}, agreeing or [], self.change, sources, ended.traces[1]
-        )
+    def _changed(self, so_far: Computation, found: Divergence, ended: PairRun) -> Computation:
+        seen = (ended.findings or {}).get("difference") or {}
+        versions = self.base.checkout.snapshot, self.head.checkout.snapshot
+        found = explained(found, seen, self.change, versions, ended.traces[1])
         return replace(so_far, status="changed", first_difference=found)
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.diagnosis.changes import BLOCKS, Change
 from harness.judging.computation import Divergence
@@ -37,7 +37,8 @@ class Suspect(NamedTuple):
     """A changed statement of the head."""
 
     file: str
-    line: int
+    start: int
+    line: int  # its first that was edited
     text: str  # of that line
     sets: set[str]
     reads: set[str]
@@ -47,13 +48,13 @@ class Suspect(NamedTuple):
 
 def explained(
     found: Divergence,
-    differing: Mapping[str, tuple[float, float] | None],
-    agreeing: Sequence[str],
+    seen: Mapping[str, Any],
     change: Change,
     versions: tuple[Snapshot, Snapshot],
     traces: Sequence[Trace],
 ) -> Divergence:
-    """`differing` has both sides' values of each variable that is a single number."""
+    """`seen` is what the probe saw at the difference; nothing, if that is in the logs."""
+    differing, agreeing = seen.get("differing", {}), seen.get("agreeing", [])
     names = _telling_first([name for name in differing if not is_clock(_last_word(name))])
     differ = set(map(_last_word, names))
     agree = set(map(_last_word, agreeing)) - differ
@@ -62,20 +63,25 @@ def explained(
     topic = logged or TOPICS.get(found.quantity, NOTHING)
     unreached, loaded = change.unreached(traces), {name for t in traces for name in t.code}
 
-    def suspicion(suspect: Suspect) -> tuple[bool, float]:
-        has_run = not any(a <= suspect.line <= b for a, b in unreached.get(suspect.file, ()))
+    syllables = _syllables(differ) - _syllables(agree)
+
+    def suspicion(suspect: Suspect) -> float:
+        place = suspect.file, suspect.start
+        has_run = suspect.start not in dict(unreached.get(suspect.file, ()))
         words = " ".join(suspect.sets | suspect.reads).lower()
         signs = (
+            (5, place in seen["reached"] if seen else has_run),
+            (3, seen and found.update != 1 and place in seen["reached_late"]),
             (2, re.search(earliest, words)),
             (2, re.search(topic, words)),
             (1, suspect.sets & differ),
             (1, suspect.sets & differ and not suspect.reads & differ),
-            (0.5, suspect.reads & differ),
+            (1, _syllables(suspect.reads | suspect.sets) & syllables),
             (0.5, suspect.neighbours & differ),
             (-2, suspect.sets and suspect.sets <= agree),
             (-4, suspect.is_rearranged),
         )
-        return has_run, sum(weight for weight, holds in signs if holds)
+        return sum(weight for weight, holds in signs if holds)
 
     files = sorted(loaded & change.lines.keys())
     suspects = (suspect for name in files for suspect in _suspects(name, change, versions))
@@ -92,6 +98,10 @@ def explained(
 
 def _last_word(name: str) -> str:
     return re.findall(r"[^\W\d]\w*", name)[-1]
+
+
+def _syllables(words: Iterable[str]) -> set[str]:
+    return {part.rstrip("s") for word in words for part in word.lower().split("_") if len(part) > 2}
 
 
 def _stage(name: str) -> int:
@@ -125,6 +135,7 @@ def _suspects(name: str, change: Change, versions: tuple[Snapshot, Snapshot]) ->
         sets = _assigned(nodes) | _words(n for n in nodes if isinstance(n, ast.keyword))
         yield Suspect(
             name,
+            node.lineno,
             line,
             lines[line - 1].decode(errors="replace"),
             sets,

@@ -71,6 +71,7 @@ class Log:
     def __init__(self) -> None:
         self.path = os.path.join(HERE, "log")
         self.seen: set[tuple[object, ...]] = set()
+        self.reached: list[tuple[str, int]] = []  # the watched lines, in the order of first use
 
     def add(self, *entry: Any) -> None:
         # A subclass of str, such as an enum, could not be marshalled.
@@ -79,6 +80,7 @@ class Log:
             entry = ("overflow",)
         if entry not in self.seen:
             self.seen.add(entry)
+            self.reached += [entry[1:]] if entry[0] == "line" else []
             try:  # opened each time, since a script may close descriptors that it does not know
                 file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
                 os.write(file, marshal.dumps(entry, 2).hex().encode() + b"\n")
@@ -255,7 +257,7 @@ def install() -> None:
     if plan["lockstep"]:
         from . import lockstep
 
-        lockstep.install(plan["lockstep"])
+        lockstep.install(plan["lockstep"], log.reached)
         log.add("temporary", plan["lockstep"]["channel"], "python")
     sys.addaudithook(audit_hook(log, plan))
     log.add("python")

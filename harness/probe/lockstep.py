@@ -232,6 +232,7 @@ class Head(Side):
         self.limits: dict[str, float] = plan["limits"]
         self.next: Any = None  # the base's, read but not yet reached
         self.updates = self.env_steps = self.exact_updates = self.flips = 0
+        self.reached_early = 0  # so many changed lines ran for the first updates
         self.is_exact = True
         self.sizes: dict[str, float] = {}  # the largest of each quantity since the last update
         self.trail: list[tuple[int, int, dict[str, float]]] = []  # those, by update and env step
@@ -263,6 +264,8 @@ class Head(Side):
             if self.has_flipped:
                 doubt = "rounding may have flipped an action, and the script kept its own"
             self.difference = {**place, "doubt": doubt, "was_exact": self.was_exact()}
+            self.difference["reached"] = list(plan["reached"])
+            self.difference["reached_late"] = plan["reached"][self.reached_early :]
             self.found_at = time.monotonic()
             self.save()
 
@@ -397,6 +400,8 @@ class Head(Side):
 
         self.updates += 1
         self.exact_updates += self.is_exact
+        if self.updates <= EXACT_UPDATES:
+            self.reached_early = len(plan["reached"])
         self.add_to_trail()
         if is_enough := self.updates == plan["updates"]:
             self.conclude()
@@ -576,6 +581,7 @@ class ImportWatcher:
         return spec
 
 
-def install(settings: dict[str, Any]) -> None:
-    plan.update(settings)
+def install(settings: dict[str, Any], reached: list[tuple[str, int]]) -> None:
+    """`reached` grows as the script first runs each changed line."""
+    plan.update(settings, reached=reached)
     sys.meta_path.insert(0, ImportWatcher())

@@ -32,7 +32,7 @@ def edited(source, edits):
 
 def be_a_side(role, source, **settings):
     plan = dict(limits=dict(LIMITS), updates=None, nudges=False, patience=None) | settings
-    lockstep.install(plan | dict(role=role, folder=role, channel="."))
+    lockstep.install(plan | dict(role=role, folder=role, channel="."), [])
     lockstep.watch_optimizers(sys.modules["torch.optim.optimizer"])
     for module in lockstep.ENV_CLASSES.keys() & sys.modules.keys():
         lockstep.watch_envs(getattr(sys.modules[module], lockstep.ENV_CLASSES[module]))
