@@ -18,7 +18,7 @@ MAX_VARIABLES = 200
 NOTHING = "(?!)"
 # The way of the data through training. The earliest that differs is nearest to the cause.
 STAGES = (
-    r"obs|state", "action", "reward", "done|termin|trunc|start|ended", "value|(^|_)q", "prob",
+    r"obs|state", "action", "reward", "done|termin|trunc|episode_start", "value|(^|_)q", "prob",
     "advantage|return|target", "ratio", "loss|entropy",
 )  # fmt: skip
 # What a line is likely to mention, if it made a difference that first shows in this quantity.

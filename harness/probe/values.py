@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ NOT_THE_SCRIPTS = ("/torch/", os.path.dirname(__file__) + os.sep, "<")
 MAX_VARIABLES, MAX_DEPTH, MAX_ITEMS = 3_000, 4, 50
 MAX_ELEMENTS, LARGEST_VARIABLE = 50_000, 2**28  # between these, sums of blocks stand for it
 VARIABLE_LIMIT = 2e-5
+CLOCKS = {clock: clock() for clock in (time.time, time.perf_counter)}  # as the script started
 
 
 class _Lazy:
@@ -275,6 +277,8 @@ def scripts_variables() -> dict[str, Leaf]:
 
 
 def _summary(value: Any) -> Leaf | None:
+    if type(value) is float and any(start < value <= now() for now, start in CLOCKS.items()):
+        return None
     try:
         if isinstance(value, torch.nn.Module):
             value = [p for p in value.parameters()][:MAX_ITEMS]  # noqa: C416
