@@ -37,9 +37,9 @@ EDITS = (
     ),
     Edit(
         "rewrite",
-        "A harmless rewrite: the same sum in another order",
-        "rewards + args.gamma * next_values - values",
-        "args.gamma * next_values - values + rewards",
+        "A harmless rewrite: the log-softmax is written out",
+        "x.log_softmax(-1)",
+        "x - x.logsumexp(-1, keepdim=True)",
     ),
 )
 

@@ -71,7 +71,8 @@ def _draw(axes: Axes, found: Computation, quantity: str, colour: str, shown: lis
     first = found.first_difference
     if first and first.update:
         axes.axvline(first.update, color=INK, linewidth=0.8, linestyle=":", zorder=1)
-    axes.set_title(quantity.capitalize(), loc="left", size=10, weight="bold", pad=4)
+    title = "Update, given the same gradient" if quantity == "update" else quantity.capitalize()
+    axes.set_title(title, loc="left", size=10, weight="bold", pad=4)
     axes.set_xlabel("update", labelpad=1)
     axes.set_xlim(-0.03 * updates[-1], max(4, 1.03 * updates[-1]))
     label_ticks(axes.xaxis)
