@@ -28,6 +28,7 @@ from harness.diagnosis.untested import (
     notes_on_changed_inputs,
     notes_on_reuse,
     runs_the_same,
+    start_alike,
     untested_suite,
     what_was_not_run,
 )
@@ -202,7 +203,9 @@ def _run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Resul
         if number == 1:
             found, settles = _tell_rounding_from_change(versions, plan, result, effort, progress)
             if settles:
-                return judge_computation(found, *result.sides, result.policy, result.rows)
+                result = judge_computation(found, *result.sides, result.policy, result.rows)
+                _pass_the_baseline_on(versions, plan, result)
+                return result
         result = replace(result, computation=found)
         if rounds.is_over or not _has_time_for(versions, rounds.seeds, effort):
             break
@@ -220,10 +223,10 @@ def _tell_rounding_from_change(
     base, head = versions.base, versions.head
     differing = (r.case for r in result.rows if not r.has_equal_logs and r.changes)
     cases = [case for case in dict.fromkeys(differing) if case in versions.cases]
-    if result.verdict == "broken":
-        return Computation("unknown", reason="runs failed"), False
-    if not cases:
+    if all(row.has_equal_logs for row in result.rows) and result.verdict != "broken":
         return Computation("identical"), False
+    if result.verdict == "broken" or not cases:
+        return Computation("unknown", reason="runs failed or are missing"), False
     runs = {c: [run for run in plan.head.keeps.values() if run.case == c] for c in cases}
     if not all(any("torch" in (t.packages or ()) for t in head.traces(runs[c])) for c in cases):
         return Computation("unknown", reason=NO_OPTIMIZER), False
@@ -237,7 +240,7 @@ def _tell_rounding_from_change(
         for side in (plan.base, plan.head)
         for case in cases
     )
-    key = digest(list(oldest), head.checkout.code_hash)
+    key = digest(list(oldest), base.checkout.code_hash, head.checkout.code_hash)
     if not (found := recall(head.store, key)):
         if not _has_time_for(versions, dict.fromkeys(cases, WITNESSES), effort):
             return Computation("unknown", reason="the time budget left no room"), False
@@ -251,6 +254,14 @@ def _tell_rounding_from_change(
             found = replace(found, status="unknown", reason=reason)
         remember(head.store, key, found)
     return found, found.is_same and could_settle
+
+
+def _pass_the_baseline_on(versions: Versions, plan: RoundPlan, result: Result) -> None:
+    """Once a change that only rounds is merged, the base's runs are a sample of its scores too."""
+    base, head = versions.base.checkout, versions.head.checkout
+    if result.verdict == "pass" and start_alike(base, head):
+        for run in plan.base.keeps.values():
+            head.store.note_reuse(run.id, head.snapshot.tree_hash)
 
 
 def plan_seeds(versions: Versions, seeds: SeedCounts, effort: Effort) -> RoundPlan:

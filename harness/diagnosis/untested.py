@@ -20,10 +20,10 @@ COMPILED_SOURCE = re.compile(r"\.([ch](c|pp|xx)?|cuh?|pyx|pxd|rs|f(90)?|go|zig)$
 
 
 def runs_the_same(base: Checkout, head: Checkout) -> bool:
-    return base.code_hash == head.code_hash and _start_alike(base, head)
+    return base.code_hash == head.code_hash and start_alike(base, head)
 
 
-def _start_alike(base: Checkout, head: Checkout) -> bool:
+def start_alike(base: Checkout, head: Checkout) -> bool:
     old, new = (
         (
             [case.words for case in side.cases.values()],
@@ -43,7 +43,7 @@ def is_cosmetic(base: Checkout, head: Checkout, change: Change, traces: list[Tra
     code = {name for name in change.files if name in loaded or not head.is_ignored(name)}
     if is_seen:  # a file of another kind may have been read by compiled code
         code = {name for name in code if name in loaded or not name.endswith(".py")}
-    return _start_alike(base, head) and code <= change.same_syntax
+    return start_alike(base, head) and code <= change.same_syntax
 
 
 def what_was_not_run(

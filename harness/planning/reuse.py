@@ -267,11 +267,11 @@ def _candidates(
 
 
 def _only_rounds(runs: list[RunRecord], doubts: Sequence[Doubt], target: Target) -> bool:
-    """Where they were made, they may already have been shown to hold for this code."""
+    """They may already have been shown to hold for this code: by repeating, or by lockstep."""
     tree = target.specs[runs[0].case].tree_hash
     if any(tree in run.reused_for for run in runs):
         doubts = [d for d in doubts if d.kind != "code" and d.name not in target.tracked]
-    return bool(doubts) and all(doubt.only_rounds for doubt in doubts)
+    return all(doubt.only_rounds for doubt in doubts)
 
 
 def _promise(candidate: Candidate) -> tuple[int, bool, str]:

@@ -33,6 +33,8 @@ def test_rounding_passes_a_plain_check_and_no_run_in_lockstep_is_stored(project)
     assert (found["computation"]["status"], found["computation"]["updates"]) == ("rounding", 24)
     assert [env["verdict"] for env in found["envs"]] == ["pass"]
     assert [run.spec.command for run in project.runs] == ["python train.py"] * 2
+    trees = {run.spec.tree_hash for run in project.runs}
+    assert any({run.spec.tree_hash, *run.reused_for} == trees for run in project.runs)
     check("--max-seeds", "1")
     assert (report()["verdict"], report()["runs"]["new"]) == ("pass", 0)
 

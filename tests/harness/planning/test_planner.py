@@ -191,7 +191,8 @@ def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), ol
         (dict(doubts=OTHER_CPU + UPGRADE), [], []),
         (dict(doubts=EDITED, old=OTHER_COMMIT), [], []),
         (dict(doubts=EDITED, old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], [1, 2, 3, 4, 5]),
-        (dict(doubts=EDITED[1:], old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], []),
+        (dict(doubts=EDITED[1:], old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], [1, 2, 3, 4, 5]),
+        (dict(doubts=EDITED[1:], old=OTHER_COMMIT), [], []),
         (dict(renewed_cases=["A"], retried=(1, 3, 5)), [], [2, 4]),
     ],
 )
