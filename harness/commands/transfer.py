@@ -29,8 +29,9 @@ from harness.base.git import Repository
 from harness.base.runs import check_tag
 from harness.base.suite_file import find_suite, load_suite
 from harness.judging.sameness import equal
-from harness.sources.formats.known import EVENTS
+from harness.sources.formats.known import EVENTS, MLFLOW, LogFile
 from harness.sources.logs import find_logs
+from harness.sources.options import ReadOptions
 from harness.sources.stored import read_config, stored_series, with_logs_read
 from harness.store.garbage import ARTIFACT_SUFFIXES, artifacts_of
 from harness.store.record import ACTIVE, RunRecord, Time, from_manifest, now, to_manifest
@@ -183,18 +184,18 @@ def _push_run(store: Store, run: RunRecord, remote: Remote, key: str) -> None:
     """Only what a verdict reads. Uncommitted changes, and all else that it wrote, stay here."""
     folder = store.folder(run.id)
     settings = read_config(folder, run.seed)  # first, since that learns the secrets among them
-    logs = _own_files(folder, [folder / "output.log", *(log.path for log in find_logs(folder))])
+    paths = [folder / "output.log", *(p for log in find_logs(folder) for p in _parts_of(log))]
+    logs = _own_files(folder, list(dict.fromkeys(paths)))
     _require_size("runs", [path.stat().st_size for path in logs])
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, run.id)
         copy.mkdir()
         (copy / "config.json").write_text(json.dumps(settings, default=str))
+        for path in (*filter(Path.is_dir, paths), *(log.parent for log in logs)):
+            (copy / path.relative_to(folder)).mkdir(parents=True, exist_ok=True)
         for path in logs:
             if (data := _without_secrets(path)) is not None:
-                (target := copy / path.relative_to(folder)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                target.write_bytes(data)
+                (copy / path.relative_to(folder)).write_bytes(data)
         old, new = (stored_series(place, run)(None) for place in (folder, copy))
         if not all(metric in new and equal(old[metric], new[metric]) for metric in old):
             raise ValueError("its curves are in a file that holds a secret, or outside its folder")
@@ -206,7 +207,20 @@ def _push_run(store: Store, run: RunRecord, remote: Remote, key: str) -> None:
         )
         manifest = redaction.without_known_secrets(json.dumps(to_manifest(run)))
         (copy / "manifest.json").write_text(manifest)
-        _send(copy, list(filter(Path.is_file, copy.rglob("*"))), remote, key)
+        _send(copy, list(copy.rglob("*")), remote, key)
+
+
+def _parts_of(log: LogFile) -> list[Path]:
+    """MLflow has settings of its own, which may be secret, and its folders have a file a metric."""
+    if log.format is not MLFLOW:
+        return [log.path]
+    with contextlib.suppress(UserError):
+        for part in MLFLOW.function("split")(log.path, ReadOptions(), False):
+            redaction.learn(part.settings)
+    if log.path.suffix == ".db":
+        return [log.path]
+    run = log.path.parent
+    return [run.with_name(log.path.name), *run.glob("*"), *run.glob("metrics/**/*")]
 
 
 def _push_artifacts(

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.commands.transfer import push
 from harness.sources.logs import RunLogs, find_logs
 from harness.sources.options import ReadOptions
+from tests.harness.commands.test_transfer import pulled, store_with
 from tests.harness.made_up import METRIC
 from tests.harness.sources.files import advised, read, refusal, side
 
@@ -111,3 +113,15 @@ def test_another_database_is_refused_and_not_migrated():
     before = contents(Path())
     assert "MLflow cannot read other.db" in refusal("other.db")
     assert contents(Path()) == before
+
+
+def test_a_stored_run_that_logged_to_a_folder_can_be_pushed(stores):
+    store = store_with("ours", [1])
+    (run,) = store.all_runs()
+    source = next(stores.glob("mlruns/*/*/params/lr")).parents[1]
+    target = store.folder(run.id) / "work/mlruns" / source.parent.name
+    shutil.copytree(source, target / source.name)
+    shutil.copy(source.with_name("meta.yaml"), target)
+    assert not push(store, "remote", [], False).failures
+    curves = RunLogs(find_logs(pulled()[0].folder(run.id)), ReadOptions())(None)
+    assert list(curves["unstepped"].values) == [1, 2]
