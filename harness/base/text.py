@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import math
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -38,17 +39,37 @@ def number(value: float, sign: str = "") -> str:
     return f"{value:{sign},.0f}" if abs(value) >= 99.95 else f"{value + 0.0:{sign}.3g}"
 
 
+def numbers_apart(first: float, second: float) -> tuple[str, str]:
+    """With the digits that it takes to show their difference, up to seven."""
+    gap, size = abs(first - second), max(abs(first), abs(second))
+    if not 1e-7 * size < gap < 0.02 * size or size >= 1e9:
+        return number(first), number(second)
+    whole_digits = math.floor(math.log10(size)) + 1
+    decimals = max(3 - whole_digits, math.ceil(-math.log10(gap / 2)), 0)
+    return f"{first:,.{decimals}f}", f"{second:,.{decimals}f}"
+
+
+def mean_of(scores: Sequence[float]) -> str:
+    """With the digits in which the scores differ."""
+    mean = sum(scores) / len(scores)
+    return numbers_apart(mean, mean + max(scores) - min(scores))[0]
+
+
 def percent(share: float, sign: str = "") -> str:
-    if abs(share) < 0.0005:
+    """Two digits, or from 0.1% down, one."""
+    if abs(share) < 1e-6:
         return "0%"
     if abs(share) >= 1000:
         return _with_exponent(100 * share, sign, digits=2) + "%"
-    return f"{share:{sign},.1%}" if abs(share) < 0.0995 else f"{share:{sign},.0%}"
+    if abs(share) < 0.00095:
+        return f"{100 * share:{sign}.1g}%"
+    decimals = sum(abs(share) < limit for limit in (0.0995, 0.00995))
+    return f"{share:{sign},.{decimals}%}"
 
 
-def exact_percent(share: float) -> str:
-    """For a setting, which is shown as it was given."""
-    return f"{100 * share:g}%"
+def exact_percent(share: float, sign: str = "") -> str:
+    """For a setting, which is shown as it was given, or a tick."""
+    return f"{100 * share:{sign}g}%" if abs(share) > 1e-12 else "0%"
 
 
 def _with_exponent(value: float, sign: str, digits: int) -> str:

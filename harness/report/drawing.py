@@ -118,19 +118,31 @@ def draw_curves(axes: Axes, env: EnvResult) -> None:
     if start < end:
         axes.axvspan(final_window(start, end), end, color=SHADE, zorder=0)
         axes.set_xlim(start, end)
+    if env.goal == "min":
+        leave_out_first_fall(axes, [*env.before.curves, *env.after.curves])
     label_ticks(axes.xaxis)
     label_ticks(axes.yaxis)
 
 
+def leave_out_first_fall(axes: Axes, curves: list[np.ndarray]) -> None:
+    """A loss begins so high that the rest would be flat. It then enters from the top."""
+    drawn = smooth(np.array(curves))
+    low, start, rest = drawn.min(), drawn.max(), drawn[:, drawn.shape[1] // 5 :].max()
+    if start - low > 2.5 * (rest - low) > 0:
+        axes.set_ylim(low - 0.08 * (rest - low), rest + 0.4 * (rest - low))
+        words = f"↑ from {number(np.mean([curve[0] for curve in curves]))}"
+        axes.text(0.22, 1, words, transform=axes.transAxes, va="top", size=8, color=MUTED)
+
+
 def label_ticks(axis: Axis, count: int = 4) -> None:
-    """At most about five characters each, whatever the size."""
+    """As short as they can be, and still differ."""
     fewest = 3 if count > 3 else 2  # two often leave the plateau with no number near it
     axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 2.5, 5, 10], min_n_ticks=fewest))
     largest = max(map(abs, axis.get_view_interval()))
     if 10_000 <= largest < 1e15:
         axis.set_major_formatter(EngFormatter(sep=""))
     else:
-        axis.set_major_formatter(lambda x, _: f"{x:g}" if 0.01 <= largest < 1e15 else number(x))
+        axis.set_major_formatter(lambda x, _: f"{x:g}" if 0.001 <= largest < 1e15 else number(x))
 
 
 def _seed_count(side: SideRuns) -> str:

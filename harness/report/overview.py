@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from harness.base import notes
 from harness.base.files import write_atomically
-from harness.base.text import number, shorten, shorten_apart, wrap
+from harness.base.text import mean_of, number, shorten, shorten_apart, wrap
 from harness.judging.overview import Aggregates, Bootstrapped, CaseOverview, Overview
 from harness.judging.scores import FINAL_SHARE
 from harness.report import markdown
@@ -25,6 +25,7 @@ from harness.report.drawing import (
     draw_seeds_and_mean,
     house_style,
     label_ticks,
+    leave_out_first_fall,
 )
 from harness.report.sections import Table
 from harness.report.tables import goal_remark, step_noun
@@ -82,7 +83,7 @@ def _mean_and_deviation(case: CaseOverview, label: str) -> str:
     if label not in case.sides or not len(finals := case.sides[label].finals):
         return "-"
     deviation = f" ± {number(finals.std(ddof=1))}" if len(finals) > 1 else ""
-    return f"{number(finals.mean())}{deviation} ({len(finals)})"
+    return f"{mean_of(finals.tolist())}{deviation} ({len(finals)})"
 
 
 def _with_interval(value: Bootstrapped) -> str:
@@ -186,6 +187,8 @@ def curves_figure(overview: Overview) -> bytes:
             axes = canvas.axes(left + 0.55, y + 0.28, width - 0.8, height - 0.55)
             for label, side in case.sides.items():
                 draw_seeds_and_mean(axes, side.steps / seconds, side.curves, **styles[label])
+            if case.metric.goal == "min":
+                leave_out_first_fall(axes, [c for s in case.sides.values() for c in s.curves])
             label_ticks(axes.xaxis, 3 if across > 2 else 6)
             label_ticks(axes.yaxis)
         canvas.text(EDGE, top + grid + 0.08, caption, size=9, color=MUTED)

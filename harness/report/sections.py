@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from harness.base.text import counted, listing, number, shorten, shorten_apart
+from harness.base.text import counted, listing, number, numbers_apart, shorten, shorten_apart
 from harness.diagnosis.clues import RunDetails
 from harness.diagnosis.differences import NOT_SET, Discrepancy
 from harness.diagnosis.first_difference import FirstDifference
@@ -20,6 +20,7 @@ LEAST_TELLING_LAST = ("setting", "command", "variable", "input", "package", "har
 NOT_TRAINING = re.compile(r"^\.|(^|/)(docs?/|tests?[/_])|\.(md|rst|png|ipynb)$")
 MAX_ROWS, MAX_LOGS = 25, 3
 LONGEST_CELL = 80
+SAME_CURVES = "The same seeds gave exactly the same curves."
 
 
 class Reason(NamedTuple):
@@ -111,7 +112,7 @@ def _move(moves: list[Move], report: Report) -> str:
     others = f"; it moved on {counted(len(moves) - 1, 'other case')} too" if len(moves) > 1 else ""
     return (
         f"{shorten(move.metric, LONGEST_NAME)} {'rose' if move.after > move.before else 'fell'} "
-        f"from {number(move.before)} to {number(move.after)} ({change_text(move)}){where}, "
+        f"from {' to '.join(numbers_apart(move.before, move.after))} ({change_text(move)}){where}, "
         f"{steps_text(move, report)}{others}."
     )
 
@@ -120,19 +121,14 @@ def _first_difference(first: FirstDifference, report: Report) -> str:
     size = (
         f"by {first.size:.0e} of its size, as rounding would (but so can a bug at first)"
         if first.is_rounding
-        else "{} against {}, which is more than rounding".format(*_apart(first.before, first.after))
+        else "{} against {}, which is more than rounding".format(
+            *numbers_apart(first.before, first.after)
+        )
     )
     return (
         f"seed {first.seed}{_where(first.case, report)}, at {step_noun(report.result.notes)} "
         f"{number(first.step)}, in {shorten(first.metric, LONGEST_NAME)}: {size}."
     )
-
-
-def _apart(first: float, second: float) -> tuple[str, str]:
-    """With enough digits to differ."""
-    if number(first) != number(second):
-        return number(first), number(second)
-    return f"{first:.6g}", f"{second:.6g}"
 
 
 def _where(case: str, report: Report) -> str:
@@ -172,13 +168,16 @@ def untested(report: Report) -> Section:
 
 
 def scores(report: Report) -> Section:
-    envs = report.envs
     if not report.result.has_statistics:
         return Section("Scores", [])
+    envs, same = tables.apart_from_identical(report)
     rows = [*tables.mean_rows(report), *map(tables.env_row, envs)]
+    lines = [f"{env.name}: {env.sentence}" for env in envs]
+    if same:
+        rows.append([f"{len(same)} others", tables.verdict_text(same[0]), *[""] * 5])
+        lines.append(f"{listing((env.name for env in same), MAX_ROWS)}: {SAME_CURVES}")
     blocks: list[Block] = [Table(tables.columns(report), rows)]
-    if len(envs) > 1:
-        blocks.append(Items([f"{env.name}: {env.sentence}" for env in envs]))
+    blocks += [Items(lines)] if len(lines) > 1 else []
     return Section("Scores", blocks)
 
 
@@ -202,7 +201,7 @@ def what_moved(report: Report) -> Section:
     rows = [
         [
             *(shorten(name, LONGEST_CELL) for name in (move.metric, move.case)),
-            *map(number, (move.before, move.after)),
+            *numbers_apart(move.before, move.after),
             change_text(move),
             f"{number(move.from_step)} to {number(move.to_step)}",
             f"{move.p_value:.1g}" if move.p_value >= 1e-9 else "<1e-09",

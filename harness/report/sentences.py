@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.base import notes
 from harness.base.notes import Role
-from harness.base.text import counted, exact_percent, listing, number
+from harness.base.text import counted, exact_percent, listing, numbers_apart
 from harness.base.verdicts import PASSES
 from harness.judging.inference import MOST_SEEDS
 from harness.judging.result import CaseResult, Result
@@ -36,7 +36,7 @@ def case_sentence(case: CaseResult) -> str:
         return case.problem.text
 
     change, name = case.changes[case.measure], MEASURE_NAMES[case.measure]
-    old, new = (number(side.scores[:, case.measure].mean()) for side in (case.before, case.after))
+    old, new = numbers_apart(*(s.scores[:, case.measure].mean() for s in (case.before, case.after)))
     harm, moved = _harm(case.goal), "rose" if change.estimate > 0 else "fell"
     if case.verdict in ("regression", "improvement"):
         is_slower = case.verdict == "regression" and case.measure == AREA and case.group == MAIN

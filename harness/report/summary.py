@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from harness.base.metrics import Goal
-from harness.base.text import counted, exact_percent, number, percent, shorten, shorten_apart, wrap
+from harness.base.text import counted, exact_percent, listing, number, shorten, shorten_apart, wrap
 from harness.base.verdicts import SYMBOLS, Verdict
 from harness.diagnosis.moved import Move
 from harness.judging.result import Estimate
@@ -35,6 +35,7 @@ WIDTH, EDGE = 9.0, 0.25
 MOST_WITH_CURVES, MOST_LINES = 6, 20
 LINE, PANEL, PANELS_ACROSS = 0.21, 1.5, 3
 WIDEST_SCALE = 1.1  # past this share of the score, an interval runs off the axis
+CROWDED = 0.1  # of an axis
 LOG_SCALE_FROM = 50  # largest over smallest
 
 
@@ -55,9 +56,10 @@ class Bar(NamedTuple):
 
 
 def summary_figure(report: Report) -> bytes:
-    has_few = len(report.envs) <= MOST_WITH_CURVES
-    cases = [_rows(report)] if has_few else [_lines(report), _worst_curves(report)]
-    bands = [_header(report), *cases, *_moves(report), _footer(report)]
+    envs, same = tables.apart_from_identical(report)
+    has_few = len(envs) <= MOST_WITH_CURVES
+    cases = [_rows(report, envs)] if has_few else [_lines(report, envs), _worst_curves(envs)]
+    bands = [_header(report), *cases, *_identical(same), *_moves(report), _footer(report)]
     with house_style():
         canvas, top = Canvas(WIDTH, sum(band.height for band in bands), dpi=120), 0.0
         for band in bands:
@@ -75,6 +77,17 @@ def _header(report: Report) -> Band:
         canvas.text(EDGE, top + 0.57, "\n".join(sentence), size=11)
 
     return Band(0.68 + 0.19 * len(sentence), draw)
+
+
+def _identical(envs: list[EnvResult]) -> list[Band]:
+    def draw(canvas: Canvas, top: float) -> None:
+        label = f"{SYMBOLS['identical']} {len(envs)} identical"
+        canvas.text(EDGE, top + 0.08, label, size=10, weight="bold", color=COLOURS["identical"])
+        names = shorten_apart([env.name for env in envs], 40)
+        most = max(n for n in range(1, len(names) + 1) if len(listing(names, n)) <= 90)
+        canvas.text(1.65, top + 0.09, listing(names, most))
+
+    return [Band(0.32, draw)] if envs else []
 
 
 def _footer(report: Report) -> Band:
@@ -143,7 +156,7 @@ def _draw_bars(axes: Axes, bars: list[tuple[float, Bar]], top: float, bottom: fl
     room = 0.05 * (high - low)
     axes.set(xlim=(low - room, high + room), ylim=(bottom, top), yticks=[])
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    axes.xaxis.set_major_formatter(lambda share, _: percent(share, "+").replace(".0%", "%"))
+    axes.xaxis.set_major_formatter(lambda share, _: exact_percent(share, "+"))
     axes.spines["left"].set_visible(False)
 
 
@@ -153,9 +166,9 @@ def _shares(change: Estimate) -> list[float]:
     return [x / (change.scale or 1) for x in (change.estimate, *ends)]
 
 
-def _rows(report: Report) -> Band:
+def _rows(report: Report, envs: list[EnvResult]) -> Band:
     """For a few cases: curves, each seed's score, and the change."""
-    envs, mean = report.envs, _mean_row(report)
+    mean = _mean_row(report)
     row = {1: 2.5, 2: 1.7, 3: 1.4, 4: 1.15}.get(len(envs), 0.95)
     first = 0.5 if mean else 0
     height = first + row * len(envs)
@@ -171,11 +184,11 @@ def _rows(report: Report) -> Band:
         for position, (env, name) in enumerate(zip(envs, names, strict=True)):
             y, bar = top + first + position * row, _bar(env)
             canvas.text(EDGE, y + 0.04, name, size=11, weight="bold")
-            curves = canvas.axes(0.8, y + 0.27, 3.35, row - 0.51)
+            curves = canvas.axes(0.8, y + 0.27, 3.15, row - 0.51)
             draw_curves(curves, env)
             if row < 1.3:
                 label_ticks(curves.yaxis, 2)
-            _draw_scores(canvas.axes(4.45, y + 0.27, 1.05, row - 0.51, sharey=curves), env)
+            _draw_scores(canvas.axes(4.55, y + 0.27, 1, row - 0.51), env, curves.get_ylim())
             verdict = tables.verdict_text(env) + tables.goal_remark(env.goal)
             canvas.text(5.75, y + 0.04, verdict, size=10, weight="bold", color=bar.colour)
             words = (
@@ -193,7 +206,8 @@ def _rows(report: Report) -> Band:
     return Band(height, draw)
 
 
-def _draw_scores(axes: Axes, env: EnvResult) -> None:
+def _draw_scores(axes: Axes, env: EnvResult, limits: tuple[float, float]) -> None:
+    """On the curves' scale, unless the dots would fall on one line there, or off it."""
     for x, side, colour in ((0, env.before, BEFORE), (1, env.after, COLOURS[env.verdict])):
         if len(finals := side.scores[:, FINAL]):
             offsets = np.linspace(-0.25, 0.25, len(finals)) if len(finals) > 1 else np.zeros(1)
@@ -207,13 +221,19 @@ def _draw_scores(axes: Axes, env: EnvResult) -> None:
             )  # fmt: skip
     axes.set_xlim(-0.5, 1.5)
     axes.set_xticks([0, 1], ["before", "after"])
-    axes.tick_params(left=False, labelleft=False)
-    axes.spines["left"].set_visible(False)
+    scores = np.concatenate([side.scores[:, FINAL] for side in (env.before, env.after)])
+    is_crowded = len(scores) and 0 < np.ptp(scores) < CROWDED * (limits[1] - limits[0])
+    if is_crowded or (scores != scores.clip(*limits)).any():
+        axes.margins(y=0.15)
+        label_ticks(axes.yaxis, 2)
+    else:
+        axes.set(ylim=limits, yticks=[])
+        axes.spines["left"].set_visible(False)
 
 
-def _lines(report: Report) -> Band:
+def _lines(report: Report, rows: list[EnvResult]) -> Band:
     """For many cases: a line for each."""
-    envs = report.envs[:MOST_LINES]
+    envs = rows[:MOST_LINES]
     names = shorten_apart([env.name for env in envs], 32)
     lines = [
         (name, tables.verdict_text(env), _change_words(env), _bar(env))
@@ -232,7 +252,7 @@ def _lines(report: Report) -> Band:
             canvas.text(WIDTH - 0.15, y + 0.04, change, ha="right", size=9, weight=weight)
             bars.append((y + LINE / 2, bar))
         _draw_bars(canvas.axes(4, top, 2.9, height), bars, top, top + height)
-        hidden = len(report.envs) - len(envs)
+        hidden = len(rows) - len(envs)
         remarks = [f"{hidden} more, no worse, are in report.md."] if hidden else []
         remarks += ["* watched"] if any(env.watched for env in envs) else []
         canvas.text(EDGE, top + height + 0.06, " ".join(remarks), size=9, color=MUTED)
@@ -266,12 +286,12 @@ def _panels(panels: list[Panel]) -> Band:
     return Band(PANEL, draw)
 
 
-def _worst_curves(report: Report) -> Band:
+def _worst_curves(envs: list[EnvResult]) -> Band:
     def panel(env: EnvResult) -> Panel:
         subtitle = tables.verdict_text(env) + tables.goal_remark(env.goal)
         return Panel(env.name, subtitle, partial(draw_curves, env=env))
 
-    return _panels(list(map(panel, report.envs[:PANELS_ACROSS])))
+    return _panels(list(map(panel, envs[:PANELS_ACROSS])))
 
 
 def _moves(report: Report) -> list[Band]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from harness.base import notes
 from harness.base.metrics import Goal
 from harness.base.notes import Note, Role
-from harness.base.text import counted, exact_percent, number, percent
+from harness.base.text import counted, exact_percent, number, numbers_apart, percent
 from harness.base.verdicts import SYMBOLS
 from harness.judging.evidence import SideRuns
 from harness.judging.scores import AREA, FINAL, FINAL_SHARE, MAIN
@@ -69,12 +69,19 @@ def goal_remark(goal: Goal) -> str:
 
 
 def env_row(env: EnvResult) -> list[str]:
-    means = [
-        "-" if (mean := mean_final(s)) is None else number(mean) for s in (env.before, env.after)
-    ]
+    old, new = mean_final(env.before), mean_final(env.after)
+    means = ["-" if mean is None else number(mean) for mean in (old, new)]
+    means = means if old is None or new is None else [*numbers_apart(old, new)]
     changes = [str(env.changes[m]) if env.changes else "-" for m in (FINAL, AREA)]
     name = env.name + goal_remark(env.goal)
     return [name, verdict_text(env), *means, *changes, seeds(env)]
+
+
+def apart_from_identical(report: Report) -> tuple[list[EnvResult], list[EnvResult]]:
+    """The rows that get a line each, and those that share one, so as not to crowd them."""
+    same = [env for env in report.envs if env.verdict == "identical" and not env.differing_metrics]
+    names = {env.name for env in same if 1 < len(same) < len(report.envs)}
+    return [e for e in report.envs if e.name not in names], [e for e in same if e.name in names]
 
 
 def main_rows(report: Report) -> list[EnvResult]:

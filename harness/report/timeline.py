@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 
 from harness.base.files import write_atomically
-from harness.base.text import number, shorten, shorten_apart, wrap
+from harness.base.text import mean_of, shorten, shorten_apart, wrap
 from harness.base.verdicts import SYMBOLS
 from harness.judging.result import History, Point
 from harness.report import markdown
@@ -33,7 +33,7 @@ def history_rows(history: History) -> list[list[str]]:
     def cell(point: Point | None) -> str:
         if not point:
             return "-"
-        words = [number(statistics.fmean(point.scores))] if point.scores else []
+        words = [mean_of(point.scores)] if point.scores else []
         words += [f"{ARROWS[point.moved]} {point.moved}"] if point.moved else []
         return " ".join(words + ([f"({point.failed} failed)"] if point.failed else []))
 
