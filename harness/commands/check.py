@@ -233,7 +233,7 @@ def _tell_rounding_from_change(
 
     # Only statistics can judge a timing, and they may have spoken already.
     is_timed = any(head.cases[case].is_timed for case in versions.cases)
-    could_settle = result.verdict == "inconclusive" and not is_timed
+    could_settle = result.verdict in ("inconclusive", "identical") and not is_timed
     # What was found holds for as long as the runs that called for it do.
     oldest = (
         min((run.created, run.id) for run in side.keeps.values() if run.case == case)
@@ -244,7 +244,9 @@ def _tell_rounding_from_change(
     if not (found := recall(head.store, key)):
         if not _has_time_for(versions, dict.fromkeys(cases, WITNESSES), effort):
             return Computation("unknown", reason="the time budget left no room"), False
-        slots = plan_lockstep(versions, cases, replace(effort, min_seeds=1))
+        # Where the scores were equal, they have had their witnesses already.
+        most = 1 if result.verdict == "identical" else effort.max_seeds
+        slots = plan_lockstep(versions, cases, replace(effort, min_seeds=1, max_seeds=most))
         updates = None if could_settle else FIRST_UPDATES
         base.lines, head.lines = {}, dict.fromkeys(cases, versions.change.lines)
         lockstep = Lockstep(base, head, versions.change, progress, updates, falls_back=False)
