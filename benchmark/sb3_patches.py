@@ -100,10 +100,9 @@ SB3_PATCHES: tuple[tuple[str, str, Patch], ...] = (
         "th.exp(log_prob - rollout_data.old_log_prob)",
         "log_prob.exp() / rollout_data.old_log_prob.exp()",
     )),
-    ("common/running_mean_std.py", PENDULUM, rounding(
-        "running-mean", "The running mean as a weighted mean",
-        "self.mean + delta * batch_count / tot_count",
-        "(self.mean * self.count + batch_mean * batch_count) / tot_count",
+    (NORMALIZE, PENDULUM, rounding(
+        "single-precision", "Normalize observations in single precision",
+        "np.clip((obs - obs_rms.mean) /", "np.clip((obs - obs_rms.mean.astype(np.float32)) /",
     )),
     ("common/distributions.py", PENDULUM, rounding(
         "log-prob", "Write out the Gaussian's log-probability",
