@@ -401,6 +401,8 @@ def _what_is_known(
     """Of whether runs with these traces have tried the change."""
     base, head, change = versions.base.checkout, versions.head.checkout, versions.change
     known = [*versions.notes, *what_was_not_run(base, head, change, traces, cut_short)]
+    if any(name in trace.files for trace in traces[1] for name in change.files):
+        known = [note for note in known if not note.is_a(notes.only_ignored_files)]
     imported = {name for trace in (*traces[0], *traces[1]) for name in trace.packages or ()}
     installed = upgrade.packages if upgrade else base.packages, head.packages
     known += uninstalled_requirements((base, head), change.files, imported, installed)

@@ -148,7 +148,8 @@ def test_a_module_of_the_tests_that_a_run_imports_is_code(project):
     Path("tests/envs.py").write_text("LEVEL = 100")
     project.commit("an env among the tests", LEVEL="__import__('tests.envs').envs.LEVEL")
     Path("tests/envs.py").write_text("LEVEL = 50")
-    assert check().verdict == "regression"
+    result = check()
+    assert result.verdict == "regression" and "ignores" not in result.sentence
 
 
 def test_a_run_whose_log_has_gone_is_run_again(project):
