@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from .cli import ScriptError
 from .machine import GIB, require_memory
 from .spaces import Layout
 
@@ -77,9 +78,14 @@ class Tuning:
             torch.use_deterministic_algorithms(True, warn_only=True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self.deterministic:
             torch.use_deterministic_algorithms(False)
+        if self.enabled and isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+            raise ScriptError(
+                f"torch.compile failed: {str(error).splitlines()[0]} It needs a C++ compiler, and "
+                "Triton on a GPU. Install them, or drop --compile."
+            ) from error
 
 
 class Captured:

@@ -1,6 +1,7 @@
 """Whichever engine is installed. This file needs no torch, so CI runs it on Python 3.10 too."""
 
 import importlib.util
+import os
 import sys
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ import pytest
 
 from single_file_algos.support.cli import ScriptError
 from single_file_algos.support.envs import make_envs, reset
-from single_file_algos.support.procgen import GAMES
+from single_file_algos.support.procgen import GAMES, env_threads
 from tests.needs import need
 
 ENGINE = "procgen" if sys.version_info < (3, 11) else "envpool"
@@ -70,6 +71,13 @@ def test_an_episode_ends_and_the_next_begins_in_one_step(engine):
     # The same actions on the same level: an extra reset row would lengthen all but the first.
     assert len(lengths) > 1
     assert len(set(lengths)) == 1
+
+
+@pytest.mark.parametrize(("share", "threads"), [("", 12), ("3", 3), ("99", 64), ("0", 1)])
+def test_the_envs_get_a_thread_for_each_core_of_the_run(share, threads, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", share)
+    assert env_threads(64) == threads
 
 
 def test_video(engine, tmp_path):

@@ -1,0 +1,103 @@
+"""All of `--compile` and `--bfloat16` that needs no CUDA."""
+
+import contextlib
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmark.agreement import differences
+from single_file_algos import ppg, ppo
+from single_file_algos.support import gpu
+from tests.single_file_algos.training import learning, train, weights_in
+
+aten = torch.ops.aten
+SMALL = dict(num_envs=2, num_steps=8, num_minibatches=2, cuda=False)
+
+
+@pytest.fixture(params=[ppo, ppg], ids=["ppo", "ppg"])
+def script(request):
+    return request.param
+
+
+class CpuGraph(TorchDispatchMode):
+    """A CUDA graph's rules, on the CPU: the same kernels on the same memory, and no Python."""
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.kernels, self.just_recorded = [], True
+
+    def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
+        waits_for_the_host = (aten._local_scalar_dense, aten.nonzero, aten.lift_fresh)
+        assert kernel.overloadpacket not in waits_for_the_host
+        run = partial(kernel, *args, **kwargs or {})
+        outputs = run()
+        if kernel.namespace == "aten" and not kernel.is_view:
+            self.kernels.append((run, outputs))
+        return outputs
+
+    @torch.no_grad()
+    def replay(self):
+        if self.just_recorded:  # which here, unlike on CUDA, has run the kernels once
+            self.just_recorded = False
+            return
+        CpuGraph.replays += 1
+        for run, outputs in self.kernels:
+            for old, new in zip(tree_leaves(outputs), tree_leaves(run()), strict=True):
+                if old is not new:
+                    old.data.copy_(new)
+
+
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Pixels-last-v0"])
+def test_replaying_graphs_gives_the_same_run(script, env_id, monkeypatch):
+    """With an annealed rate, minibatches of two sizes, and several of PPG's phases."""
+    settings = SMALL | dict(total_timesteps=96, num_minibatches=3)
+    passes = dict(e_policy=1, v_value=1, e_auxiliary=1, n_iteration=2, num_aux_rollouts=2)
+    settings |= passes if script is ppg else dict(update_epochs=1)
+    plain, curves = train(script, env_id, **settings)
+
+    monkeypatch.setattr(gpu.Tuning, "capture", lambda _, function: gpu.Captured(function))
+    monkeypatch.setattr(CpuGraph, "replays", 0)
+    with mock.patch.multiple(
+        torch.cuda,
+        CUDAGraph=CpuGraph,
+        graph=lambda graph, stream: graph,
+        Stream=mock.Mock(),
+        current_stream=mock.Mock(),
+        stream=contextlib.nullcontext,
+    ):
+        replayed, replayed_curves = train(script, env_id, **settings)
+    assert CpuGraph.replays > 6 * 8  # more than acting alone would make
+    assert learning(replayed_curves) == learning(curves)
+    torch.testing.assert_close(weights_in(replayed), weights_in(plain), atol=0, rtol=0)
+
+
+def test_compiling_changes_only_rounding(script, monkeypatch):
+    """Each function must be one graph. Generating C++ for a CNN would take a minute."""
+    compiler = mock.Mock(wraps=partial(torch.compile, backend="aot_eager", fullgraph=True))
+    monkeypatch.setattr(torch, "compile", compiler)
+    args = script.Args("Pixels-last-v0", **SMALL)
+    found = differences(script, args, compiled=dict(compile=True), other=dict(gamma=0.98))
+    assert compiler.call_count == (5 if script is ppg else 2)
+    assert max(found["compiled"].values()) < 1e-4
+    assert found["other"]["update"] > 1e-2
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_bfloat16_is_near_float32_and_saves_float32(script):
+    args = script.Args("Pixels-last-v0", **SMALL)
+    assert 1e-4 < differences(script, args, half=dict(bfloat16=True))["half"]["policy"] < 0.05
+    folder, _ = train(script, "Pixels-last-v0", total_timesteps=1, bfloat16=True, **SMALL)
+    assert {weight.dtype for weight in weights_in(folder).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(("free_gib", "place"), [(80, "cuda"), (11, "cpu")])
+def test_the_auxiliary_buffer_goes_to_a_gpu_that_has_room(free_gib, place, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * 2**30, None))
+    monkeypatch.setattr(gpu, "require_memory", lambda *_: None)
+    assert gpu.place_for("It", 6 * 2**30, torch.device("cuda"), "").type == place
