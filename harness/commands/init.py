@@ -20,8 +20,8 @@ from harness.base.suite_file import load_suite
 from harness.base.text import listing
 from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
-from harness.sources.formats.known import PRINTED
-from harness.sources.formats.log import LIKE_A_RETURN, StepQuestion
+from harness.sources.formats.known import LIKE_A_RETURN, StepQuestion
+from harness.sources.formats.printed import advise_on_printed
 from harness.sources.logs import RunLogs
 from harness.sources.options import ReadOptions
 from harness.sources.stored import run_logs, with_logs_read
@@ -222,7 +222,7 @@ def _the_return(survey: Survey, run: RunRecord, store: Store) -> str:
         "The run finished, but logged nothing that curvediff can find. Have it write TensorBoard "
         "events, or a metrics.csv with a `step` column, below its working directory; or hand it "
         "a folder with {run_dir} in --command. "
-        + PRINTED.function("pattern_advice")(store.folder(run.id) / "output.log", None)
+        + advise_on_printed(store.folder(run.id) / "output.log", None)
     )
 
 

@@ -13,9 +13,9 @@ from harness.base.metrics import DEFAULT_METRIC, fold
 from harness.base.notes import Note
 from harness.base.runs import Curve, Run, Side
 from harness.base.text import counted, number
-from harness.sources.curves import Curves, Origin
-from harness.sources.formats.log import EPISODE_LENGTHS, ROWS, Question, is_count
+from harness.sources.formats.known import EPISODE_LENGTHS, ROWS, Question, is_count
 from harness.sources.identity import UNNAMED_ENV
+from harness.sources.logs import Curves, Origin
 from harness.sources.options import REPEATS_ARE_SEEDS, narrowed
 
 SAME_END = 0.95  # of the step at which other runs end
@@ -40,11 +40,8 @@ def _with_shared_commands(before: Side, after: Side) -> tuple[Side, Side]:
     names = [{run.command_name for run in side.runs} for side in (before, after)]
     if names[0] == names[1]:
         return before, after
-    known = {
-        (run.env_id, _command(run)): run.command_name
-        for run in (*before.runs, *after.runs)
-        if run.command_name
-    }
+    runs = (run for run in (*before.runs, *after.runs) if run.command_name)
+    known = {(run.env_id, _command(run)): run.command_name for run in runs}
 
     def named(run: Run) -> Run:
         if len(names[0]) == len(names[1]) == 1:
@@ -65,9 +62,8 @@ def _renamed(side: Side, rename: Callable[[Run], Run]) -> Side:
     runs = list(map(rename, side.runs))
     cases = {old.case: new.case for old, new in zip(side.runs, runs, strict=True)}
     metrics = {cases[case]: found for case, found in side.metrics.items()}
-    policy = side.policy and replace(
-        side.policy, watch=tuple(cases[c] for c in side.policy.watch if c in cases)
-    )
+    watch = tuple(cases[c] for c in side.policy.watch if c in cases) if side.policy else ()
+    policy = side.policy and replace(side.policy, watch=watch)
     return replace(side, runs=runs, metrics=metrics, policy=policy)
 
 
@@ -157,8 +153,8 @@ def _require_one_rate(found: list[Scored]) -> None:
 def _require_single_runs(found: list[Scored], sides: Sequence[Side]) -> None:
     """A side's only run may be a table of several, with no column of seeds."""
     for index, run, curve, origin in found:
-        is_alone = sum(scored.side == index for scored in found) == 1
-        if not is_alone or run.seed or run.folder or not origin.counters or origin.is_step_named:
+        is_table = origin.counters and not (run.seed or run.folder or origin.is_step_named)
+        if not is_table or sum(scored.side == index for scored in found) > 1:
             continue
         take_turns = is_count(origin.step_key) and 2 * len(set(curve.steps)) <= len(curve.steps)
         if take_turns or (origin.restart and origin.restart.reached >= curve.steps[-1]):
@@ -172,8 +168,6 @@ def _require_single_runs(found: list[Scored], sides: Sequence[Side]) -> None:
 
 def _require_plain_reruns(found: list[Scored]) -> None:
     """An attempt that gets further than the one before, and as far as other runs, is a rerun."""
-    if not any(scored.origin.restart for scored in found):
-        return
     ends = [scored.curve.steps[-1] for scored in found if not scored.origin.restart]
     full_length = np.median(ends) if ends else max(scored.curve.steps[-1] for scored in found)
     for _, run, curve, origin in found:
@@ -203,9 +197,8 @@ def _notes(side: Side) -> Iterator[Note]:
     if reruns := [f"{run.case} seed {run.seed}" for run, origin in found if origin.restart]:
         yield notes.abandoned_attempts(side=side.label, runs=list(dict.fromkeys(reruns)))
     if unread := [message for run in side.runs for message in Curves.of(run.curves).unread]:
-        yield notes.left_out(
-            side.label, f"{counted(len(unread), 'log')} that cannot be read", unread[0]
-        )
+        what = f"{counted(len(unread), 'log')} that cannot be read"
+        yield notes.left_out(side.label, what, unread[0])
 
 
 def _with_twins_read(sides: Sequence[Side]) -> list[Side]:
@@ -247,6 +240,5 @@ def noting_packages(before: Side, after: Side) -> Side:
         for name in sorted(old.keys() & new.keys())
         if old[name].isdisjoint(new[name])
     ]
-    return (
-        replace(after, notes=[*after.notes, notes.packages_differ(changes)]) if changes else after
-    )
+    noted = [notes.packages_differ(changes)] if changes else []
+    return replace(after, notes=[*after.notes, *noted])

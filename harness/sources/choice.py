@@ -5,24 +5,15 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from harness.base import metrics as names
 from harness.base.errors import UserError
-from harness.base.metrics import (
-    DEFAULT_METRIC,
-    Metric,
-    MetricChoice,
-    Metrics,
-    are_alike_returns,
-    usual_return,
-    usual_returns,
-    with_score_range,
-)
+from harness.base.metrics import Metric, MetricChoice, Metrics, usual_return
 from harness.base.runs import Run, Side
 from harness.base.text import counted, listing, nearest
 from harness.judging.evidence import ending
 from harness.sources import agreement
-from harness.sources.curves import Curves, UnreadableRun
-from harness.sources.formats.log import Question
-from harness.sources.logs import SPEED_KEYS
+from harness.sources.formats.known import Question
+from harness.sources.logs import SPEED_KEYS, Curves, UnreadableRun
 
 OnProgress = Callable[[str, int, int], None]  # a side, the runs read, and how many there are
 
@@ -117,7 +108,7 @@ def _as_launched(before: Metrics | None, after: Metrics | None) -> Metrics:
     """As the later suite has them, with the earlier one's score range if it gives none."""
     metrics = after or before or (Metric(),)
     ranges = [metric.score_range for metric in (*metrics, *(before or ())) if metric.score_range]
-    return with_score_range(metrics, ranges[0]) if ranges else metrics
+    return names.with_score_range(metrics, ranges[0]) if ranges else metrics
 
 
 def _under_own_keys(
@@ -215,7 +206,7 @@ def _returns(before: Side, after: Side) -> tuple[str, str]:
         return best
     old, new = _returns_logged(before), _returns_logged(after)
     if not old or not new:
-        only = next(iter(old + new), DEFAULT_METRIC)
+        only = next(iter(old + new), names.DEFAULT_METRIC)
         return only, only
     # A change that stops a script from logging its return must not be judged by another.
     if _commands(before) & _commands(after):
@@ -225,7 +216,7 @@ def _returns(before: Side, after: Side) -> tuple[str, str]:
             if shared := usual_return(new, [key]):
                 return key, shared
     pairs = [(first, second) for first in old for second in new]
-    if alike := [pair for pair in pairs if are_alike_returns(*pair)]:
+    if alike := [pair for pair in pairs if names.are_alike_returns(*pair)]:
         return alike[0]
     raise Question(
         f"On {before.runs[0].case}, {before.label} logs {old[0]!r} and {after.label} logs "
@@ -240,7 +231,7 @@ def stand_in(key: str, side: Side) -> str:
     if _has(side, key):
         return key
     for own in _returns_logged(side):
-        if own == "value" or (usual_return([key]) and are_alike_returns(key, own)):
+        if own == "value" or (usual_return([key]) and names.are_alike_returns(key, own)):
             return own
     return key
 
@@ -250,7 +241,7 @@ def _returns_logged(side: Side) -> list[str]:
     found = []
     for run in _usable(side):
         logged = _logged(run, None)
-        keys = usual_returns(logged, side.return_keys)
+        keys = names.usual_returns(logged, side.return_keys)
         found += [keys] if keys else []
     first = next(iter(found), [])
     return [key for key in first if all(key in other for other in found)] or first

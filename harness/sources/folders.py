@@ -13,37 +13,24 @@ from harness.base.errors import UserError
 from harness.base.metrics import RESULT_KEYS, RETURN_KEYS, fold
 from harness.base.runs import Run, Side
 from harness.base.text import listing
+from harness.sources import identity
 from harness.sources.formats import known
 from harness.sources.formats.known import MLFLOW, OTHER_JSON, OTHER_TABLE, WANDB_CSV, LogFile
-from harness.sources.formats.log import ENV_KEYS, REPEAT_KEYS, SEED_KEYS
-from harness.sources.identity import (
-    Entry,
-    Found,
-    Identifier,
-    one_for_each_seed,
-    tracked_run,
-    with_names_as_told,
-)
+from harness.sources.identity import Entry, Found, Identifier
 from harness.sources.logs import MAX_FILES, RunLogs, find_logs
-from harness.sources.options import (
-    NAMES_ARE_ENVS,
-    NAMES_ARE_SEEDS,
-    REPEATS_ARE_SEEDS,
-    ReadOptions,
-    matches,
-)
+from harness.sources.options import READINGS, REPEATS_ARE_SEEDS, ReadOptions, matches
 from harness.sources.paths import NAME_KEYS, STAMP, Match, fixed_folder, match_pattern, parse_path
 from harness.sources.settings import as_flags, settings_in_log
 
 SERVER = re.compile(r"https?://")
-LABELS = set(map(fold, (*ENV_KEYS, *SEED_KEYS, *REPEAT_KEYS)))
+LABELS = set(map(fold, (*known.ENV_KEYS, *known.SEED_KEYS, *known.REPEAT_KEYS)))
 
 
 def side_from_logs(text: str, options: ReadOptions) -> Side:
-    found, unused = (_tracked(text, options), []) if SERVER.match(text) else _at_path(text, options)
+    found, unused = _find_runs(text, options)
     if not found:
         raise UserError(f"No runs match {options.side}. Check the names and values after the ?.")
-    found = with_names_as_told(_of_command(_where(found, options), options), options)
+    found = identity.with_names_as_told(_of_command(_where(found, options), options), options)
 
     has_algorithms = len({run.algorithm for run in found if run.files} - {""}) > 1
     by_case = defaultdict(list)
@@ -51,7 +38,7 @@ def side_from_logs(text: str, options: ReadOptions) -> Side:
         by_case[run.algorithm if has_algorithms else "", run.env_id].append(run)
     runs, repeated = [], []
     for (name, env_id), candidates in sorted(by_case.items()):
-        chosen, seeds = one_for_each_seed(candidates, case_name(name, env_id), options)
+        chosen, seeds = identity.one_for_each_seed(candidates, case_name(name, env_id), options)
         runs += [_as_run(run, name, options) for run in chosen]
         repeated += [f"{case_name(name, env_id)} seed {seed}" for seed in seeds]
     noted = [notes.newest_of_seed(side=options.side, runs=repeated)] if repeated else []
@@ -63,11 +50,6 @@ def side_from_logs(text: str, options: ReadOptions) -> Side:
     return Side(options.side, runs, notes=noted, return_keys=keys)
 
 
-def _tracked(place: Path | str, options: ReadOptions) -> list[Found]:
-    parts = MLFLOW.function("split")(place, options, True)
-    return [tracked_run(LogFile(Path(place), MLFLOW), part) for part in parts]
-
-
 def _logs_at(match: Match, printed: bool) -> list[LogFile]:
     if match.path.is_dir():
         return find_logs(match.path, follow_links=True, printed=printed)
@@ -77,7 +59,7 @@ def _logs_at(match: Match, printed: bool) -> list[LogFile]:
 def _no_logs(matched: list[Match], options: ReadOptions) -> UserError:
     texts = (file.path for match in matched for file in _logs_at(match, printed=True))
     if text := max(itertools.islice(texts, 100), key=lambda p: p.stat().st_size, default=None):
-        advice = known.PRINTED.function("pattern_advice")(text, options.printed_as)
+        advice = known.PRINTED.function("advise_on")(text, options.printed_as)
         return UserError(f"{text} is in no format that curvediff knows. {advice}")
     return UserError(
         f"There are no logs at {options.side}. Looked for TensorBoard events, tables, JSON, text, "
@@ -86,8 +68,10 @@ def _no_logs(matched: list[Match], options: ReadOptions) -> UserError:
     )
 
 
-def _at_path(text: str, options: ReadOptions) -> tuple[list[Found], list[str]]:
+def _find_runs(text: str, options: ReadOptions) -> tuple[list[Found], list[str]]:
     """The runs, and the files that may be logs but are of none of them."""
+    if SERVER.match(text):
+        return identity.tracked_runs(text, options), []
     path = Path(text).expanduser()
     if path.exists():
         root = path if path.is_dir() else path.parent
@@ -102,15 +86,14 @@ def _at_path(text: str, options: ReadOptions) -> tuple[list[Found], list[str]]:
         empty += [match] if not logs and match.path.is_dir() else []
         if len(matched_by) > MAX_FILES:
             raise UserError(f"{options.side} has over {MAX_FILES:,} log files. Narrow the pattern.")
-    if not (
-        files := [(f, matched_by[f]) for f in known.without_earlier_checkpoints([*matched_by])]
-    ):
+    files = [(file, matched_by[file]) for file in known.without_earlier_checkpoints([*matched_by])]
+    if not files:
         raise _no_logs(matched, options)
 
     identifier, rank = Identifier(root), min(file.format.rank for file, _ in files)
     main = [pair for pair in files if pair[0].format.rank == rank]
     if all(file.format is MLFLOW for file, _ in main):
-        return [run for file, _ in main for run in _tracked(file.path, options)], []
+        return [run for file, _ in main for run in identity.tracked_runs(file.path, options)], []
     runs = identifier.runs([entry for pair in main for entry in _entries(*pair, options)])
     if matched[0].path == root:
         empty = [Match(folder) for folder in _folders_without_logs(runs, root)]
@@ -143,11 +126,9 @@ def _entries(file: LogFile, match: Match, options: ReadOptions) -> list[Entry]:
     is_odd = file.format is OTHER_TABLE and len(file.columns) < 2
     is_whole_side = match.is_whole_side and (is_odd or bool(labels & {"seed", "envid"}))
     is_narrowed = REPEATS_ARE_SEEDS in options.where or _filters_rows(file, dict(options.where))
-    if not file.format.splitter or not (
-        labels or is_whole_side or is_narrowed or file.format is WANDB_CSV
-    ):
-        return [Entry(file, match)]
-    parts = file.format.function(file.format.splitter)(file.path, options, is_whole_side)
+    may_hold_several = labels or is_whole_side or is_narrowed or file.format is WANDB_CSV
+    split = may_hold_several and file.format.is_text and file.format.function("split")
+    parts = split(file.path, options, is_whole_side) if split else None
     if parts is None or (match.seed is not None and len({part.seed for part in parts}) > 1):
         return [Entry(file, match)]
     return [Entry(file._replace(part=part), match, len(parts) > 1) for part in parts]
@@ -175,15 +156,10 @@ def _folders_without_logs(runs: list[Found], root: Path) -> list[Path]:
 
     places = {run.place for run in runs}
     logged = {folder for run in runs for file in run.files for folder in file.path.parents}
-    shapes = {
-        shape(f) for f in logged if root in f.parents and (f in places or not STAMP.search(f.name))
-    }
-    shapes = {
-        found for found in shapes if not places.intersection([found[0], *found[0].parents]) - {root}
-    }
-    neighbours = (
-        f for parent in sorted({parent for parent, _ in shapes}) for f in sorted(parent.iterdir())
-    )
+    inside = (f for f in logged if root in f.parents and (f in places or not STAMP.search(f.name)))
+    shapes = {shape(f) for f in inside if not places.intersection(f.parents) - {root}}
+    parents = sorted({parent for parent, _ in shapes})
+    neighbours = (f for parent in parents for f in sorted(parent.iterdir()))
     return [f for f in neighbours if f not in logged and shape(f) in shapes and f.is_dir()]
 
 
@@ -204,9 +180,7 @@ def _attach(files: list[tuple[LogFile, Match]], runs: list[Found]) -> list[tuple
 
 def _is_another_run(file: LogFile, run: Found) -> bool:
     inner = parse_path(str(file.path.relative_to(run.place).with_suffix("")))
-    return (
-        run.seed is None and not run.name.is_dated and not run.settings and inner.seed is not None
-    )
+    return inner.seed is not None and run.seed is None and not (run.name.is_dated or run.settings)
 
 
 def _filters_rows(file: LogFile, names: Iterable[str]) -> bool:
@@ -216,7 +190,7 @@ def _filters_rows(file: LogFile, names: Iterable[str]) -> bool:
 def _where(runs: list[Found], options: ReadOptions) -> list[Found]:
     """Rows are filtered as their table is read."""
     for name, wanted in options.where:
-        if (name, wanted) in (NAMES_ARE_SEEDS, NAMES_ARE_ENVS, REPEATS_ARE_SEEDS):
+        if (name, wanted) in READINGS:
             continue
         kept, seen = [], set[str]()
         for run in runs:
@@ -224,20 +198,14 @@ def _where(runs: list[Found], options: ReadOptions) -> list[Found]:
             sources = run.settings | own, as_flags(run.settings, run.place, run.seed or 0) | own
             values = [found[name] for found in sources if name in found]
             values += filter(None, run.labels) if name == "experiment" else []
-            is_in_rows = any(
-                _filters_rows(file, [name]) or (file.format is WANDB_CSV and not values)
-                for file in run.files
-            )
-            if any(matches(name, v, wanted) for v in values) or (
-                is_in_rows and name not in sources[0]
-            ):
+            is_in_rows = name not in sources[0] and any(_filters_rows(f, [name]) for f in run.files)
+            is_in_chart = not values and any(file.format is WANDB_CSV for file in run.files)
+            if is_in_rows or is_in_chart or any(matches(name, value, wanted) for value in values):
                 kept.append(run)
             seen.update(map(str, values))
         if not kept:
             has = f"Its runs have {listing(sorted(seen))}." if seen else "Check the name."
-            raise UserError(
-                f"No run of {options.side} has the setting or column {name} = {wanted}. {has}"
-            )
+            raise UserError(f"No run of {options.side} has {name} = {wanted}. {has}")
         runs = kept
     return runs
 
@@ -264,18 +232,11 @@ def _of_command(runs: list[Found], options: ReadOptions) -> list[Found]:
 def _as_run(run: Found, command_name: str, options: ReadOptions) -> Run:
     seed, name = run.seed or 0, _experiment_name(run)
     flags = as_flags(run.settings, run.place, seed) or ({"exp_name": name} if name else {})
-    logs = RunLogs(run.files, options)
-    found = Run(
-        run.env_id,
-        seed,
-        series=logs,
-        by_step=logs.by_step,
-        command_name=command_name,
-        facts={"flags": flags},
-    )
+    found = Run(run.env_id, seed, command_name=command_name, facts={"flags": flags})
     if not run.files:
         return replace(found, failure=f"logged nothing in {run.place}")
-    return replace(found, **part.state) if (part := run.files[-1].part) else found
+    logs, part = RunLogs(run.files, options), run.files[-1].part
+    return replace(found, series=logs, by_step=logs.by_step, **(part.state if part else {}))
 
 
 def _holds_results(file: LogFile) -> bool:

@@ -16,29 +16,11 @@ from harness.base.errors import UserError
 from harness.base.metrics import fold
 from harness.base.runs import require_one_experiment
 from harness.base.text import listing
-from harness.sources.formats.known import CONSOLE, MONITOR, WANDB_FILE, LogFile
-from harness.sources.formats.log import Part
+from harness.sources import paths, settings
+from harness.sources.formats.known import CONSOLE, MLFLOW, MONITOR, WANDB_FILE, LogFile, Part
 from harness.sources.options import NAMES_ARE_ENVS, NAMES_ARE_SEEDS, ReadOptions, narrowed
-from harness.sources.paths import (
-    STAMP,
-    ZOO,
-    Match,
-    PathName,
-    gym_id,
-    marks,
-    parse_path,
-    telling_part,
-)
-from harness.sources.settings import (
-    Settings,
-    as_flags,
-    defines_experiment,
-    env_in,
-    seed_in,
-    settings_in_folder,
-    settings_in_log,
-    task_in,
-)
+from harness.sources.paths import STAMP, Match, PathName, gym_id, marks, parse_path, telling_part
+from harness.sources.settings import Settings, env_in, seed_in, task_in
 
 UNNAMED_ENV = "env"
 ENV_IN_HEADER = re.compile(r'#.*env_id"+: *"+(?!None")([^"]+)"')  # a Monitor file's
@@ -84,7 +66,7 @@ class Found:
 class Identifier:
     def __init__(self, root: Path) -> None:
         self.root, self.root_name = root, root.resolve().name
-        self.settings_in = functools.cache(settings_in_folder)
+        self.settings_in = functools.cache(settings.settings_in_folder)
         self.wandb_folders: dict[str, Path] = {}
 
     def runs(self, entries: list[Entry]) -> list[Found]:
@@ -102,7 +84,7 @@ class Identifier:
                 if folder.is_relative_to(self.root)
                 if folder.is_relative_to(item.place) or len(places_below[folder]) == 1
             ]
-            self._ask_run(item, folders, settings_in_log(entry.file), entry.file.head)
+            self._ask_run(item, folders, settings.settings_in_log(entry.file), entry.file.head)
             _ask_user(item, entry.match)
             _ask_columns(item, entry.file.part)
             by_place[item.place].append(item)
@@ -124,7 +106,7 @@ class Identifier:
         return "" if folder == self.root else os.path.relpath(folder, self.root)
 
     def _named(self, path: str) -> Found:
-        name, env_id, zoo = parse_path(path), gym_id(path), ZOO.search(path)
+        name, env_id, zoo = parse_path(path), gym_id(path), paths.ZOO.search(path)
         if not name.time and (whole_side := parse_path(self.root_name)).time:
             name = whole_side._replace(place="")
         env_id = name.env_id if name.time else env_id
@@ -142,11 +124,9 @@ class Identifier:
         item, by_file = self._named(below), self._named(f"{below}/{label}".strip("/"))
         is_in_a_run = item.name.seed is not None or item.name.is_dated
         is_results = seed is not None and bool(label or entry.has_siblings) and not is_in_a_run
-        is_verls = (
-            file.format is CONSOLE or file.columns[:2] == ("step", "data")
-        ) and not is_in_a_run
-        is_a_run = is_results or is_verls or _names_a_run(by_file.name, item.name, file)
-        if name or (label and is_a_run):
+        is_verls = file.format is CONSOLE or file.columns[:2] == ("step", "data")
+        is_a_run = (is_verls and not is_in_a_run) or _names_a_run(by_file.name, item.name, file)
+        if name or (label and (is_results or is_a_run)):
             item = by_file
         elif label and (gym_id(label) or ENV_IN_NAME.match(file.path.name)):
             item.env_in_path = gym_id(label) or (None if label.isdigit() else label)
@@ -232,16 +212,17 @@ def _ask_columns(item: Found, part: Part | None) -> None:
         item.experiment = None if item.env_id else item.experiment
 
 
-def tracked_run(file: LogFile, part: Part) -> Found:
-    """A run in MLflow, whose settings or else whose name say all."""
-    found, name = dict(part.settings), parse_path(str(part.settings["run_name"]))
-    env_id = env_in(found) or task_in(found) or name.env_id or UNNAMED_ENV
-    stated = seed_in(found)
-    seed = name.seed if stated is None and not name.is_counter else stated
-    return Found(
-        PathName(""), Path(str(part.name)), frozenset(), found["experiment"], None, "",
-        [file._replace(part=part)], found, env_id=env_id, seed=seed, started=found["start_time"],
-    )  # fmt: skip
+def tracked_runs(place: Path | str, options: ReadOptions) -> list[Found]:
+    """Runs in MLflow, whose settings or else whose names say all."""
+    runs = []
+    for part in MLFLOW.function("split")(place, options):
+        found, name = part.settings, parse_path(part.settings["run_name"] or "")
+        run = Found(PathName(""), Path(part.name), frozenset(), found["experiment"], None, "")
+        run.files, run.settings = [LogFile(Path(place), MLFLOW, part=part)], found
+        run.env_id = env_in(found) or task_in(found) or name.env_id or UNNAMED_ENV
+        seed = name.seed if seed_in(found) is None and not name.is_counter else seed_in(found)
+        runs.append(replace(run, seed=seed, started=found["start_time"]))
+    return runs
 
 
 def _only(values: Iterable[T | None]) -> T | None:
@@ -261,14 +242,11 @@ def one_for_each_seed(
         by_seed[run.seed or 0].append(run)
     chosen, repeated = [], []
     for seed, attempts in by_seed.items():
-        are_reruns = (
-            all(run.name.time for run in attempts) and len({r.name.parents for r in attempts}) == 1
-        )
-        attempts = (
-            attempts if are_reruns else [run for run in attempts if run.files] or attempts[:1]
-        )
+        names = [run.name for run in attempts]
+        are_reruns = all(name.time and name.parents == names[0].parents for name in names)
+        attempts = [run for run in attempts if run.files or are_reruns] or attempts[:1]
         if len(attempts) > 1 and not are_reruns and not options.restarts:
-            _require_one_setting(attempts, case, options, any_setting=True)
+            _require_one_setting(attempts, case, options.side, any_setting=True)
             raise UserError(
                 f"{listing(run.place for run in attempts)} all look like {case}, seed {seed}. If "
                 f"they are separate runs, say so with {narrowed(options.side, *NAMES_ARE_SEEDS)}. "
@@ -280,7 +258,7 @@ def one_for_each_seed(
         else:
             chosen.append(attempts[-1])
             repeated += [seed] if len(attempts) > 1 else []
-    _require_one_setting([run for run in chosen if not run.is_repeat], case, options, not has_seeds)
+    _require_one_setting([r for r in chosen if not r.is_repeat], case, options.side, not has_seeds)
     return chosen, repeated
 
 
@@ -302,18 +280,15 @@ def with_names_as_told(runs: list[Found], options: ReadOptions) -> list[Found]:
         names = [(run.experiment or "").split() for run in runs]
         shared = set(names[0]).intersection(*names)
         own = ("-".join(word for word in words if word not in shared) for words in names)
-        runs = [
-            replace(run, env_id=name or run.env_id, experiment=None)
-            for run, name in zip(runs, own, strict=True)
-        ]
+        for run, name in zip(runs, own, strict=True):
+            run.env_id, run.experiment = name or run.env_id, None
     return [replace(r, is_repeat=True) for r in runs] if NAMES_ARE_SEEDS in options.where else runs
 
 
 def _require_real_seeds(runs: list[Found], side: str) -> None:
     """agent_1 to agent_5 count repeats. agent_64 and agent_256 may be anything."""
-    doubtful = [
-        run for run in runs if run.name.is_doubtful and not (run.is_seed_stated or run.is_repeat)
-    ]
+    unsure = (run for run in runs if not run.is_seed_stated and not run.is_repeat)
+    doubtful = [run for run in unsure if run.name.is_doubtful]
     numbers = [run.name.seed or 0 for run in doubtful]
     if numbers and max(numbers) - min(numbers) >= 2 * len(numbers):
         raise UserError(
@@ -328,10 +303,8 @@ def _numbered(runs: list[Found]) -> tuple[list[Found], bool]:
     seeds = [run.seed for run in runs if run.files]
 
     def has_seed(run: Found) -> bool:
-        only_counts = (
-            run.name.is_counter and not run.is_seed_stated and (run.name.is_dated or run.home)
-        )
-        may_clash = run.is_repeat or only_counts
+        only_counts = run.name.is_counter and not run.is_seed_stated
+        may_clash = run.is_repeat or (only_counts and (run.name.is_dated or run.home))
         return run.seed is not None and not (may_clash and len(set(seeds)) < len(seeds))
 
     seeded = [run for run in runs if has_seed(run)]
@@ -340,18 +313,18 @@ def _numbered(runs: list[Found]) -> tuple[list[Found], bool]:
     return seeded + [replace(run, seed=n) for n, run in enumerate(others, first)], not others
 
 
-def _require_one_setting(
-    runs: list[Found], case: str, options: ReadOptions, any_setting: bool
-) -> None:
+def _require_one_setting(runs: list[Found], case: str, side: str, any_setting: bool) -> None:
     """With distinct seeds, only a setting that surely matters tells experiments apart."""
     values: dict[str, list[object]] = defaultdict(list)
     for run in runs:
-        for key, value in as_flags(run.settings, run.place, run.seed or 0).items():
+        for key, value in settings.as_flags(run.settings, run.place, run.seed or 0).items():
             values[key].append(value)
     for key, found in values.items():
         kinds = list(dict.fromkeys(map(str, found)))
         may_be_a_name = isinstance(found[0], str) and len(kinds) == len(runs)
         is_telling = any_setting or key == "name"  # PyMARL's is the algorithm
-        if len(kinds) > 1 and (defines_experiment(key) or (is_telling and not may_be_a_name)):
-            advice = f"Pick one, as in {narrowed(options.side, key, kinds[0])}."
-            require_one_experiment(options.side, case, [f"{key} = {kinds[0]}", *kinds[1:]], advice)
+        if len(kinds) > 1 and (
+            settings.defines_experiment(key) or (is_telling and not may_be_a_name)
+        ):
+            advice = f"Pick one, as in {narrowed(side, key, kinds[0])}."
+            require_one_experiment(side, case, [f"{key} = {kinds[0]}", *kinds[1:]], advice)

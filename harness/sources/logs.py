@@ -1,11 +1,15 @@
-"""One run's log files, in any formats, as its series."""
+"""One run's log files, in any formats, as its curves; and a cache for the slow ones."""
 
+import contextlib
+import io
 import itertools
+import json
 import os
 import re
 import shlex
+import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,29 +18,114 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.base.errors import UserError
+from harness.base.files import digest, write_atomically
 from harness.base.metrics import fold
 from harness.base.runs import Curve
 from harness.base.text import listing
-from harness.sources.curves import Curves, Origin, cached
 from harness.sources.formats import known
-from harness.sources.formats.known import Format, LogFile, classify, format_by_name
-from harness.sources.formats.log import Log, Points, Question
+from harness.sources.formats.known import Format, Log, LogFile, Points, Question, classify
 from harness.sources.options import ReadOptions
 from harness.sources.paths import marks
-from harness.sources.resumes import concatenated, differ_in_level, in_order, join
+from harness.sources.resumes import Restart, concatenated, differ_in_level, in_order, join
 
 SPEED_KEYS = ("charts/SPS", "time/fps", "fps")  # read along with the scored keys, if they are there
 SKIPPED_FOLDERS = {".ipynb_checkpoints", ".git", ".curvediff", ".batch", ".trash", "site-packages"}
 MAX_FILES = 100_000
 CACHE_FROM_BYTES = 200_000  # of a run's files
+CACHE_VERSION = 4  # raise it when a reader's results change
 KEEP_UP_TO_POINTS = 2**17  # in memory, for each run
 RESUMED = re.compile(r"resumed?|continued|part|attempt", re.I)
 USUAL_NAME = re.compile(r"(metrics|progress)?\.\w+$|(?<![^/])(metrics|progress)[-_.]", re.I)
 
 
+class UnreadableRun(UserError):
+    """Fails one run, where any other error in reading stops the comparison."""
+
+
+class Origin(NamedTuple):
+    path: str
+    step_key: str  # this and the next two are as in `Points`
+    counters: Mapping[str, float] = {}
+    ends_empty: bool = False
+    restart: Restart | None = None
+    is_step_named: bool = False  # by the user
+
+
+class Curves(dict[str, Curve]):
+    def __init__(self, curves: Mapping[str, Curve] | None = None) -> None:
+        super().__init__(curves or {})
+        self.origins: dict[str, Origin] = {}
+        self.problems: dict[str, UserError] = {}  # keys that were logged, and cannot be scored
+        self.unread: list[str] = []  # why, for each file that may have held more keys
+
+    @classmethod
+    def of(cls, found: Mapping[str, Curve]) -> "Curves":
+        return found if isinstance(found, Curves) else cls(found)
+
+    @property
+    def logged(self) -> list[str]:
+        return [*self, *self.problems]
+
+    def only(self, keys: Iterable[str]) -> "Curves":
+        found = Curves({key: self[key] for key in keys if key in self})
+        found.origins = {key: self.origins[key] for key in found if key in self.origins}
+        found.unread = self.unread
+        return found
+
+    def take(self, other: "Curves", key: str, name: str) -> None:
+        """Adds the other's `key` as `name`."""
+        if key in other:
+            self[name], self.origins[name] = other[key], other.origins[key]
+        else:
+            self.problems[name] = other.problems[key]
+
+
+def cached(folder: Path | None, key: object, read: Callable[[], Mapping[str, Curve]]) -> Curves:
+    """`key` must change whenever the data does."""
+    if folder is None:
+        return Curves.of(read())
+    path = folder / "curves" / f"{digest(CACHE_VERSION, key, length=32)}.npz"
+    with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return _load(path)
+    curves = Curves.of(read())
+    with contextlib.suppress(OSError):  # a read-only store still compares
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, _encode(curves))
+    return curves
+
+
+def _encode(curves: Curves) -> bytes:
+    about = {
+        "lengths": {key: len(curve.steps) for key, curve in curves.items()},
+        "origins": curves.origins,
+        "problems": {k: (str(e), isinstance(e, Question)) for k, e in curves.problems.items()},
+        "unread": curves.unread,
+    }
+    points = np.hstack([np.empty((2, 0)), *curves.values()])
+    data = io.BytesIO()
+    np.savez(data, points=points, about=np.array(json.dumps(about).encode()))
+    return data.getvalue()
+
+
+def _load(path: Path) -> Curves:
+    with path.open("rb") as file, np.load(file) as saved:
+        about, points = json.loads(saved["about"].item()), saved["points"]
+    curves, start = Curves(), 0
+    for key, length in about["lengths"].items():
+        # A copy, or one scored curve would keep all the others in memory.
+        curves[key] = Curve(*points[:, start : start + length].copy())
+        start += length
+    for key, (*first, restart, is_named) in about["origins"].items():
+        curves.origins[key] = Origin._make([*first, restart and Restart(*restart), is_named])
+    for key, (message, is_question) in about["problems"].items():
+        curves.problems[key] = Question(message) if is_question else UserError(message)
+    curves.unread = about["unread"]
+    return curves
+
+
 def find_logs(folder: Path, follow_links: bool = False, printed: bool = False) -> list[LogFile]:
     paths: list[Path] = []
-    seen = set()
+    seen, is_wanted = set(), partial(known.format_by_name, printed=printed)
     for parent, folders, names in os.walk(folder, followlinks=follow_links):
         if (real := os.path.realpath(parent)) in seen:  # such as a `latest` link
             folders.clear()
@@ -46,13 +135,9 @@ def find_logs(folder: Path, follow_links: bool = False, printed: bool = False) -
         if any(n.endswith(".wandb") or (n == "meta.yaml" and "metrics" in folders) for n in names):
             wanted = set()  # below it are second copies of the run's other logs
         folders[:] = sorted(wanted, key=lambda name: (Path(parent, name).is_symlink(), name))
-        paths += [
-            Path(parent, n) for n in sorted(names) if format_by_name(f"{parent}/{n}", printed)
-        ]
+        paths += [Path(parent, n) for n in sorted(names) if is_wanted(f"{parent}/{n}")]
         if len(paths) > MAX_FILES:
-            raise UserError(
-                f"{folder} has over {MAX_FILES:,} log files. Name a folder further down."
-            )
+            raise UserError(f"{folder} has over {MAX_FILES:,} log files. Name one further down.")
     files = filter(None, (classify(path, printed) for path in paths))
     return known.without_earlier_checkpoints(list(files))
 
@@ -71,9 +156,8 @@ class RunLogs:
         return self._all() if keys is None else pick(keys, map(self._parsed, self.files))
 
     def by_step(self, step_key: str) -> "RunLogs":
-        return RunLogs(
-            itertools.chain(*self.files.values()), replace(self.options, shared_step=step_key)
-        )
+        files = itertools.chain(*self.files.values())
+        return RunLogs(files, replace(self.options, shared_step=step_key))
 
     def _all(self) -> Curves:
         """Whatever can be read. What cannot is noted, and raises nothing."""
@@ -148,12 +232,10 @@ def _spelling(key: str, logged: list[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def read_logs(
-    paths: list[Path], keys: Collection[str] | None, step_key: str | None = None
-) -> Curves:
+def read_logs(paths: list[Path], keys: Collection[str] | None) -> Curves:
     """These keys of one run, or all."""
     files = filter(None, (classify(path, is_named=True) for path in paths))
-    curves = RunLogs(files, ReadOptions(step_key))(keys)
+    curves = RunLogs(files, ReadOptions())(keys)
     if curves.unread and not curves:
         raise UserError(curves.unread[0])
     return curves
@@ -247,9 +329,8 @@ def _goes_on(earlier: Piece, later: Piece, options: ReadOptions) -> bool:
 def _are_attempts(*pieces: Piece) -> bool:
     """Whether their names differ by no more than PPO_1 and PPO_2, or run and run_resumed."""
     names = [str(piece.place) for piece in pieces]
-    return (
-        len({(re.sub(r"[\W\d_]", "", RESUMED.sub("", name)), marks(name)) for name in names}) == 1
-    )
+    stems = {(re.sub(r"[\W\d_]", "", RESUMED.sub("", name)), marks(name)) for name in names}
+    return len(stems) == 1
 
 
 def _named(key: str, streams: list[list[Piece]]) -> dict[str, list[Piece]]:
@@ -285,14 +366,8 @@ def _curve(
         else:
             parts.append(piece.points)
     points, restart = join(parts, options.restarts, stream[0].log.started is not None)
-    origin = Origin(
-        str(path),
-        points.step_key,
-        restart,
-        points.counters,
-        bool(options.step_key),
-        points.ends_empty,
-    )
+    axis = points.step_key, points.counters, points.ends_empty
+    origin = Origin(str(path), *axis, restart, bool(options.step_key))
     if not options.wall_time:
         return Curve(points.steps, points.values), origin
     if points.times is None:

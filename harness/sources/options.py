@@ -14,6 +14,7 @@ FILTERED = re.compile(r"(?P<path>.+?)\?(?P<query>[^=&?]+=[^&]*(&[^=&]+=[^&]*)*)"
 # These select nothing, and say what runs differ by: only their seed, or their environment.
 NAMES_ARE_SEEDS, NAMES_ARE_ENVS = ("names", "seeds"), ("names", "envs")
 REPEATS_ARE_SEEDS = "repeats", "seeds"  # of a table's steps
+READINGS = NAMES_ARE_SEEDS, NAMES_ARE_ENVS, REPEATS_ARE_SEEDS
 SEED_RANGE = re.compile(r"(\d+)(?:(?:-|\.\.)(\d+))?")
 
 

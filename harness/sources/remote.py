@@ -12,30 +12,20 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import numpy as np
 
-from harness.base import notes, redaction
+from harness.base import notes
 from harness.base.cases import case_name
 from harness.base.errors import UserError, require_wandb
 from harness.base.notes import Note
-from harness.base.runs import (
-    Curve,
-    Run,
-    Series,
-    Side,
-    command_tag,
-    require_one_experiment,
-    short_tag,
-)
+from harness.base.runs import Curve, Run, Side, command_tag, require_one_experiment, short_tag
 from harness.base.text import counted, listing, nearest
-from harness.sources.curves import cached
-from harness.sources.formats.log import STEP_KEYS, among
-from harness.sources.logs import SPEED_KEYS, read_logs
+from harness.sources.formats.known import STEP_KEYS, among
+from harness.sources.logs import SPEED_KEYS, cached, read_logs
 from harness.sources.options import ReadOptions, narrowed
 from harness.sources.settings import as_flags, flattened
 
@@ -94,12 +84,10 @@ class Address:
         # `$and` of single tags, since `$all` has made the server answer 500.
         conditions: list[dict[str, Any]] = [{"tags": tag} for tag in self.tags]
         for key, text in self.config.items():
-            try:
-                conditions.append(
-                    {key: json.loads(text.lower() if text in ("True", "False") else text)}
-                )
-            except ValueError:
-                conditions.append({key: text})
+            value = text
+            with contextlib.suppress(ValueError):
+                value = json.loads(text.lower() if text in ("True", "False") else text)
+            conditions.append({key: value})
         return {"$and": conditions} if conditions else {}
 
 
@@ -121,9 +109,7 @@ def choose_runs(
 ) -> tuple[dict[Place, Any], list[Note]]:
     """`found` is oldest first. Returns the run for each seed, and what was left out."""
     if not found:
-        raise UserError(
-            f"No runs match {url}. Check the tags and filters in the project's run table."
-        )
+        raise UserError(f"No runs match {url}. Check the tags and filters in W&B's run table.")
     placed = [(_place(run, address), run) for run in found]
     _refuse_to_pool(placed, address, url)
 
@@ -140,39 +126,25 @@ def choose_runs(
             places[place].append(run)
     chosen = {place: _best(runs) for place, runs in places.items()}
 
-    noted = []
+    noted, groups = [], listing(dict.fromkeys(run.group for run in outdated))
     if outdated:
-        groups = list(dict.fromkeys(run.group for run in outdated))
-        noted.append(
-            notes.left_out(
-                url, f"{counted(len(outdated), 'run')} of earlier sweeps ({listing(groups)})"
-            )
-        )
+        what = f"{counted(len(outdated), 'run')} of earlier sweeps ({groups})"
+        noted.append(notes.left_out(url, what))
     if repeats := [
         f"{case_name(name, env_id)} seed {seed} ({run.id}, {run.state})"
         for (name, env_id, seed), runs in places.items()
         for run in runs
         if run is not chosen[name, env_id, seed]
     ]:
-        noted.append(
-            notes.left_out(
-                url, f"{counted(len(repeats), 'run')} of a repeated seed: {listing(repeats)}"
-            )
-        )
+        what = f"{counted(len(repeats), 'run')} of a repeated seed: {listing(repeats)}"
+        noted.append(notes.left_out(url, what))
     if len(commits := {commit[:7] for run in chosen.values() if (commit := _commit(run))}) > 1:
         noted.append(notes.several_commits(side=url, commits=sorted(commits)))
     return chosen, noted
 
 
-def _lookup(config: dict[str, Any], key: str) -> Any:
-    value: Any = config
-    for part in [key] if key in config else key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
-
-
 def _place(run: Any, address: Address) -> Place:
-    env_id, seed = (_lookup(run.config, key) for key in (address.env_key, address.seed_key))
+    env_id, seed = map(dict(flattened(run.config)).get, (address.env_key, address.seed_key))
     if env_id is None or not str(seed).removeprefix("-").isdigit():
         option = "env_key" if env_id is None else "seed_key"
         raise UserError(
@@ -186,7 +158,7 @@ def _refuse_to_pool(placed: list[tuple[Place, Any]], address: Address, url: str)
     for name in {place[0] for place, _ in placed}:
         ours = [(case_name(name, place[1]), run) for place, run in placed if place[0] == name]
         cases = sorted({case for case, _ in ours})
-        experiments = sorted(str(_lookup(run.config, address.exp_key)) for _, run in ours)
+        experiments = sorted(str(dict(flattened(r.config)).get(address.exp_key)) for _, r in ours)
         advice = f"Pick one, as in {narrowed(url, f'config.{address.exp_key}', experiments[0])}."
         require_one_experiment(url, listing(cases), experiments, advice)
         for case in cases:
@@ -220,23 +192,10 @@ def side_from_wandb(url: str, options: ReadOptions) -> Side:
     if options.command:
         found = [run for run in found if has_command(run, options.command)]
     chosen, noted = choose_runs(found, address, url)
-    runs = [remote_run(run, env_id, seed, options) for (_, env_id, seed), run in chosen.items()]
-    runs = [replace(run, series=partial(_read, run.series, url, address.deadline)) for run in runs]
-    each_run = partial(_within_deadline, url, address.deadline)
+    briefly = functools.partial(_within_deadline, url, address.deadline * EXPLAINING_SHARE)
+    runs = [_as_run(run, place, options, briefly) for place, run in chosen.items()]
+    each_run = functools.partial(_within_deadline, url, address.deadline)
     return Side(url, runs, notes=noted, each_run=each_run)
-
-
-def _read(
-    series: Series, url: str, deadline: float, keys: Collection[str] | None
-) -> Mapping[str, Curve]:
-    """All of a run's series only help to explain a verdict, so they may not hold it up."""
-    if keys is not None:
-        return series(keys)
-    try:
-        (curves,) = _within_deadline(url, deadline * EXPLAINING_SHARE, series, [None])
-    except UserError:
-        return {}
-    return curves
 
 
 def _within_deadline(
@@ -281,9 +240,7 @@ def _explain(error: Exception, url: str) -> UserError:
     about_key = any(word in text.lower() for word in ("api key", "401", "login", "authenticat"))
     if about_key:
         return UserError(f"W&B refused {url}: {text}. Run `wandb login`, or set WANDB_API_KEY.")
-    return UserError(
-        f"W&B could not deliver {url}: {text}. Check the entity and project, and try again."
-    )
+    return UserError(f"W&B could not deliver {url}: {text}. Check the entity and the project.")
 
 
 def _list_runs(address: Address) -> list[Any]:
@@ -307,23 +264,22 @@ def _list_runs(address: Address) -> list[Any]:
 Found = Mapping[str, Curve]
 
 
-def remote_run(remote: Any, env_id: str, seed: int, options: ReadOptions) -> Run:
+def _as_run(remote: Any, place: Place, options: ReadOptions, briefly: Callable[..., Any]) -> Run:
+    name, env_id, seed = place
     config = {k: v for k, v in remote.config.items() if not k.startswith(("_", "curvediff_"))}
     flags = as_flags(dict(flattened(config)), Path(remote.name or ""), seed)
-    run = Run(
-        env_id, seed, command_name=command_name(remote), facts={"flags": redaction.redacted(flags)}
-    )
+    run = Run(env_id, seed, command_name=name, facts={"flags": flags})
     if remote.state in UNFINISHED_STATES:
         return replace(run, unfinished=True)
     if remote.state != "finished":
         return replace(run, failure=f"is marked {remote.state} in W&B ({remote.id})")
-    series = RemoteSeries(remote, options)
+    series = RemoteSeries(remote, options, briefly)
     return replace(run, series=series, logged=series.logged)
 
 
 class RemoteSeries:
-    def __init__(self, remote: Any, options: ReadOptions) -> None:
-        self.remote, self.cache = remote, options.cache
+    def __init__(self, remote: Any, options: ReadOptions, briefly: Callable[..., Any]) -> None:
+        self.remote, self.cache, self.briefly = remote, options.cache, briefly
         self.summary = dict(remote.summary_metrics)
         self.logged = [key for key in self.summary if not key.startswith("_")]
         usual = [*among(self.logged, [EVENT_STEP]), *among(self.logged, STEP_KEYS), EVENT_STEP]
@@ -331,6 +287,13 @@ class RemoteSeries:
         self.step_key = "_runtime" if options.wall_time else options.step_key or usual[0]
 
     def __call__(self, keys: Collection[str] | None) -> Found:
+        if keys is not None:
+            return self._read(keys)
+        with contextlib.suppress(UserError):  # the other series may not hold up a verdict
+            return next(self.briefly(self._read, [None]))
+        return {}
+
+    def _read(self, keys: Collection[str] | None) -> Found:
         curves = self._all if keys is None else self._only(keys)
         # TensorBoard sync keeps one of the episodes that end together, but uploads the files whole.
         whole = self._events if curves or keys is None else {}
@@ -405,10 +368,8 @@ def _curves(rows: Iterable[Mapping[str, Any]], step_key: str, only: str | None) 
             with contextlib.suppress(KeyError, TypeError, ValueError):  # absent, media or text
                 point = float(row[step_key]), float(row[key])
                 points[key].append(point)
-    return {
-        key: Curve(*np.array(sorted(found, key=lambda point: point[0])).T)
-        for key, found in points.items()
-    }
+    in_order = {key: sorted(found, key=lambda point: point[0]) for key, found in points.items()}
+    return {key: Curve(*np.array(found).T) for key, found in in_order.items()}
 
 
 def _spans(whole: Curve, part: Curve) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.base.suite import Restarts
-from harness.sources.formats.log import Points, continued
+from harness.sources.formats.known import Points, continued
 
 MUCH = 0.1  # of a run's steps
 OTHER_LEVEL = 0.2  # a difference between two means, as a share of the larger

@@ -82,7 +82,7 @@ def settings_in_folder(folder: Path) -> Settings:
 def settings_in_log(file: LogFile) -> Settings:
     with contextlib.suppress(UserError, OSError, ValueError):  # reading its curves will say why
         if file.format in (EVENTS, WANDB_FILE):
-            return dict(flattened(file.format.function("settings")(file.path)))
+            return dict(flattened(file.format.function("settings_in")(file.path)))
     return {}
 
 

@@ -30,10 +30,6 @@ def load_side(source: SideLike, role: str, options: ReadOptions) -> Side:
     if isinstance(source, Side):
         return source
     if not isinstance(source, str | os.PathLike):
-        if not hasattr(source, "columns"):
-            raise UserError(
-                f"`{role}` must be text, a path or a DataFrame, not {type(source).__name__}."
-            )
         return _side_from_frame(source, role, options)
 
     text = os.fspath(source)
@@ -56,15 +52,15 @@ def load_side(source: SideLike, role: str, options: ReadOptions) -> Side:
 def _side_from_frame(frame: "pd.DataFrame", label: str, options: ReadOptions) -> Side:
     from harness.sources.formats.columns import Table, split_runs
 
-    frame = frame.reset_index(drop=True).rename(columns=str)
-    runs = []
-    for part in (
-        split_runs(Table(f"The DataFrame {label!r}", frame, unit="row"), options, True) or ()
-    ):
+    if not hasattr(frame, "columns"):
+        kind = type(frame).__name__
+        raise UserError(f"`{label}` must be text, a path or a DataFrame, not {kind}.")
+    table = Table(f"The DataFrame {label!r}", frame.reset_index(drop=True).rename(columns=str))
+    table.unit, runs = "row", []
+    for part in split_runs(table, options, is_whole_side=True) or ():
         logs = RunLogs([LogFile(Path(label), OTHER_TABLE, part=part)], options)
-        runs.append(
-            Run(part.env_id or UNNAMED_ENV, part.seed or 0, series=logs, by_step=logs.by_step)
-        )
+        run = Run(part.env_id or UNNAMED_ENV, part.seed or 0)
+        runs.append(replace(run, series=logs, by_step=logs.by_step))
     return Side(label, runs, return_keys=RESULT_KEYS)
 
 

@@ -19,10 +19,8 @@ from harness.base.notes import Note
 from harness.base.runs import Curve, Run, Series, Side, require_one_experiment
 from harness.base.suite import Policy
 from harness.base.text import counted, listing
-from harness.sources.curves import UnreadableRun
-from harness.sources.formats.known import CONSOLE, EVENTS, OTHER_TABLE, PRINTED, LogFile
-from harness.sources.formats.log import Question
-from harness.sources.logs import RunLogs, find_logs
+from harness.sources.formats.known import CONSOLE, EVENTS, OTHER_TABLE, PRINTED, LogFile, Question
+from harness.sources.logs import RunLogs, UnreadableRun, find_logs
 from harness.sources.options import ReadOptions
 from harness.sources.settings import Settings, as_flags, settings_in_run
 from harness.store.record import RunRecord, latest_attempts

@@ -13,32 +13,17 @@ import pandas as pd
 from harness.base.errors import UserError
 from harness.base.metrics import fold
 from harness.base.text import listing
-from harness.sources.formats.log import (
-    AXIS_KEYS,
-    COUNTER_KEYS,
-    ENV_KEYS,
-    LIKE_A_RETURN,
-    REPEAT_KEYS,
-    ROWS,
-    SEED_KEYS,
-    STEP_KEYS,
-    TIME_KEYS,
-    Log,
-    Part,
-    Points,
-    Question,
-    StepQuestion,
-    among,
-    continued,
-    is_count,
-)
+from harness.sources.formats import known
+from harness.sources.formats.known import ROWS, Log, Part, Points, Question, StepQuestion, among
 from harness.sources.formats.table import Table
 from harness.sources.options import REPEATS_ARE_SEEDS, ReadOptions, matches, narrowed
 from harness.sources.paths import NAME_KEYS
 from harness.sources.resumes import differ_in_level, is_unordered
 
 UNIX_TIMES_FROM = 1e9
-NOT_A_COUNTER = re.compile(r"len|size|fps|sps|loss|seed|rate|num (steps|paths) total", re.I)
+NOT_A_COUNTER = re.compile(
+    rf"{known.LIKE_A_RETURN.pattern}|len|size|fps|sps|loss|seed|rate|num (steps|paths) total", re.I
+)
 MAY_BE_A_LENGTH = re.compile(r"(^|/)((time)?steps|frames)$", re.I)  # of each episode
 LABELS = (*NAME_KEYS, "lr", "learning_rate", "gamma")
 # These tell apart the episodes, workers or attempts of one run.
@@ -54,9 +39,8 @@ def _chosen_rows(table: Table, options: ReadOptions) -> np.ndarray:
     for name, wanted in options.where:
         if column := table.find(name):
             cells = table.frame[column]
-            is_chosen &= cells.isin(
-                [c for c in cells.unique() if matches(name, c, wanted)]
-            ).to_numpy()
+            matching = [cell for cell in cells.unique() if matches(name, cell, wanted)]
+            is_chosen &= cells.isin(matching).to_numpy()
     return np.flatnonzero(is_chosen)
 
 
@@ -77,12 +61,9 @@ def as_log(
             if not (axis := axes.get(filled.tobytes())):
                 step_key, counters = _step_column(table, rows[filled | ~filled.any()], key, options)
                 steps = _steps(table, step_key, rows, filled)
-                others = [column for column in keys if column != step_key]
-                _refuse_mixed_runs(
-                    table, rows[filled], steps[filled], others, bool(labels), options
-                )
+                _refuse_mixed_runs(table, rows[filled], step_key, labels, options.side)
                 axis = Points(steps, values, None, step_key, counters)
-                if options.step_key or not is_count(step_key):  # others depend on the key
+                if options.step_key or not known.is_count(step_key):  # others depend on the key
                     axes[filled.tobytes()] = axis
             if key == axis.step_key:
                 continue
@@ -127,14 +108,16 @@ def _saved_nans(steps: np.ndarray, filled: np.ndarray, is_score: bool) -> np.nda
 
 def _clock(table: Table, rows: np.ndarray) -> np.ndarray | None:
     """Seconds since the run began. A row without a time has that of its neighbours."""
-    for column in among(table.columns, TIME_KEYS):
+    for column in among(table.columns, known.TIME_KEYS):
         with contextlib.suppress(UserError):
             times = table.numbers(column)[0][rows]
-            known = np.flatnonzero(np.isfinite(times))
-            if len(known) and (np.diff(times[known]) < 0).sum() <= len(known) / 5:
-                times = times[known]
-                times = times - times.min() if times[0] > UNIX_TIMES_FROM else continued(times)
-                return np.interp(np.arange(len(rows)), known, times)
+            named = np.flatnonzero(np.isfinite(times))
+            if len(named) and (np.diff(times[named]) < 0).sum() <= len(named) / 5:
+                times = times[named]
+                times = (
+                    times - times.min() if times[0] > UNIX_TIMES_FROM else known.continued(times)
+                )
+                return np.interp(np.arange(len(rows)), named, times)
     return None
 
 
@@ -149,28 +132,28 @@ def _step_column(
     for column in steps if not options.step_key else ():
         table.numbers(column, whole=True)  # raises for a step that is no number
     cells = {column: _cells(table, column, rows) for column in (*steps, *counts)}
-    known = [c for c in cells if len(cells[c]) and not _is_setting(c, cells[c])]
-    falls = {column: (np.diff(cells[column]) < 0).sum() for column in known}
-    usable = [c for c in known if _counts_up(cells[c])]
-    usable = usable or [c for c in known if _is_shuffled(c, cells[c])]
+    named = [c for c in cells if len(cells[c]) and not _is_setting(c, cells[c])]
+    falls = {column: (np.diff(cells[column]) < 0).sum() for column in named}
+    usable = [c for c in named if _counts_up(cells[c])]
+    usable = usable or [c for c in named if _is_shuffled(c, cells[c])]
     if any(not falls[column] for column in usable):  # so these are no resumes
         usable = [c for c in usable if falls[c] < 2]
     is_fine = {c: 2 * np.count_nonzero(np.diff(cells[c])) >= len(rows) - 1 for c in usable}
     counters = {c: float(cells[c].max()) for c in usable if is_fine[c] or c == usable[0]}
 
     if options.step_key:
-        if not (named := table.find(options.step_key)) and options.step_key != ROWS:
+        if not (asked := table.find(options.step_key)) and options.step_key != ROWS:
             raise StepQuestion(
                 f"{table.origin} has no column {options.step_key!r} for the step. Name another "
                 f"with --step-key: {listing([*usable, *others], 40)}."
             )
-        return named or ROWS, counters
+        return asked or ROWS, counters
     if options.shared_step in counters:
         return options.shared_step, counters
     if usable and usable[0] in steps:
         return usable[0], counters
     unknown = [c for c in others if c != key and _could_count(_cells(table, c, rows), bool(usable))]
-    doubtful = [c for c in known if c not in usable and (c in steps or not usable)]
+    doubtful = [c for c in named if c not in usable and (c in steps or not usable)]
     if not unknown and not doubtful:
         return next(iter(usable), ROWS), counters
     candidates = (*unknown, *usable, *doubtful)
@@ -185,11 +168,9 @@ def _step_column(
 
 @functools.lru_cache(maxsize=16)
 def _candidates(columns: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
-    steps, counters = among(columns, STEP_KEYS), among(columns, COUNTER_KEYS)
-    known = {*steps, *counters, *among(columns, TIME_KEYS)}
-    others = [
-        c for c in columns if not (c in known or LIKE_A_RETURN.search(c) or NOT_A_COUNTER.search(c))
-    ]
+    steps, counters = among(columns, known.STEP_KEYS), among(columns, known.COUNTER_KEYS)
+    named = {*steps, *counters, *among(columns, known.TIME_KEYS)}
+    others = [c for c in columns if c not in named and not NOT_A_COUNTER.search(c)]
     return steps, counters, others
 
 
@@ -203,7 +184,7 @@ def _cells(table: Table, column: str, rows: np.ndarray) -> np.ndarray:
 def _is_setting(column: str, cells: np.ndarray) -> bool:
     """Such as a budget of `total_steps`. A constant `step` may be that of a final evaluation."""
     is_constant = len(cells) > 1 and not np.ptp(cells)
-    return is_constant and (is_count(column) or "total" in column.lower())
+    return is_constant and (known.is_count(column) or "total" in column.lower())
 
 
 def _counts_up(cells: np.ndarray) -> bool:
@@ -218,7 +199,7 @@ def _is_shuffled(column: str, cells: np.ndarray) -> bool:
     """Whether these are steps, in a table that is sorted by something else."""
     distinct = len(np.unique(cells))
     is_step = distinct == len(cells) or (distinct > 1 and not MAY_BE_A_LENGTH.search(column))
-    return is_step and (is_count(column) or bool((cells == cells.round()).all()))
+    return is_step and (known.is_count(column) or bool((cells == cells.round()).all()))
 
 
 def _could_count(cells: np.ndarray, must_be_whole: bool) -> bool:
@@ -243,38 +224,34 @@ def split_runs(table: Table, options: ReadOptions, is_whole_side: bool) -> list[
     labels, rows = list(filter(None, [env_column, seed_column])), _chosen_rows(table, options)
     if not len(rows) or not (labels or by_repeats):
         return None if len(rows) or table.frame.empty else []
-    env_ids, envs = (
-        _envs(table, env_column) if env_column else ([None], np.zeros(len(table.frame), int))
-    )
-    seeds = _seeds(table, seed_column) if seed_column else np.zeros(len(table.frame))
+    zeros = np.zeros(len(table.frame), int)
+    env_ids, envs = _envs(table, env_column) if env_column else ([None], zeros)
+    seeds = _seeds(table, seed_column) if seed_column else zeros.copy()
     for env in np.unique(envs[rows]) if by_repeats else ():
         ours = rows[envs[rows] == env]
         seeds[ours] = _repeats(table, ours, options)
     rows = rows[np.lexsort((seeds[rows], envs[rows]))]
     starts = np.flatnonzero((np.diff(envs[rows]) != 0) | (np.diff(seeds[rows]) != 0)) + 1
-    return [
-        Part(
-            functools.partial(as_log, table, rows=ours, labels=labels),
-            env_id=env_ids[envs[ours[0]]],
-            seed=int(seeds[ours[0]]) if seed_column or by_repeats else None,
-        )
-        for ours in np.split(rows, starts)
-    ]
+    parts = []
+    for ours in np.split(rows, starts):
+        read = functools.partial(as_log, table, rows=ours, labels=labels)
+        seed = int(seeds[ours[0]]) if seed_column or by_repeats else None
+        parts.append(Part(read, env_ids[envs[ours[0]]], seed))
+    return parts
 
 
 def _repeats(table: Table, rows: np.ndarray, options: ReadOptions) -> np.ndarray:
     """For each row, the number of its run. Runs follow one another, or take turns."""
     step_key, _ = _step_column(table, rows, "", options)
     steps = _steps(table, step_key, rows, np.ones(len(rows), bool))
-    others = [column for column in table.columns if column != step_key]
-    _refuse_mixed_runs(table, rows, steps, others, True, options)
+    _refuse_mixed_runs(table, rows, step_key, [step_key], options.side)
     if np.diff(steps).all():
         return np.cumsum(np.diff(steps, prepend=np.inf) < 0)
     return pd.Series(steps).groupby(steps).cumcount().to_numpy() + 1
 
 
 def _env_column(table: Table, is_whole_side: bool) -> str | None:
-    for column in filter(None, map(table.find, ENV_KEYS)):
+    for column in filter(None, map(table.find, known.ENV_KEYS)):
         names = pd.Series(table.frame[column].unique()).dropna().astype(str)
         is_index = names.str.fullmatch(r"[\d.]+").all()  # of a vector env
         if not is_index or (is_whole_side and fold(column) == "envid"):
@@ -283,9 +260,9 @@ def _env_column(table: Table, is_whole_side: bool) -> str | None:
 
 
 def _seed_column(table: Table, is_whole_side: bool) -> str | None:
-    column = table.find(*SEED_KEYS)
+    column = table.find(*known.SEED_KEYS)
     if not column:
-        column = table.find(*REPEAT_KEYS)
+        column = table.find(*known.REPEAT_KEYS)
         is_number = column and table.frame[column].astype(str).str.fullmatch(r"\d+").all()
         column = column if is_number and table.frame[column].duplicated().any() else None
     if column and not is_whole_side and not _labels_runs(table, column):
@@ -296,13 +273,13 @@ def _seed_column(table: Table, is_whole_side: bool) -> str | None:
 def _labels_runs(table: Table, column: str) -> bool:
     """In one run's log, a seed that changes from row to row is that of each episode."""
     rows, seeds = len(table.frame), table.frame[column].nunique()
-    counters = among(table.columns, AXIS_KEYS)
+    counters = among(table.columns, known.AXIS_KEYS)
     steps = max((table.frame[counter].nunique() for counter in counters), default=rows)
     return bool(seeds) and not (rows >= 10 and seeds > rows / 2 and steps > rows / 4)
 
 
 def _require_columns(table: Table, options: ReadOptions, has_seed: bool) -> None:
-    has_step = options.step_key or among(table.columns, AXIS_KEYS)
+    has_step = options.step_key or among(table.columns, known.AXIS_KEYS)
     if missing := [name for name, has in (("seed", has_seed), ("step", has_step)) if not has]:
         advice = "" if has_step else " Name the step with --step-key."
         raise UserError(
@@ -324,35 +301,28 @@ def _envs(table: Table, column: str) -> tuple[list[str | None], np.ndarray]:
 
 def _seeds(table: Table, column: str) -> np.ndarray:
     seeds, _ = table.numbers(column, whole=True)
-    _refuse_rows(
-        table, column, ~np.isfinite(seeds) | (seeds != np.round(seeds)), "not a whole number."
-    )
+    is_whole = np.isfinite(seeds) & (seeds == np.round(seeds))
+    _refuse_rows(table, column, ~is_whole, "not a whole number.")
     return seeds
 
 
 def _refuse_rows(table: Table, column: str, bad: np.ndarray, problem: str) -> None:
     if bad.any():
-        raise table.refuse(
-            column, table.frame[column][bad], f"{problem} Correct or delete that row."
-        )
+        raise table.refuse(column, table.frame[column][bad], f"{problem} Correct or drop the row.")
 
 
 def _refuse_mixed_runs(
-    table: Table,
-    rows: np.ndarray,
-    steps: np.ndarray,
-    columns: list[str],
-    is_results: bool,
-    options: ReadOptions,
+    table: Table, rows: np.ndarray, step_key: str, labels: Collection[str], side: str
 ) -> None:
-    """`columns` may tell runs apart. A table of results is one with a column of seeds."""
-    steps_repeat = (np.diff(steps) <= 0).any()
-    for column in columns:
+    """Any other column may tell runs apart. In a table of results, any of text does."""
+    steps = np.arange(len(rows)) if step_key == ROWS else _cells(table, step_key, rows)
+    steps_repeat, is_results = (np.diff(steps) <= 0).any(), bool(labels)
+    for column in (column for column in table.columns if column not in (step_key, *labels)):
         is_label = is_results and column.lower() in LABELS
         if not (is_label or steps_repeat) or WITHIN_A_RUN.search(column):
             continue
         cells = table.frame[column].iloc[rows]
-        if LIKE_A_RETURN.search(column) or cells.ndim > 1:
+        if known.LIKE_A_RETURN.search(column) or cells.ndim > 1:
             continue
         codes, kinds = pd.factorize(cells, use_na_sentinel=False)
         if not 1 < len(kinds) <= len(rows) // 2 or not _cover_the_same_steps(codes, steps):
@@ -360,11 +330,8 @@ def _refuse_mixed_runs(
         is_label |= is_results and not pd.api.types.is_numeric_dtype(cells)
         in_blocks = np.count_nonzero(np.diff(codes)) == len(kinds) - 1
         if is_label or in_blocks or _take_turns(codes, steps):
-            advice = "Keep the rows of one."
-            if options.side:
-                advice = (
-                    f"Pick one, as in {narrowed(options.side, column, cells.dropna().iloc[0])}."
-                )
+            one = narrowed(side, column, cells.dropna().iloc[0])
+            advice = f"Pick one, as in {one}." if side else "Keep the rows of one."
             raise Question(
                 f"{table.origin} holds several runs of one seed ({column} = {listing(kinds)}), "
                 f"which must not be averaged. {advice}"
@@ -389,18 +356,13 @@ def _refuse_interleaved_runs(
 ) -> None:
     """Episodes that end together come in any order. Of two runs, the same one is always ahead."""
     repeated = np.flatnonzero(steps[1:] == steps[:-1])
-    if len(repeated) < 5:
-        return
     firsts = repeated[np.diff(repeated, prepend=-2) > 1]
     if len(firsts) < max(5, 0.8 * len(np.unique(steps))):
         return
     first, second = values[firsts], values[firsts + 1]
     is_always_ahead = abs(np.sign(second - first).mean()) > 0.8
-    if (
-        is_always_ahead
-        and differ_in_level(first, second)
-        and not any(map(WITHIN_A_RUN.search, columns))
-    ):
+    are_episodes = any(map(WITHIN_A_RUN.search, columns))
+    if is_always_ahead and differ_in_level(first, second) and not are_episodes:
         raise Question(
             f"{table.origin} seems to hold several runs of one seed: each step is there again, at "
             f"another level ({first[-1]:g} and {second[-1]:g} at step {steps[firsts[-1]]:,.0f}). "

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.base.errors import UserError
 from harness.base.text import listing
 from harness.sources.formats.columns import as_log, split_runs
-from harness.sources.formats.log import Log, Part, Points, Question
+from harness.sources.formats.known import Log, Part, Points, Question
 from harness.sources.formats.table import Table, read_table
 from harness.sources.options import ReadOptions
 from harness.sources.paths import marks
@@ -18,11 +18,11 @@ from harness.sources.paths import marks
 RANDOM_NAME = re.compile(r"^[a-z]{3,}-[a-z]{3,}-(\d+)$")  # W&B's own, such as brave-sun-3
 
 
-def read_tables(paths: list[Path], options: ReadOptions) -> list[Log]:
+def read_csv(paths: list[Path], options: ReadOptions) -> list[Log]:
     return [as_log(read_table(path), options) for path in paths]
 
 
-def split_table(path: Path, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
+def split_csv(path: Path, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
     return split_runs(read_table(path), options, is_whole_side)
 
 
@@ -43,7 +43,7 @@ def read_scalars(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
         yield log
 
 
-def read_downloads(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
+def read_download(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
     """TensorBoard's run-RUN-tag-TAG.csv. The values are under `Value`, and under their tag too."""
     for path in paths:
         table = read_table(path)
@@ -54,7 +54,7 @@ def read_downloads(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
         yield log
 
 
-def read_charts(paths: list[Path], options: ReadOptions) -> list[Log]:
+def read_chart(paths: list[Path], options: ReadOptions) -> list[Log]:
     """W&B's export: the x axis, then the columns `RUN - KEY`, with __MIN and __MAX."""
     return [part.read(options) for path in paths for part in split_chart(path, options, False)]
 

@@ -20,7 +20,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from harness.base.errors import UserError
 from harness.base.text import listing
-from harness.sources.formats.log import Log, Points, StepQuestion
+from harness.sources.formats.known import Log, Points, StepQuestion
 from harness.sources.options import ReadOptions
 
 OWN_STEP = ("step", "global_step", "time/total_timesteps")  # what libraries call an event's step
@@ -35,7 +35,7 @@ BATCH_BYTES = 2**20
 WALL_TIME, STEP, SUMMARY, VALUE, TAG, SIMPLE_VALUE = 0x09, 0x10, 0x2A, 0x0A, 0x0A, 0x15
 
 
-def read(paths: list[Path], options: ReadOptions) -> list[Log]:
+def read_events(paths: list[Path], options: ReadOptions) -> list[Log]:
     return by_named_step([_read_file(path) for path in paths], options)
 
 
@@ -80,7 +80,7 @@ def _count_by(step_key: str, clocks: list[Points], log: Log) -> None:
         log.series[key] = points._replace(steps=steps, step_key=step_key)
 
 
-def settings(path: Path) -> dict[str, str]:
+def settings_in_events(path: Path) -> dict[str, str]:
     with contextlib.closing(read_records(path, HEAD_BYTES)) as batches:
         batch = next(batches, None)
     for payload in batch.slices(batch.starts, batch.ends) if batch else ():

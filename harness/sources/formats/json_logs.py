@@ -10,8 +10,16 @@ import pandas as pd
 
 from harness.base.errors import UserError
 from harness.sources.formats.columns import as_log, split_runs
-from harness.sources.formats.log import AXIS_KEYS, ENV_KEYS, SEED_KEYS, Log, Part, among, read_text
-from harness.sources.formats.printed import pattern_advice
+from harness.sources.formats.known import (
+    AXIS_KEYS,
+    ENV_KEYS,
+    SEED_KEYS,
+    Log,
+    Part,
+    among,
+    read_text,
+)
+from harness.sources.formats.printed import advise_on_printed
 from harness.sources.formats.table import Table, table_of
 from harness.sources.options import ReadOptions
 
@@ -19,12 +27,13 @@ DECODER = json.JSONDecoder(parse_constant=str)  # in a table NaN is empty, and "
 SPACE = re.compile(r"\s*")
 
 
-def read(paths: list[Path], options: ReadOptions) -> list[Log]:
+def read_json(paths: list[Path], options: ReadOptions) -> list[Log]:
     return [as_log(table, options) for path in paths for table in _tables(path, options)]
 
 
-def split(path: Path, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
+def split_json(path: Path, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
     tables = _tables(path, options)
+    is_whole_side = is_whole_side and bool(tables[0].find("seed", "env_id"))  # and not nested
     return split_runs(tables[0], options, is_whole_side) if len(tables) == 1 else None
 
 
@@ -40,18 +49,13 @@ def _tables(path: Path, options: ReadOptions) -> list[Table]:
                 break  # a kill can cut the last line short
             raise UserError(
                 f"{path}, line {getattr(error, 'lineno', line)} is not JSON. If the file was cut "
-                f"off or damaged, copy it again. {pattern_advice(path, options.printed_as)}"
+                f"off or damaged, copy it again. {advise_on_printed(path, options.printed_as)}"
             ) from None
         values[line if line not in values else max(values) + 1] = value
-    if len(values) == 1 and (found := dict(_rows_in(values[line], path))):
-        return [
-            table_of(
-                place if len(found) > 1 else path,
-                dict(enumerate(map(cells, rows), 1)),
-                options.step_key,
-            )
-            for place, rows in found.items()
-        ]
+    if len(values) == 1 and (found := dict(_rows_in(next(iter(values.values())), path))):
+        places = found if len(found) > 1 else [path]
+        numbered = (dict(enumerate(map(cells, rows), 1)) for rows in found.values())
+        return [table_of(*pair, options.step_key) for pair in zip(places, numbered, strict=True)]
     is_flat = text.count("{") <= len(values) and "[" not in text
     rows = {n: v if is_flat else cells(v) for n, v in values.items() if isinstance(v, dict)}
     return [table_of(path, rows, options.step_key, "line")]
@@ -78,10 +82,8 @@ def _rows_in(document: Any, place: Path) -> Iterator[tuple[Path, list[dict[str, 
         yield Path(f"{place}/{key}"), [{"step": step, key: number} for step, number in pairs]
     for step_key in among(lists, AXIS_KEYS)[:1] if not any(k.endswith("_T") for k in lists) else ():
         columns = {key: found for key, found in lists.items() if len(found) == len(lists[step_key])}
-        yield (
-            place,
-            [labels | row for row in pd.DataFrame(columns, dtype=object).to_dict("records")],
-        )
+        rows = pd.DataFrame(columns, dtype=object).to_dict("records")
+        yield place, [labels | row for row in rows]
 
 
 def cells(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

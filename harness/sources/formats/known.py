@@ -1,25 +1,52 @@
-"""The table of formats, which of them a file is in, and where a CSV has its header."""
+"""What is known of logs: the names of their columns, their formats, and what they are read into."""
 
 import contextlib
 import csv
 import importlib
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.base.metrics import RESULT_KEYS, fold
-from harness.sources.formats.log import (
-    AXIS_KEYS,
-    ENV_KEYS,
-    LIKE_A_RETURN,
-    MONITOR_KEYS,
-    SEED_KEYS,
-    STEP_KEYS,
-    Part,
-    among,
-)
+import numpy as np
 
+from harness.base.errors import UserError
+from harness.base.metrics import RESULT_KEYS, fold
+from harness.sources.options import ReadOptions
+
+MAX_BYTES = 2 * 2**30  # of a file that is read whole
+ROWS = "rows"  # as a step key: count the values, since nothing says which step they are at
+EPISODE_LENGTHS = "l"  # as a step key: their running sum, in Monitor files
+# Steps in the environment. Where a table has several, the first counts.
+STEP_KEYS = (
+    "frame",  # DrQ-v2, whose `step` leaves out repeated actions
+    *("step", "global_step", "time/total_timesteps", "misc/total_timesteps", "total_timesteps"),
+    *("timesteps", "steps", "current_steps", "global_step/max_steps", "t_env"),
+    *("num_env_steps_sampled_lifetime", "timesteps_total", "num_env_steps_sampled"),  # RLlib
+    *("TotalEnvInteracts", "TotalEnvSteps", "CumSteps", "TimestepsSoFar"),
+    *("exploration/num steps total", "expl/num steps total"),  # rlkit, which counts evaluation too
+    *("env_step", "env_steps", "environment_steps", "num_env_steps", "total_steps", "global_steps"),
+    *("timestep", "num_timesteps", "frames", "env_frames", "total_frames", "collected_frames"),
+    *("num_frames", "agent_steps", "actor_steps"),
+    "_step",  # W&B
+)
+# These count something else, and serve where nothing counts steps.
+COUNTER_KEYS = (
+    *("training_iteration", "iteration", "iterations", "iter", "itr", "epoch", "epochs"),
+    *("update", "updates", "nupdates", "episode", "episodes", "generation"),
+)
+AXIS_KEYS = (*STEP_KEYS, *COUNTER_KEYS)
+TIME_KEYS = (
+    *("time_total_s", "time_elapsed", "total_time", "_runtime", "wall_time", "walltime_seconds"),
+    *("elapsed_time", "elapsed", "Time", "seconds", "duration", "timestamp", "_timestamp"),
+)
+ENV_KEYS = ("env_id", "env", "env_name", "environment", "task", "task_name", "game")
+SEED_KEYS = ("seed", "random_seed")
+REPEAT_KEYS = ("run", "trial", "repeat", "rep")
+MONITOR_KEYS = ("r", "l", "t")
+LIKE_A_RETURN = re.compile(r"return|reward|rew(?![a-z])|EpRe[tw]|score|success|^value$", re.I)
 HEAD_BYTES = 2**18
 CONSOLE_WITHIN_BYTES = 2**24
 SEPARATORS = ",;\t|"
@@ -28,44 +55,120 @@ KNOWN = set(map(fold, (*AXIS_KEYS, *ENV_KEYS, *SEED_KEYS, *RESULT_KEYS)))
 NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|nan|inf)", re.I)
 CONSOLE_LINE = r"step:(\d+)( - [^\s:]+:.+)"  # verl's
 JSON_KEY = re.compile(r'"([^"\n]{1,200})"\s*:\s*(\[?)')
-SAMPLE_KEYS = {"prompt", "completion", "messages", "input"}  # of a language model's text
 CHECKPOINT = re.compile(r"(?:^|/)checkpoint-(\d+)(?=/|$)")
 
 
+class Question(UserError):
+    """Logs that can be read in two ways. Only the user knows which, so no run has failed."""
+
+
+class StepQuestion(Question):
+    def __init__(self, message: str, candidates: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.candidates = candidates
+
+
+class Points(NamedTuple):
+    """One key of one file, in the order in which it was written."""
+
+    steps: np.ndarray
+    values: np.ndarray
+    times: np.ndarray | None = None  # in seconds
+    step_key: str = "step"
+    counters: Mapping[str, float] = {}  # a table's columns that could be the step, and their ends
+    ends_empty: bool = False  # its last NaNs stand for empty cells
+
+
+@dataclass
+class Log:
+    path: Path
+    series: dict[str, Points] = field(default_factory=dict)
+    problems: dict[str, UserError] = field(default_factory=dict)  # raised if that key is scored
+    started: float | None = None  # where times are Unix times; otherwise they count from the start
+
+
+class Part(NamedTuple):
+    """One run in a file that holds several, and what the file says of it."""
+
+    read: Callable[[ReadOptions], Log]
+    env_id: str | None = None
+    seed: int | None = None
+    name: str | None = None  # which may hold both, as a folder's name would
+    settings: Mapping[str, Any] = {}
+    state: Mapping[str, Any] = {}  # a `Run`'s `failure` and `unfinished`
+
+
+def continued(clock: np.ndarray) -> np.ndarray:
+    """A clock that starts again at each resume, as one that goes on."""
+    stopped_at = np.where(clock[1:] < clock[:-1] / 2, clock[:-1], 0)
+    return clock + np.concatenate([[0], stopped_at.cumsum()])
+
+
+def require_small(path: Path) -> None:
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise UserError(f"{path} is {size / 2**30:.1f} GiB, and may be 2 GiB. Log less often.")
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
+    require_small(path)
+    try:
+        return path.read_text("utf-8-sig", errors).rstrip("\0")  # a power cut leaves zeros
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 ('CSV UTF-8').") from None
+
+
+def among(columns: Iterable[str], keys: Iterable[str]) -> list[str]:
+    """The columns that are one of `keys`, in that order; and then those such as `train/KEY`."""
+    ranks = {_folded(key): rank for rank, key in enumerate(keys)}
+    found = {}
+    for column in columns:
+        if (whole := _folded(column)) in ranks:
+            found[column] = ranks[whole]
+        elif (last := _folded(column.rpartition("/")[2])) in ranks:
+            found[column] = ranks[last] + len(ranks)
+    return sorted(found, key=found.__getitem__)
+
+
+def is_count(step_key: str) -> bool:
+    """Whether it counts rows, iterations or the like, and so not steps."""
+    return bool(among([step_key], (ROWS, *COUNTER_KEYS)))
+
+
+def _folded(name: str) -> str:
+    return name if name.startswith("_") else fold(name)  # W&B's `_step` is not `step`
+
+
 class Format(NamedTuple):
-    reader: str  # MODULE.FUNCTION, from paths and options to `Log`s
+    module: str
+    name: str  # it has read_NAME(paths, options), and split_NAME if a file may hold several runs
     path: str  # a regular expression
     rank: int  # a folder's runs are those with files of the lowest rank; others add to them
     is_text: bool = True  # a table or the like, which people name as they please
-    splitter: str = ""  # from a path to `Part`s, if a file may hold several runs
 
-    def function(self, name: str = "") -> Callable[..., Any]:
-        """The reader, or another of its module's. Most modules are slow to import."""
-        module, _, reader = self.reader.partition(".")
-        return getattr(importlib.import_module(f"{__package__}.{module}"), name or reader)
+    def function(self, verb: str = "read") -> Any:
+        """None if it has no such function. Most modules are slow to import."""
+        module = importlib.import_module(f"{__package__}.{self.module}")
+        return getattr(module, f"{verb}_{self.name}", None)
 
 
-_TABLE, _JSON = "csv_logs.read_tables", "json_logs.read"
 _JSON_LINES = r"\.(jsonl|ndjson)$|/(progress|result|metrics)\.json$"
 # Where several of a run's files have a key, the first format here counts.
 FORMATS = (
-    PRINTED := Format("printed.read_by_pattern", r"\.(log|out|txt)$", 0),  # given a log_pattern
-    EVENTS := Format("events.read", r"tfevents[^/]*$", 0, is_text=False),
-    Format(_TABLE, r"/(metrics|progress)[^/]*\.csv$|/progress\.txt$", 0, splitter="split_table"),
-    MONITOR := Format("sb3.read_monitors", r"monitor\.csv$", 0),
-    Format("sb3.read_evaluations", r"/evaluations[^/]*\.npz$", 1, is_text=False),
-    SCALARS := Format("csv_logs.read_scalars", r"/scalars/.+\.csv$", 1, is_text=False),
-    JSON_LINES := Format(_JSON, _JSON_LINES, 1, splitter="split"),
-    HISTORY := Format(_JSON, r"/(trainer_state|info)\.json$", 1, is_text=False),
-    TENSORBOARD_CSV := Format("csv_logs.read_downloads", r"-tag-[^/]+\.csv$", 1),
-    WANDB_CSV := Format(
-        "csv_logs.read_charts", r"/wandb_export[^/]*\.csv$", 3, True, "split_chart"
-    ),
-    WANDB_FILE := Format("wandb_file.read", r"\.wandb$", 2, is_text=False),
-    MLFLOW := Format("mlflow.read", r"/mlflow\.db$|/[0-9a-f]{32}/meta\.yaml$", 2, False, "split"),
-    CONSOLE := Format("printed.read_console", PRINTED.path, 2),
-    OTHER_TABLE := Format(_TABLE, r"\.[ct]sv$", 3, splitter="split_table"),
-    OTHER_JSON := Format(_JSON, r"\.json$", 3, splitter="split"),
+    PRINTED := Format("printed", "printed", r"\.(log|out|txt)$", 0),  # only with a log_pattern
+    EVENTS := Format("events", "events", r"tfevents[^/]*$", 0, is_text=False),
+    Format("csv_logs", "csv", r"/(metrics|progress)[^/]*\.csv$|/progress\.txt$", 0),
+    MONITOR := Format("sb3", "monitors", r"monitor\.csv$", 0),
+    Format("sb3", "evaluations", r"/evaluations[^/]*\.npz$", 1, is_text=False),
+    SCALARS := Format("csv_logs", "scalars", r"/scalars/.+\.csv$", 1, is_text=False),
+    JSON_LINES := Format("json_logs", "json", _JSON_LINES, 1),
+    HISTORY := Format("json_logs", "json", r"/(trainer_state|info)\.json$", 1, is_text=False),
+    TENSORBOARD_CSV := Format("csv_logs", "download", r"-tag-[^/]+\.csv$", 1),
+    WANDB_CSV := Format("csv_logs", "chart", r"/wandb_export[^/]*\.csv$", 3),
+    WANDB_FILE := Format("wandb_file", "wandb", r"\.wandb$", 2, is_text=False),
+    MLFLOW := Format("mlflow", "mlflow", r"/mlflow\.db$|/\w{32}/meta\.yaml$", 2, is_text=False),
+    CONSOLE := Format("printed", "console", PRINTED.path, 2),
+    OTHER_TABLE := Format("csv_logs", "csv", r"\.[ct]sv$", 3),
+    OTHER_JSON := Format("json_logs", "json", r"\.json$", 3),
 )
 
 
@@ -98,7 +201,7 @@ def classify(path: Path, printed: bool = False, is_named: bool = False) -> LogFi
     if found is CONSOLE and not is_named:
         return None
     head = _head(path, HEAD_BYTES)
-    if found.reader == _JSON or (found is CONSOLE and re.match(r'[\s\[]*\{\s*"', head)):
+    if found.name == "json" or (found is CONSOLE and re.match(r'[\s\[]*\{\s*"', head)):
         return _as_json(path, found, head, is_named)
     return _as_table(path, found, head.split("\n", WITHIN_LINES), is_named)
 
@@ -107,7 +210,9 @@ def _as_json(path: Path, kind: Format, head: str, is_named: bool) -> LogFile | N
     keys = JSON_KEY.findall(head)
     columns = tuple(dict.fromkeys(key for key, _ in keys))
     if kind is JSON_LINES and (path.suffix != ".json" or re.match(r'\s*\{ *"', head)):
-        is_log = bool(head) and not SAMPLE_KEYS.intersection(columns)
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            columns = tuple({**json.loads(head.partition("\n")[0])})
+        is_log = bool(head) and columns[:2] != ("input", "output")  # verl's samples of text
     else:  # among settings a step stands once, and is one number
         kind, steps = OTHER_JSON, among(columns, AXIS_KEYS)
         is_log = "[" in head and any((s, "[") in keys or keys.count((s, "")) > 2 for s in steps)
@@ -131,9 +236,7 @@ def _as_table(path: Path, kind: Format, lines: list[str], is_named: bool) -> Log
         kind = WANDB_CSV
     elif set(map(fold, columns)) == {"walltime", "step", "value"}:
         kind = TENSORBOARD_CSV
-    elif kind in (TENSORBOARD_CSV, WANDB_CSV, CONSOLE) or (
-        kind is MONITOR and among(columns, STEP_KEYS)
-    ):
+    elif kind.name != "csv" and (kind is not MONITOR or among(columns, STEP_KEYS)):
         kind = OTHER_TABLE
     is_log = among(columns, AXIS_KEYS) or any(map(LIKE_A_RETURN.search, columns))
     if kind is OTHER_TABLE and columns and not is_log and not is_named:
@@ -189,10 +292,8 @@ def find_header(lines: list[str]) -> Header | None:
 
 def cells_of(line: str, separator: str) -> list[str]:
     line = line[: csv.field_size_limit()].replace("\0", "")
-    return [
-        cell.strip()
-        for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    ]
+    row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in row]
 
 
 def _has_known_name(header: Header) -> bool:

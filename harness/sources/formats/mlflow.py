@@ -16,7 +16,7 @@ import numpy as np
 from harness.base.errors import UserError
 from harness.base.text import shorten
 from harness.sources.formats.events import by_named_step
-from harness.sources.formats.log import ROWS, Log, Part, Points, require_small
+from harness.sources.formats.known import ROWS, Log, Part, Points, require_small
 from harness.sources.options import ReadOptions, matches
 
 MAX_RUNS = 50_000
@@ -29,12 +29,12 @@ VARIABLES = {
 }
 
 
-def read(paths: list[Path], options: ReadOptions) -> list[Log]:
+def read_mlflow(paths: list[Path], options: ReadOptions) -> list[Log]:
     """As part of one run, whose database may have been copied with earlier runs in it."""
-    return [part.read(options) for path in paths for part in split(path, options, False)[-1:]]
+    return [part.read(options) for path in paths for part in split_mlflow(path, options)[-1:]]
 
 
-def split(place: Path | str, options: ReadOptions, is_whole_side: bool) -> list[Part]:
+def split_mlflow(place: Path | str, options: ReadOptions) -> list[Part]:
     """The runs of a database, a run's meta.yaml or a server, oldest first."""
     if not all(map(importlib.util.find_spec, ("mlflow", "sqlalchemy", "alembic"))):
         raise UserError(f"{place} is read through MLflow. Install curvediff's `mlflow` extra.")
@@ -57,10 +57,8 @@ def split(place: Path | str, options: ReadOptions, is_whole_side: bool) -> list[
         settings |= run.data.params | {"run_name": info.run_name, "start_time": info.start_time}
         settings["experiment"] = names.get(info.experiment_id)
         failure = f"is marked {info.status} in MLflow ({info.run_id})"
-        state = dict(
-            failure=failure if info.status in ("FAILED", "KILLED") else None,
-            unfinished=info.status in ("RUNNING", "SCHEDULED"),
-        )
+        state: dict[str, Any] = {"unfinished": info.status in ("RUNNING", "SCHEDULED")}
+        state["failure"] = failure if info.status in ("FAILED", "KILLED") else None
         name = f"{info.run_name} ({info.run_id[:8]})"
         parts.append(Part(partial(_log, place, client, run), None, None, name, settings, state))
     return parts
@@ -79,12 +77,9 @@ def _client(place: Path | str) -> Any:
         client = MlflowClient(Path(scratch.name).as_uri())
     else:
         require_small(place)
-        original = sqlite3.connect(f"{place.resolve().as_uri()}?mode=ro", uri=True)
-        with (
-            contextlib.closing(original),
-            contextlib.closing(sqlite3.connect(f"{scratch.name}/db")) as copy,
-        ):
-            original.backup(copy)
+        uri = f"{place.resolve().as_uri()}?mode=ro"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as original:
+            original.execute("VACUUM INTO ?", [f"{scratch.name}/db"])
         client = MlflowClient(f"sqlite:///{scratch.name}/db")
     client.scratch = scratch  # type: ignore[attr-defined]  # removed when the client is
     return client
@@ -106,11 +101,9 @@ def _log(place: Path | str, client: Any, run: Any, options: ReadOptions) -> Log:
             history = client.get_metric_history(run.info.run_id, key)
         points = sorted(((m.timestamp, m.step, m.value) for m in history), key=lambda p: p[:2])
         times, steps, values = np.array(points, float).reshape(-1, 3).T
-        log.series[key] = Points(steps, values, (times - run.info.start_time) / 1000)
-        if not steps.any():  # the script passed no step
-            log.series[key] = log.series[key]._replace(
-                steps=1.0 + np.arange(len(steps)), step_key=ROWS
-            )
+        # A script that passes no step logs all at 0.
+        steps, step_key = (steps, "step") if steps.any() else (np.arange(len(steps)) + 1.0, ROWS)
+        log.series[key] = Points(steps, values, (times - run.info.start_time) / 1000, step_key)
     return by_named_step([log], options)[0]
 
 

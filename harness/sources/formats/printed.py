@@ -12,8 +12,15 @@ from harness.base.errors import UserError
 from harness.base.metrics import DEFAULT_METRIC, fold, goal_by_name, usual_return
 from harness.base.suite import LOST_MIDDLE
 from harness.sources.formats.columns import as_log
-from harness.sources.formats.known import CONSOLE_LINE
-from harness.sources.formats.log import AXIS_KEYS, LIKE_A_RETURN, Log, Points, among, read_text
+from harness.sources.formats.known import (
+    AXIS_KEYS,
+    CONSOLE_LINE,
+    LIKE_A_RETURN,
+    Log,
+    Points,
+    among,
+    read_text,
+)
 from harness.sources.formats.table import table_of
 from harness.sources.options import ReadOptions
 
@@ -42,13 +49,13 @@ def read_console(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
         yield as_log(table_of(path, dict(enumerate(rows, 1)), options.step_key), options)
 
 
-def read_by_pattern(paths: list[Path], options: ReadOptions) -> list[Log]:
+def read_printed(paths: list[Path], options: ReadOptions) -> list[Log]:
     logs = [_read_file(path, options) for path in paths]
     if not any(log.series or log.problems for log in logs):
         last = read_text(paths[0], errors="replace").strip().rpartition("\n")[2][-200:]
         raise UserError(
             f"log_pattern matches nothing in {paths[0]}, which ends with {last!r}. "
-            + pattern_advice(paths[0], options.printed_as)
+            + advise_on_printed(paths[0], options.printed_as)
         )
     return logs
 
@@ -81,7 +88,7 @@ def _number(text: str) -> float:
     return float(text.replace(",", "") if THOUSANDS.fullmatch(text) else text)
 
 
-def pattern_advice(path: Path, metric: str | None) -> str:
+def advise_on_printed(path: Path, metric: str | None) -> str:
     """With a pattern that is made from the file's own lines, if they name a step and a value."""
     text = COLOURS.sub("", read_text(path, errors="replace")[-SAMPLE_CHARACTERS:])
     names = [name for name, count in Counter(NAMED_NUMBER.findall(text)).most_common() if count > 1]

@@ -13,7 +13,7 @@ import numpy as np
 from harness.base.errors import UserError
 from harness.base.metrics import DEFAULT_METRIC
 from harness.base.text import listing
-from harness.sources.formats.log import (
+from harness.sources.formats.known import (
     EPISODE_LENGTHS,
     MAX_BYTES,
     MONITOR_KEYS,

@@ -15,8 +15,15 @@ import pandas as pd
 
 from harness.base.errors import UserError
 from harness.base.metrics import fold
-from harness.sources.formats.known import WITHIN_LINES, cells_of, find_header
-from harness.sources.formats.log import ENV_KEYS, STEP_KEYS, among, read_text
+from harness.sources.formats.known import (
+    ENV_KEYS,
+    STEP_KEYS,
+    WITHIN_LINES,
+    among,
+    cells_of,
+    find_header,
+    read_text,
+)
 
 NOT_A_NUMBER = ("nan", "-nan", "+nan")
 NO_VALUE = ("", "na", "n/a", "#n/a", "null", "none")

@@ -16,7 +16,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from harness.base.errors import UserError
 from harness.sources.formats.columns import as_log
 from harness.sources.formats.json_logs import DECODER, cells
-from harness.sources.formats.log import Log, require_small
+from harness.sources.formats.known import Log, require_small
 from harness.sources.formats.table import table_of
 from harness.sources.options import ReadOptions
 
@@ -48,7 +48,7 @@ _POOL.Add(text_format.Parse(SCHEMA, descriptor_pb2.FileDescriptorProto()))
 Record = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Record"))
 
 
-def read(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
+def read_wandb(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
     for path in paths:
         require_small(path)
         histories = (record.history for record in _records(path, path.read_bytes()))
@@ -65,7 +65,7 @@ def read(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
         yield log
 
 
-def settings(path: Path) -> dict[str, Any]:
+def settings_in_wandb(path: Path) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for record in _first_records(path):
         found |= _values(record.run.config) | _values(record.config)
