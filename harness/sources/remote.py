@@ -144,8 +144,9 @@ def choose_runs(
 
 
 def _place(run: Any, address: Address) -> Place:
-    env_id, seed = map(dict(flattened(run.config)).get, (address.env_key, address.seed_key))
-    if env_id is None or not str(seed).removeprefix("-").isdigit():
+    config = dict(flattened(run.config))
+    env_id, seed = config.get(address.env_key), str(config.get(address.seed_key))
+    if env_id is None or not seed.removeprefix("-").isdigit():
         option = "env_key" if env_id is None else "seed_key"
         raise UserError(
             f"The W&B run {run.name} has no usable {getattr(address, option)!r} in its config. "
