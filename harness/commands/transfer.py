@@ -215,7 +215,7 @@ def _parts_of(log: LogFile) -> list[Path]:
     if log.format is not MLFLOW:
         return [log.path]
     with contextlib.suppress(UserError):
-        for part in MLFLOW.function("split")(log.path, ReadOptions(), False):
+        for part in MLFLOW.function("split")(log.path, ReadOptions()):
             redaction.learn(part.settings)
     if log.path.suffix == ".db":
         return [log.path]

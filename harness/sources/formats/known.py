@@ -55,6 +55,7 @@ KNOWN = set(map(fold, (*AXIS_KEYS, *ENV_KEYS, *SEED_KEYS, *RESULT_KEYS)))
 NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|nan|inf)", re.I)
 CONSOLE_LINE = r"step:(\d+)( - [^\s:]+:.+)"  # verl's
 JSON_KEY = re.compile(r'"([^"\n]{1,200})"\s*:\s*(\[?)')
+SAMPLE_KEYS = {"prompt", "completion", "messages", "input"}  # of a language model's text
 CHECKPOINT = re.compile(r"(?:^|/)checkpoint-(\d+)(?=/|$)")
 
 
@@ -211,8 +212,9 @@ def _as_json(path: Path, kind: Format, head: str, is_named: bool) -> LogFile | N
     columns = tuple(dict.fromkeys(key for key, _ in keys))
     if kind is JSON_LINES and (path.suffix != ".json" or re.match(r'\s*\{ *"', head)):
         with contextlib.suppress(ValueError, TypeError, RecursionError):
-            columns = tuple({**json.loads(head.partition("\n")[0])})
-        is_log = bool(head) and columns[:2] != ("input", "output")  # verl's samples of text
+            first = {**json.loads(head.partition("\n")[0])}
+            columns = tuple(first) if among(first, AXIS_KEYS) else columns  # without nested ones
+        is_log = bool(head) and not SAMPLE_KEYS.intersection(columns)
     else:  # among settings a step stands once, and is one number
         kind, steps = OTHER_JSON, among(columns, AXIS_KEYS)
         is_log = "[" in head and any((s, "[") in keys or keys.count((s, "")) > 2 for s in steps)

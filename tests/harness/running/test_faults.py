@@ -193,13 +193,18 @@ def small_disk(tmp_path, monkeypatch):
 
 def test_a_full_disk_loses_nothing(project, small_disk):
     fill = "open(os.environ['CURVEDIFF_STORE'] + '/../filler', 'wb', 0).write(bytes(2**22))"
-    hook = project.hook(f"import atexit; atexit.register(lambda: {fill})", seed=2)
+    # Tidying up after seed 2 can free enough for seed 3 to start.
+    hooks = (
+        project.hook(f"import atexit; atexit.register(lambda: {fill})", 2),
+        project.hook(fill, 3),
+    )
     command = [*CURVEDIFF, "launch", "suite.toml", "--env-ids", "A", "--workers", "1"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode in (2, 4)
     assert re.search("the disk is full|No space left", done.stdout + done.stderr)
     assert project.statuses().count("finished") == 2
-    hook.unlink()
+    for hook in hooks:
+        hook.unlink()
     small_disk("size=20m")
     project.launch("--env-ids", "A")
     assert [project.started.count(f"A {seed}") for seed in (1, 2)] == [1, 1]
