@@ -35,7 +35,7 @@ COSTS = {
     "MLP, Stable-Baselines3's SAC": ("train_sb3.py sac", "Pendulum-v1"),
     "IMPALA, ppo.py": (
         f"{PPO} --no-cuda --num-envs 16 --num-steps 32 --total-timesteps 2048",
-        "procgen-starpilot",
+        "starpilot",
     ),
 }
 OTHER_KERNELS = """import os, runpy, sys
@@ -57,7 +57,7 @@ def corpus() -> Iterator[Entry]:
     for file, where, patch in SB3_PATCHES:
         setup, env_id = where.split()
         yield Entry(patch, f"stable_baselines3/{file}", f"train_sb3.py {setup}", env_id)
-    for patch in (patch for patch in PATCHES if patch.name != "rename"):
+    for patch in PATCHES:
         env_id = "Pendulum-v1" if patch.name == "no-bootstrap" else "CartPole-v1"
         yield Entry(patch, PPO, SHORT_PPO, env_id)
 

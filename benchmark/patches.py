@@ -30,7 +30,6 @@ def bug(name: str, summary: str, old: str, new: str) -> Patch:
 
 
 PATCHES = (
-    harmless("rename", "Rename a function", "estimate_advantages(", "compute_gae("),
     rounding(
         "reorder",
         "Reorder the sum in the TD error",
