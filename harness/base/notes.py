@@ -411,7 +411,7 @@ def scored_where_shortest_ends(cases: Names) -> str:
 
 @routine
 def rounds_ended(rounds: int, out_of_time: bool, max_seeds: int | None) -> str:
-    text = f"`check` took {counted(rounds, 'round')}"
+    text = f"The check took {counted(rounds, 'round')}"
     if out_of_time:
         return f"{text}, and stopped at its time budget. The same command goes on from here."
     return f"{text}, and stopped at --max-seeds {max_seeds}." if max_seeds else f"{text}."

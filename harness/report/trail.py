@@ -26,7 +26,9 @@ def lockstep_figure(report: Report) -> bytes:
         verdict = "changed" if found.first_difference else "inconclusive"
         sentence = computation.sentence(found)
     lines = wrap(sentence, 100, 3)
-    reasons = [shorten(f"{label}: {text}", 112) for label, text in computation.reasons(found)]
+    reasons = [
+        line for pair in computation.reasons(found) for line in wrap(": ".join(pair), 112, 2)
+    ]
     before, after = shorten_apart([report.before, report.after], 95)
     footer = [f"Before: {before}", f"After: {after}"]
     if found.trail:

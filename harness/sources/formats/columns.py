@@ -327,7 +327,10 @@ def _refuse_mixed_runs(
         codes, kinds = pd.factorize(cells, use_na_sentinel=False)
         if not 1 < len(kinds) <= len(rows) // 2 or not _cover_the_same_steps(codes, steps):
             continue
-        is_label |= is_results and not pd.api.types.is_numeric_dtype(cells)
+        is_number = pd.api.types.is_numeric_dtype(cells)
+        if is_number and not is_results and cells.nunique() < 2:  # a constant that some rows omit
+            continue
+        is_label |= is_results and not is_number
         in_blocks = np.count_nonzero(np.diff(codes)) == len(kinds) - 1
         if is_label or in_blocks or _take_turns(codes, steps):
             one = narrowed(side, column, cells.dropna().iloc[0])

@@ -104,3 +104,12 @@ def test_several_rows_for_each_iteration_are_never_one_long_run(take_turns):
         ("env", seed + 1): [[*range(8)], [10 * seed + i for i in range(8)]] for seed in range(3)
     }
     assert "Agent = A, B" in refusal("pong.csv?repeats=seeds")
+
+
+def test_a_constant_that_only_the_first_row_of_a_step_has_names_no_run():
+    """As Stable-Baselines3 writes off policy, when two envs end together."""
+    rows = [row for step in STEPS for row in ((step, step, 0.001), (step, step + 1, ""))]
+    csv(
+        "a/seed1/progress.csv", "time/total_timesteps,rollout/ep_rew_mean,train/learning_rate", rows
+    )
+    assert read("a") == {RUN: [[row[0] for row in rows], [row[1] for row in rows]]}
