@@ -21,6 +21,7 @@ from .values import (
     rebuilt,
     scripts_variables,
     size_of,
+    target_parameters,
 )
 
 TYPE_CHECKING = False
@@ -40,7 +41,7 @@ ENV_CLASSES = {
 }
 ENV_METHODS = ("step", "step_async", "send", "act", "reset")
 ANSWERS = ("observations", "rewards", "episode ends", "episode ends")
-GO_ON, SHOW_VARIABLES, STOP = b".", b"?", b"!"
+GO_ON, SHOW_VARIABLES, SHOW_TARGETS, STOP = b".", b"?", b"t", b"!"
 MAX_PARAMETERS = 200_000_000  # of one optimizer; each side holds five more copies of them
 LONGEST_BATCH = 32  # of env steps that the base sends at once
 # Rounding can flip a ReLU, a clip or an argmax. So one gradient in twenty may stand out while the
@@ -49,6 +50,7 @@ SPIKE_RATE, SPIKES_IN_A_ROW, FLIP_RATE = 0.05, 4, 0.001
 EXACT_UPDATES = 3  # after so many, a difference is not put down to rounding
 UPDATES_AFTERWARDS, SECONDS_AFTERWARDS = 30, 2  # for the figure
 TRAIL_POINTS = 256
+UPDATES_BETWEEN_TARGETS = 4
 
 plan: dict[str, Any] = {}
 side: Side | None = None  # from the script's first optimizer on
@@ -97,6 +99,7 @@ class Side:
         except OSError:
             pass
         self.weights: Any = weakref.WeakKeyDictionary()  # by optimizer
+        self.targets: Weights | None = None  # of networks that no optimizer trains
         self.loss: Any = None  # the sum of those since the last update
         self.is_over = self.is_in_env = False
         self.depth = 0  # of optimizers that wrap others
@@ -163,6 +166,11 @@ class Side:
         if not self.depth:
             self.end_update(self.weights[optimizer])
 
+    def find_targets(self) -> None:
+        found = target_parameters()
+        if 0 < sum(p.numel() for p in found) <= MAX_PARAMETERS:
+            self.targets = Weights(found)
+
     def begin_update(self, weights: Weights, loss: float | None) -> None:
         raise NotImplementedError
 
@@ -217,10 +225,19 @@ class Base(Side):
     def end_update(self, weights: Weights) -> None:
         weights.last, self.steps_since_update = weights.values(), 0
         self.send("update", *self.update, weights.last)
-        while (reply := self.read(1)) == SHOW_VARIABLES:
-            self.send("variables", scripts_variables())
-        if reply != GO_ON:
-            end_script()
+        while (reply := self.read(1)) != GO_ON:
+            if reply == SHOW_VARIABLES:
+                self.send("variables", scripts_variables())
+            elif reply == SHOW_TARGETS:
+                self.send_targets()
+            else:
+                end_script()
+
+    def send_targets(self) -> None:
+        if not self.targets:
+            self.find_targets()
+        ours = self.targets
+        self.send("targets", *((ours.dtype, ours.sizes, ours.values()) if ours else ()))
 
     def at_exit(self) -> None:
         self.send("end")
@@ -241,6 +258,7 @@ class Head(Side):
         self.found_at = 0.0
         self.spikes, self.first_spike = 0.0, self.place("gradient", 0)
         self.largest_answer_gap = 0.0
+        self.has_sought_targets = False
         self.has_flipped = self.was_acting = False  # in the latest rollout
 
     def peek(self) -> Any:
@@ -411,7 +429,27 @@ class Head(Side):
             is_enough |= time.monotonic() > self.found_at + SECONDS_AFTERWARDS
         if is_enough:
             self.stop()
+        if not (self.is_exact or self.difference or self.updates % UPDATES_BETWEEN_TARGETS):
+            self.align_targets()
         self.write(GO_ON)
+
+    def align_targets(self) -> None:
+        """Polyak averaging adds up its own rounding, until that looks like a change."""
+        if is_first := not self.has_sought_targets:
+            self.has_sought_targets = True
+            self.find_targets()
+        if not self.targets:
+            return
+        self.write(SHOW_TARGETS)
+        if not (theirs := self.take() if self.peek()[0] == "targets" else ()):
+            self.targets = None
+            return
+        dtype, sizes, data = theirs
+        values = self.targets.reader(dtype)(data)
+        if is_first and not self.targets.arrange_as(sizes, values, 0 * values):
+            self.targets = None
+        else:
+            self.targets.undo_rounding(values)
 
     def add_to_trail(self) -> None:
         """When it is full, each point comes to stand for twice as many updates."""

@@ -5,6 +5,7 @@ It uses the script's own torch and NumPy, and is called only once the script has
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import time
@@ -23,6 +24,7 @@ NOT_THE_SCRIPTS = ("/torch/", os.path.dirname(__file__) + os.sep, "<")
 MAX_VARIABLES, MAX_DEPTH, MAX_ITEMS = 3_000, 4, 50
 MAX_ELEMENTS, LARGEST_VARIABLE = 50_000, 2**28  # between these, sums of blocks stand for it
 VARIABLE_LIMIT = 2e-5
+LAST_BITS = 4e-7
 CLOCKS = {clock: clock() for clock in (time.time, time.perf_counter)}  # as the script started
 
 
@@ -197,7 +199,17 @@ class Weights:
         if is_nudged:
             is_odd = self.vector.view(f"u{self.vector.itemsize}") % 2 == 1
             self.vector *= 1 + np.where(is_odd, 1, -1) * np.finfo(self.dtype).eps
-        _copy(self.parameters, self.views)
+        _copy([p.data for p in self.parameters], self.views)
+
+    def undo_rounding(self, values: Array) -> None:
+        """Take these for each tensor that differs in its last bits only. More is left to show."""
+        ours = self.read(self.values())
+        is_near = self._norms(_difference(values, ours)) <= LAST_BITS * self._norms(values)
+        self.set_values(np.where(np.repeat(is_near, self.sizes), values, ours), False)
+
+    def _norms(self, vector: Array) -> Array:
+        """Of each tensor."""
+        return np.sqrt(np.add.reduceat(np.square(vector), self.starts))
 
     def set_gradient(self, gradient: Array) -> None:
         self.vector[:] = gradient
@@ -219,8 +231,7 @@ class Weights:
 
     def gradient_gap(self, old: Array, new: Array) -> float:
         """Of the tensor that differs most, or a critic's gradient would dwarf an actor's."""
-        gaps = np.sqrt(np.add.reduceat(np.square(_difference(old, new)), self.starts))
-        norms = np.sqrt(np.add.reduceat(np.square(old), self.starts))
+        gaps, norms = self._norms(_difference(old, new)), self._norms(old)
         norms[~np.isfinite(norms)] = 0
         self.usual_norms += 0.1 * (norms - self.usual_norms)
         scales = np.maximum(norms, self.usual_norms)
@@ -239,6 +250,17 @@ class Weights:
         floor = 2e-3 * _norm(old_after)  # a small update is lost in the weights' own last bit
         way = _norm(old_after - self.first)
         return _share(gaps, _norm(update) + floor), _share(self.drift, way + floor)
+
+
+def target_parameters() -> list[Any]:
+    """Those that no optimizer holds, such as a target network's."""
+    gc.collect()
+    objects, optimizer, parameter = gc.get_objects(), torch.optim.Optimizer, torch.nn.Parameter
+    optimizers = (o for o in objects if issubclass(type(o), optimizer))
+    groups = (group for o in optimizers for group in vars(o).get("param_groups", ()))
+    trained = {id(p) for group in groups for p in group["params"]}
+    others = (p for p in objects if type(p) is parameter and id(p) not in trained)
+    return [p for p in others if p.is_floating_point() and not (p.is_meta or p.is_sparse)]
 
 
 def _copy(targets: list[Any], sources: list[Any]) -> None:

@@ -116,7 +116,6 @@ def test_rounding_does_not_grow(edits):
 )
 @pytest.mark.parametrize("beside", [[], [RESCALED]], ids=["alone", "amid rounding"])
 def test_the_first_difference_is_found(edit, update, quantity, beside):
-
     first = follow(edit, *beside)["difference"]
     assert (first["update"], first["doubt"]) == (update, None)
     assert re.match(quantity, first["quantity"])
@@ -132,6 +131,34 @@ def test_what_is_too_small_for_one_update_adds_up():
     source = edited(LEARNER, [("lr=0.01", "lr=1e-6, weight_decay=0"), ("Adam(", "AdamW(")])
     first = follow(("weight_decay=0", "weight_decay=0.1"), source=source)["difference"]
     assert first["quantity"] == "drift"
+
+
+AVERAGE = "old.data.mul_(0.995).add_(new.data, alpha=0.005)"
+WITH_TARGET = edited(
+    LEARNER + "torch.save(target.state_dict(), Path(os.environ['CURVEDIFF_RUN_DIR'], 'target'))",
+    [
+        (
+            "next_obs = envs.reset",
+            "target = __import__('copy').deepcopy(critic)\nnext_obs = envs.reset",
+        ),
+        ("rewards.clone()", "rewards + target(obs).squeeze(2).detach()"),
+        (
+            STEP,
+            f"    for old, new in zip(target.parameters(), critic.parameters()): {AVERAGE}\n{STEP}",
+        ),
+    ],
+)
+
+
+def test_rounding_does_not_add_up_in_a_target_network():
+    found = follow((AVERAGE, "old.data.lerp_(new.data, 0.005)"), REORDERED, source=WITH_TARGET)
+    assert (found["difference"], found["is_exact"]) == (None, False)
+    torch.testing.assert_close(torch.load("head/target"), torch.load("base/target"), atol=0, rtol=0)
+
+
+def test_another_rate_of_a_target_network_is_not_handed_over():
+    found = follow((AVERAGE, "old.data.lerp_(new.data, 0.0055)"), REORDERED, source=WITH_TARGET)
+    assert found["difference"]["quantity"] in ("loss", "gradient")
 
 
 def test_the_variables_are_those_of_the_update_that_differs():
