@@ -42,6 +42,7 @@ OTHER_KERNELS = """import os, runpy, sys
 if sys.argv.pop(0) and "--other" in sys.argv:
     sys.argv.remove("--other")
     os.environ.update(ATEN_CPU_CAPABILITY="avx2", MKL_ENABLE_INSTRUCTIONS="AVX2")
+sys.path[0] = os.path.dirname(sys.argv[0])
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
@@ -79,7 +80,7 @@ def curvediff(command: str, script: str, env_id: str, *flags: str) -> None:
     suite = ["--command", f"{shlex.quote(sys.executable)} {script}", "--env-ids", env_id]
     suite += ["--metric", "rollout/ep_rew_mean"] if "sb3" in script else []
     done = subprocess.run([*CURVEDIFF, command, *suite, *flags], capture_output=True, text=True)
-    if done.returncode == 2:
+    if done.returncode in (2, 4):
         sys.exit(done.stdout + done.stderr)
 
 

@@ -18,7 +18,7 @@ from harness.running.driver import Progress
 from harness.store.store import Store
 
 SCRIPTS = Path(__file__).parents[2] / "single_file_algos"
-ENV_ID, STEPS = "CartPole-v1", 20_000
+ENV_ID, STEPS = "CartPole-v1", 10_000
 
 
 class Edit(NamedTuple):
@@ -69,7 +69,7 @@ def demo(store: Store, progress: Progress) -> Iterator[tuple[Edit, Report]]:
         for edit in EDITS:
             script.write_text(source.replace(edit.old, edit.new))
             progress.say(f"\n{edit.summary}.\n  - {edit.old}\n  + {edit.new}")
-            progress.say("$ curvediff check --expect same")
-            yield edit, check_versions(request, store, Effort(expect="same"), progress)
+            progress.say("$ curvediff check --expect same --max-seeds 1")
+            yield edit, check_versions(request, store, Effort(max_seeds=1, expect="same"), progress)
     finally:
         os.chdir(home)

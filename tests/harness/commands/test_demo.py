@@ -1,15 +1,14 @@
-"""`demo`, with fewer steps and one seed."""
+"""`demo`, with fewer steps."""
 
 from pathlib import Path
 
 from harness.cli import main
-from harness.commands import check, demo
+from harness.commands import demo
 from tests.harness.project import report
 
 
 def test_it_finds_the_bug_passes_the_rewrite_and_leaves_only_its_reports(monkeypatch):
     monkeypatch.setattr(demo, "STEPS", 2048)
-    monkeypatch.setattr(check, "witnesses_for_each", lambda cases: 1)
     assert main(["demo"]) == 0
     assert [path.name for path in Path().iterdir()] == ["curvediff-demo"]
 
