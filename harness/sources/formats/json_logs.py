@@ -39,7 +39,7 @@ def split_json(path: Path, options: ReadOptions, is_whole_side: bool) -> list[Pa
 
 def _tables(path: Path, options: ReadOptions) -> list[Table]:
     text = read_text(path)
-    values, end, line, start = dict[int, Any](), 0, 1, 0
+    values, end, line, start, number = dict[int, Any](), 0, 1, 0, 0
     while (end := SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, start = line + text.count("\n", start, end), end
         try:
@@ -51,7 +51,8 @@ def _tables(path: Path, options: ReadOptions) -> list[Table]:
                 f"{path}, line {getattr(error, 'lineno', line)} is not JSON. If the file was cut "
                 f"off or damaged, copy it again. {advise_on_printed(path, options.printed_as)}"
             ) from None
-        values[line if line not in values else max(values) + 1] = value
+        number = line if line > number else number + 1  # several may share a line
+        values[number] = value
     if len(values) == 1 and (found := dict(_rows_in(next(iter(values.values())), path))):
         places = found if len(found) > 1 else [path]
         numbered = (dict(enumerate(map(cells, rows), 1)) for rows in found.values())
