@@ -7,8 +7,9 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/curvediff demo
 
+# Many tests wait for other programs, so three workers keep two cores busy.
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-install: $(VENV)/.installed-packaging
 	$(BIN)/pytest -n 2 -m installs tests/test_install.py

@@ -31,9 +31,9 @@ ROOT = Path(__file__).parents[1]
 PPO = "single_file_algos/ppo.py"
 SHORT_PPO = f"{PPO} --no-cuda --total-timesteps 20000"
 COSTS = {
-    "MLP, ppo.py": (f"{PPO} --no-cuda --total-timesteps 150000", "CartPole-v1"),
-    "MLP, Stable-Baselines3's SAC": ("train_sb3.py sac", "Pendulum-v1"),
-    "IMPALA, ppo.py": (
+    "ppo": (f"{PPO} --no-cuda --total-timesteps 100000", "CartPole-v1"),
+    "sb3-sac": ("train_sb3.py sac", "Pendulum-v1"),
+    "impala": (
         f"{PPO} --no-cuda --num-envs 16 --num-steps 32 --total-timesteps 2048",
         "starpilot",
     ),
@@ -138,7 +138,7 @@ def measure_checks(entries: list[Entry], seeds: int) -> None:
         print(entry.patch.name, *facts, report["sentence"], sep=" | ", flush=True)
 
 
-def measure_cost(repeats: int) -> None:
+def measure_cost(names: list[str], repeats: int) -> None:
     def cpu_seconds(*arguments: str) -> float:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
         curvediff(*arguments)
@@ -148,15 +148,19 @@ def measure_cost(repeats: int) -> None:
     # On other CPU kernels nothing is equal, so that every comparison takes its slow way.
     Path("other_kernels.py").write_text(OTHER_KERNELS)
     commit_all()
-    for name, (script, env_id) in COSTS.items():
-        ratios = []
+    for name in names or COSTS:
+        (script, env_id), ratios = COSTS[name], []
         for repeat in range(repeats):
             where = f"other_kernels.py {script}", env_id
             plain = cpu_seconds("launch", *where, "--num-seeds", "2", "--tag", f"{name}{repeat}")
             flags = "--base HEAD --head-args=--other --expect same --max-seeds 1".split()
             ratios.append(cpu_seconds("check", *where, *flags) / plain)
-        verdict = json.loads(Path(".curvediff/report/report.json").read_text())["sentence"]
-        print(name, f"{statistics.median(ratios):.2f}x", f"of {plain:.0f} s", verdict, sep=" | ")
+        report = json.loads(Path(".curvediff/report/report.json").read_text())
+        facts = (
+            f"{statistics.median(ratios):.2f}x of {plain:.0f} s",
+            f"{report['runs']['new']} runs",
+        )
+        print(name, *facts, report["sentence"], sep=" | ")
 
 
 def main() -> None:
@@ -164,7 +168,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("what", choices=["bugs", "rounding", "all", "cost"])
-    parser.add_argument("names", nargs="*", help="of the changes (default: all)")
+    parser.add_argument("names", nargs="*", help="of the changes or costs (default: all)")
     parser.add_argument("--baseline", type=int, default=3, help="its number of seeds")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="each bug without other changes")
@@ -181,7 +185,7 @@ def main() -> None:
         elif args.what == "all":
             measure_checks(entries, args.baseline)
         else:
-            measure_cost(args.repeats)
+            measure_cost(args.names, args.repeats)
 
 
 if __name__ == "__main__":

@@ -21,10 +21,6 @@ jobs:
             3.12
             3.11
       - uses: mamba-org/setup-micromamba@v3
-      - name: Install actionlint
-        run: |
-          go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.7
-          echo "$(go env GOPATH)/bin" >> "$GITHUB_PATH"
       - run: bash .ci/run
         env:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

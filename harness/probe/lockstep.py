@@ -550,9 +550,7 @@ def watch_optimizers(module: Any) -> None:
 
 
 def call_env(method: Callable[..., Any], env: Any, arguments: Any, options: Any) -> Any:
-    """Only the outermost call counts, so wrappers and an env's own workers are left alone."""
-    if not side or side.is_in_env or side.is_over or os.getpid() != side.owner[0]:
-        return method(env, *arguments, **options)
+    assert side
     side.is_in_env = True
     try:
         if method.__name__ == "reset" or not (arguments or options):
@@ -576,6 +574,9 @@ def watch_envs(root: Any) -> None:
     def watched(method: Any) -> Any:
         @functools.wraps(method)
         def call(self: Any, *arguments: Any, **options: Any) -> Any:
+            # Only the outermost call counts, so wrappers and an env's own workers are left alone.
+            if not side or side.is_in_env or side.is_over or os.getpid() != side.owner[0]:
+                return method(self, *arguments, **options)
             return call_env(method, self, arguments, options)
 
         call.is_in_lockstep = True  # type: ignore[attr-defined]

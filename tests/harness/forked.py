@@ -8,6 +8,7 @@ import tempfile
 
 from harness.cli import main
 from harness.report import folder as report_folder
+from harness.report.drawing import Canvas
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
@@ -28,6 +29,7 @@ def _child(argv, env, output, draws):
     if not draws:  # a second or more for each report; the report's own tests draw them
         report_folder.summary_figure = report_folder.env_figure = lambda *_: b""
         report_folder.lockstep_figure = report_folder.env_figure
+        Canvas.png = lambda _: b""
     os.environ.clear()
     os.environ.update(env)
     for stream in (1, 2):
