@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-import tomllib
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from harness.base import notes
 from harness.base.notes import Note
 from harness.base.suite import path_matcher
+from harness.base.suite_file import tomllib
 from harness.workspace.checkout import Checkout
 
 DEPENDENCY_FILES = (

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gymnasium  # noqa: F401
 import pytest
-import torch._dynamo  # noqa: F401 - which the first optimizer would import
+import torch._dynamo  # which the first optimizer would import
 
 from harness.judging.computation import LIMITS
 from harness.probe import lockstep
