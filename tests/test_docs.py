@@ -168,6 +168,8 @@ def test_the_readmes_way_in(project):  # noqa: F811
     assert "1 already done" in curvediff(*baseline, "--num-seeds", 5)
     git("switch", "-qc", "feature")
     script.write_text(script.read_text().replace("STREAM = 0", "STREAM = 1"))
-    assert "pass" in curvediff(*check).lower()
+    said = curvediff(*check)
+    assert "pass" in said.lower()
+    assert "Throughput" not in said  # the baseline was timed on another day
     script.write_text(script.read_text().replace("LEVEL = 100", "LEVEL = 50"))
     assert "regression" in curvediff(*check, expect=1).lower()

@@ -125,12 +125,11 @@ def routine_remarks(report: Report) -> list[str]:
         metric.timing for found in report.result.sides[1].metrics.values() for metric in found
     )
     is_fair = all(run.fair_timing for side in report.result.sides for run in side.runs)
-    is_telling = is_fair or all(len(side.runs) >= 3 for side in report.result.sides)
-    if (speed := report.clues.throughput) and is_telling and not is_judged:
-        unfair = "" if is_fair else ", though not timed side by side"
+    # A stored baseline ran at another time, and so under another load.
+    if (speed := report.clues.throughput) and is_fair and not is_judged:
         lines.append(
             f"Throughput: {number(speed.before)} to {number(speed.after)} steps a second "
-            f"({percent(speed.change, '+')}){unfair}. This is advice, and no part of the verdict."
+            f"({percent(speed.change, '+')}). This is advice, and no part of the verdict."
         )
     return lines
 
