@@ -54,7 +54,9 @@ def explained(
     traces: Sequence[Trace],
 ) -> Divergence:
     """`seen` is what the probe saw at the difference; nothing, if that is in the logs."""
-    differing, agreeing = seen.get("differing", {}), seen.get("agreeing", [])
+    # The probe adds a prime to a name that another function has too.
+    differing = {name.rstrip("'"): pair for name, pair in seen.get("differing", {}).items()}
+    agreeing = [n for n in seen.get("agreeing", []) if n not in differing and n[-1] != "'"]
     names = _telling_first([name for name in differing if not is_clock(_last_word(name))])
     differ = set(map(_last_word, names))
     agree = set(map(_last_word, agreeing)) - differ
