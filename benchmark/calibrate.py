@@ -3,8 +3,7 @@
     python -m benchmark.calibrate TABLE [POOL ...] [--trials 300]
 
 A pool is a CSV of env_id,seed,step,value, or a tag, with at least 10 seeds of one method for each
-environment. docs/measurements/verdicts.md explains each table. --envs and --plants choose the rows
-of `rounds`.
+environment. --envs and --plants choose the rows of `rounds`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
