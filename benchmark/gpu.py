@@ -236,6 +236,12 @@ class Benchmark:
             check = [sys.executable, "-m", "harness", "check", "--command", command]
             check += ["--env-ids", "starpilot", "--base", "HEAD", "--out", str(self.out / "check")]
             check += ["--gpus", "0"] * CUDA
+            check += [
+                "--metric",
+                "losses/value_loss",
+                "--max-seeds",
+                "1",
+            ] * self.tiny  # no episodes
             variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}
             status = subprocess.run(check, cwd=folder, env=variables).returncode
         verdict = json.loads((self.out / "check" / "report.json").read_text())["verdict"]
