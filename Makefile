@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 
 # Many tests wait for other programs, so three workers keep two cores busy.
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-install: $(VENV)/.installed-packaging
 	$(BIN)/pytest -n 2 -m installs tests/test_install.py
