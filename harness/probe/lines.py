@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MONITORING_TOOL = 4  # one that no debugger, coverage tool or profiler is assigned
 # Before Python 3.12: how many events are traced in full, and then in each sample.
 FIRST_EVENTS, SAMPLED_EVENTS = 300_000, 10_000
-PAUSE_SECONDS = 0.25
+PAUSE_SECONDS = 0.5
 
 
 def watcher_for(lines: Lines, log: Callable[..., None]) -> Watcher:

@@ -33,6 +33,8 @@ QUOTED = re.compile(r"""["']([^"'\s]{1,300})["']""")
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 SHELL_WORD = re.compile(r"[^\s\"'`=:,;()<>|&$]{1,300}")
 MAX_SCRIPT_BYTES = 2**20
+# Filed by a hash of the source, so no run can take another version's result from it.
+COMPILER_CACHE = re.compile(r"/(torchinductor_[^/]*|\.triton)(/|$)")
 # First on a wrapper's PATH, since the wrapper may reset PYTHONPATH.
 SHIM = """#!/bin/sh
 PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}} exec {python} "$@"
@@ -241,13 +243,16 @@ class Observer:
             name = below([self.work, self.layout.template], form)
             if name is not None:
                 names.add(name)
-            elif not self._is_ours(form) and not entry_over(form, self._temporary):
+            elif not self._is_ours(form) and not self._is_scratch(form):
                 name = below([self.layout.origin], form)
                 names.add(name if name and self._is_in_place(name) else form)
         return {name for name in names if name and ".git" not in name.split("/")}
 
     def _is_ours(self, path: str) -> bool:
         return below([self.store], path) is not None
+
+    def _is_scratch(self, path: str) -> bool:
+        return bool(entry_over(path, self._temporary) or COMPILER_CACHE.search(path))
 
     def _is_shared(self, name: str) -> bool:
         return os.path.isabs(name) or bool(entry_over(name, self.layout.links))

@@ -30,7 +30,7 @@ def step(number):
     if time.time() > late:
         return {0}  # only late
 late, number = time.time() + 1, 0
-while time.time() < late + 1:
+while time.time() < late + 1.5:
     step(number := number + 1)
 level *= {0}  # once, at the end
 """
@@ -61,6 +61,14 @@ def test_a_script_cannot_tell_and_late_lines_are_still_seen(project, version):
     never = (TRAINER + source).splitlines().index("        return {0}  # never") + 1
     assert result.verdict == "identical"
     assert result.sentence.endswith(f"untested: train.py:{never} never ran.")
+
+
+@pytest.mark.parametrize(("folder", "is_named"), [("torchinductor_me", False), ("results", True)])
+def test_a_compilers_cache_is_no_shared_folder(project, tmp_path, folder, is_named):
+    (cache := tmp_path / folder).mkdir()
+    source = f"entry = Path({str(cache)!r}, 'entry')\nentry.touch()\nentry.open('a').close()\n"
+    result = checked(project, "3.11", source + "entry.read_text()\nlevel *= {0}")
+    assert ("untested" in result.sentence) == is_named
 
 
 def test_a_debugger_keeps_its_place(project):
