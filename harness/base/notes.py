@@ -488,6 +488,11 @@ def head_has_no_runs(newest: str) -> str:
 
 
 @warning
+def oldest_is_the_baseline(oldest: str) -> str:
+    return f"The baseline is the oldest commit with runs, {oldest}. --baseline NAME picks another."
+
+
+@warning
 def other_commands(runs: int) -> str:
     return f"Left out {counted(runs, 'run')} of other commands. Name a suite to choose the command."
 

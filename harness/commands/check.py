@@ -249,6 +249,7 @@ def _tell_rounding_from_change(
         slots = plan_lockstep(versions, cases, replace(effort, min_seeds=1, max_seeds=most))
         updates = None if could_settle else FIRST_UPDATES
         base.lines, head.lines = {}, dict.fromkeys(cases, versions.change.lines)
+        progress.say("Logged metrics differ. Lockstep will tell whether that is only rounding.")
         lockstep = Lockstep(base, head, versions.change, progress, updates, falls_back=False)
         found = lockstep.follow(slots if could_settle else slots[:1])
         if found.is_same and not could_settle:

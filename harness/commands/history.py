@@ -63,6 +63,8 @@ def history(
     read = partial(read_curves, judged=judged, user_named=bool(choice.keys))
     sides = {}
     for commit in log:
+        if all(run.is_trial for run in by_tree[commit.tree]):
+            continue
         # The same commit has a further point for each later set of packages.
         for number, found in enumerate(by_packages(store, of_our_cases(by_tree[commit.tree]))):
             later = f" (packages {number + 1})" * bool(number)
@@ -88,15 +90,18 @@ def history(
     noted += [notes.damaged(message=message) for message in store.damaged.values()]
     policy = policy_for(oldest, newest)
     moves = _moves(sides, list(cases), policy)
+    result = None
+    if baseline or len(sides) > 1:
+        result = judge(oldest, noting_packages(oldest, newest), policy)
+        if not baseline and len(sides) > 2 and result.verdict in ("inconclusive", "broken"):
+            noted.append(notes.oldest_is_the_baseline(oldest=oldest.label))
     return History(
         commits=list(sides),
         envs={case: points for case in cases if (points := _points(case, sides, moves))},
         env_ids={name: case.env_id for name, case in cases.items()},
         metrics={case: found[0] for side in sides.values() for case, found in side.metrics.items()},
         notes=noted,
-        against_baseline=judge(oldest, noting_packages(oldest, newest), policy)
-        if baseline or len(sides) > 1
-        else None,
+        against_baseline=result,
     )
 
 

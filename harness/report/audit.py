@@ -34,10 +34,10 @@ def print_audit(audit: Audit, console: Console) -> None:
     blocks: list[sections.Block] = [
         f"\nBaseline: {audit.label}",
         sections.Table(columns, list(map(_row, audit.cases))),
-        "Spread is the standard deviation over seeds. The last two columns are for one case alone, "
-        "at its own margin: the head's runs that reach the verdict nine times in ten, and their "
-        "time one after another. A check often stops sooner; past the size of the baseline, it "
-        "runs the base too.",
+        "Spread is the standard deviation over seeds. The last two columns give the head's runs "
+        "that settle a case at its own margin nine times in ten, and their time one after another. "
+        "The whole suite can take fewer, if its mean is gated, and never under eight. A check "
+        "often stops sooner; past the size of the baseline, it runs the base too.",
         headline(audit),
         *(note.text for note in audit.notes),
     ]

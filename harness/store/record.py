@@ -221,6 +221,11 @@ class RunRecord:
         return self.scoring.metrics or (Metric(),)
 
     @property
+    def is_trial(self) -> bool:
+        """Made by `init`, before anything said how to score it."""
+        return not self.scoring.metrics
+
+    @property
     def is_under_way(self) -> bool:
         """Whether it will come to an end even if no launcher is left."""
         return self.status == "running" or (self.status == "queued" and bool(self.handle))

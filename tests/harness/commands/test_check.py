@@ -190,6 +190,20 @@ def test_bisect_gives_a_range_when_it_cannot_tell(project):
     ]
 
 
+def test_history_starts_after_the_trial_of_init_and_says_how_to_start_later(project):
+    Path("suite.toml").unlink()
+    project.commit("no suite yet")
+    curvediff("init", "--command", "python train.py", "--env-ids", "A")
+    project.commit("a suite", STREAM=1)
+    project.launch("--num-seeds", "3")
+    project.commit("worse", LEVEL=50)
+    project.launch("--num-seeds", "3")
+    assert "--baseline" not in curvediff("history", expect=1)
+    project.commit("one seed", STREAM=2)
+    project.launch("--num-seeds", "1")
+    assert "--baseline NAME" in curvediff("history", expect=3)
+
+
 def test_history_marks_a_jump_and_sees_a_creep(project):
     levels = [100, 97, 94, 91, 88, 130]
     for number, level in enumerate(levels):

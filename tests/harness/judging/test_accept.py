@@ -9,6 +9,7 @@ from harness.base.metrics import Metric
 from harness.base.suite import Acceptance, Policy
 from harness.base.suite_file import load_suite
 from harness.judging.sides import judge
+from harness.report.sentences import overall_sentence
 from tests.harness.made_up import RETURN, side, spread
 from tests.harness.project import curvediff, git, report
 
@@ -44,6 +45,13 @@ def test_only_a_drop_beyond_the_stated_one_counts(after, keys, options, verdict)
         judge(*sides, Policy(gate=options.get("gate", "each"), accepted=accepted)).verdict
         == verdict
     )
+
+
+def test_the_sentence_rules_out_only_what_lies_beyond_the_accepted_drop():
+    sides = (side({env: spread(level, 1, 8) for env in "AB"}) for level in (100, 75))
+    accepted = dict.fromkeys("AB", Acceptance(drop=0.3, reason="Why"))
+    sentence = overall_sentence(judge(*sides, Policy(accepted=accepted)))
+    assert sentence.endswith("A further drop of 10% or more is ruled out on both environments.")
 
 
 def test_an_entry_counts_only_for_the_change_that_adds_or_edits_it(project):
