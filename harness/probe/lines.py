@@ -34,8 +34,11 @@ class Watcher:
             for name, spans in lines.items()
         }
         self.loaded: dict[str, str] = {}  # a file's name in the project, by Python's name for it
+        self.own_files: set[str] = set()  # the project's, watched or not
 
     def on_load(self, name: str | None, code: CodeType) -> None:
+        if name:
+            self.own_files.add(code.co_filename)
         if name and self.waiting.get(name):
             self.loaded[code.co_filename] = name
             self.watch(code)
@@ -107,12 +110,34 @@ class Tracer(Watcher):
 
     def on_call(self, frame: FrameType, event: str, value: object) -> Any:
         code = frame.f_code
-        if self.importing is None:
+        if code.co_name == "<module>" and code.co_filename not in self.own_files:
+            self.skip_import(frame.f_globals.get("__name__"))
+        elif self.importing is None:
             if code.co_name == "_find_and_load":
                 self.importing, frame.f_trace_lines = frame, False
                 return self.on_end_of_import
             self.count_event(frame)
         return self.on_line if code.co_filename in self.loaded and self.awaits(code) else None
+
+    def skip_import(self, module: str | None) -> None:
+        """Any trace function doubles the time that torch takes to import, so there is none.
+
+        The end shows when the module's lock is released, which adds no frame to a traceback.
+        """
+        reference = sys.modules["_frozen_importlib"]._module_locks.get(module)
+        lock = reference and reference()
+        if not lock or lock.owner != _thread.get_ident() or "release" in vars(lock):
+            return
+
+        def release() -> None:
+            if lock.count == 1:  # a circular import takes it again
+                del lock.release
+                if not self.scripts_trace():
+                    self.set_trace(self.on_call)
+            type(lock).release(lock)
+
+        lock.release = release
+        self.set_trace(None)
 
     def on_end_of_import(self, frame: FrameType, event: str, value: object) -> Any:
         if event == "return":
@@ -124,6 +149,7 @@ class Tracer(Watcher):
         has_reached_one = event == "line" and self.reach(frame.f_code, frame.f_lineno)
         if has_reached_one and self.is_done():
             self.set_trace(None)
+            self.importing = None
         return self.on_line
 
     def awaits(self, code: CodeType) -> bool:

@@ -63,6 +63,21 @@ def test_a_script_cannot_tell_and_late_lines_are_still_seen(project, version):
     assert result.sentence.endswith(f"untested: train.py:{never} never ran.")
 
 
+@pytest.mark.parametrize("version", ["3.8", "3.11"])
+def test_a_library_imports_untraced_and_the_lines_after_it_are_seen(
+    project, tmp_path, monkeypatch, version
+):
+    (libraries := tmp_path / "libraries").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(libraries))
+    untraced = "import sys\nassert sys.gettrace.__self__.get_trace() is None\n"
+    (libraries / "big.py").write_text(f"import circular\n{untraced}")
+    (libraries / "circular.py").write_text(f"import big\n{untraced}")
+    (libraries / "absent.py").write_text("raise ImportError")
+    source = "import big\nlevel *= {0}\ntry: import absent\nexcept ImportError:\n    level *= {0}"
+    result = checked(project, version, source)
+    assert (result.verdict, "untested" in result.sentence) == ("identical", False)
+
+
 @pytest.mark.parametrize(("folder", "is_named"), [("torchinductor_me", False), ("results", True)])
 def test_a_compilers_cache_is_no_shared_folder(project, tmp_path, folder, is_named):
     (cache := tmp_path / folder).mkdir()
