@@ -9,6 +9,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -56,15 +58,17 @@ def main(steps: int = 100_000, repeats: int = 7) -> None:
         "the probe, and a changed line in the update": as_if_changed("loss = pg_loss"),
         "the probe, and a changed line that never runs": as_if_changed("agent.load_state_dict"),
     }
-    results = [[train(lines, steps) for lines in variants.values()] for _ in range(repeats)]
+    # All at once, since a shared machine's speed drifts by more than the probe costs.
+    with ProcessPoolExecutor(len(variants)) as pool:
+        run = partial(train, steps=steps)
+        results = [list(pool.map(run, variants.values())) for _ in range(repeats)]
     for column, name in enumerate(variants):
         ratios = [row[column][0] / row[0][0] for row in results]
-        fastest = [min(row[c][0] for row in results) for c in (column, 0)]
         pairs = (pair for row in results for pair in zip(row[column][1], row[0][1], strict=True))
         same = all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
         print(
-            f"{name}: {fastest[0]:.2f} s at best, {fastest[0] / fastest[1] - 1:+.1%}; median of "
-            f"pairs {statistics.median(ratios) - 1:+.1%}; {'the same' if same else 'OTHER'} curves"
+            f"{name}: {statistics.median(ratios) - 1:+.1%} ({min(ratios) - 1:+.1%} to "
+            f"{max(ratios) - 1:+.1%}); {'the same' if same else 'OTHER'} curves"
         )
 
 
