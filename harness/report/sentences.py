@@ -222,9 +222,9 @@ def _everywhere(envs: Sequence[CaseResult]) -> str:
 
 
 def _margin(envs: Sequence[CaseResult], guard: float | None = None) -> str:
-    a = "A further" if any(env.accepted for env in envs) else "A"
-    sizes = {f"{a} {_harm(env.goal)} of {exact_percent(guard or env.margin)}" for env in envs}
+    lead = "A further" if any(env.accepted for env in envs) else "A"
+    sizes = {f"{lead} {_harm(env.goal)} of {exact_percent(guard or env.margin)}" for env in envs}
     if len(sizes) == 1:
         return sizes.pop()
     size = exact_percent(guard) if guard else "each metric's margin"
-    return f"{a} change for the worse of {size}"
+    return f"{lead} change for the worse of {size}"
