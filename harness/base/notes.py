@@ -501,22 +501,25 @@ def other_commands(runs: int) -> str:
 
 
 @untested
-def unreached_lines(file: str, spans: Sequence[tuple[int, int]]) -> tuple[str, str]:
+def unreached_lines(
+    file: str, spans: Sequence[tuple[int, int]], removed: bool, may_have_run: bool
+) -> tuple[str, str]:
     lines = f"{file}:{ranges(line for first, last in spans for line in range(first, last + 1))}"
-    return (
-        f"No run was seen to reach the changed lines at {lines}. Train for longer, or add a case "
-        "that takes that path.",
-        f"{lines} never ran",
+    what = (
+        f"the lines that were removed from {lines}" if removed else f"the changed lines at {lines}"
     )
-
-
-@untested
-def unreached_removed_lines(file: str, spans: Sequence[tuple[int, int]]) -> tuple[str, str]:
-    lines = f"{file}:{ranges(line for first, last in spans for line in range(first, last + 1))}"
+    brief = f"the removed {lines}" if removed else lines
+    if may_have_run:
+        return (
+            f"{what[0].upper()}{what[1:]} are not known to have run: tracing was off for part of "
+            "the time, or they ran as compiled code. From Python 3.12 on, all interpreted lines "
+            "are traced.",
+            f"{brief} is not known to have run",
+        )
     return (
-        f"No run of the base was seen to reach the lines that were removed from {lines}, so "
-        "nothing shows what they did. Train for longer, or add a case that takes that path.",
-        f"the removed {lines} never ran",
+        f"No run{' of the base' * removed} was seen to reach {what}. Train for longer, or add a "
+        "case that takes that path.",
+        f"{brief} never ran",
     )
 
 
@@ -534,15 +537,6 @@ def dependencies(files: Names) -> tuple[str, str]:
     return (
         f"Dependency files differ ({listing(files)}), but both sides ran with the same packages.",
         f"{listing(files, 3)} was not installed from",
-    )
-
-
-@untested
-def setup_changed() -> tuple[str, str]:
-    return (
-        "The suite's `setup` changed, and both sides ran the head's. To test that change, add "
-        "--base-suite.",
-        "both sides ran the suite's new setup",
     )
 
 
@@ -675,6 +669,32 @@ def python_unseen() -> str:
         "Python files changed, and curvediff could not see which code the command's Python ran. "
         "That takes Python 3.8 or later, started without -I, -E or -S, and a PYTHONPATH that is "
         "added to rather than replaced."
+    )
+
+
+@caveat
+def ran_without_probe(side: str) -> str:
+    return (
+        f"A run of the {side} died from a fault signal, and finished when it was repeated without "
+        "curvediff's probe. The failed attempt's output.log has the traceback."
+    )
+
+
+@blocker
+def never_ran_with_probe(side: str) -> str:
+    return (
+        f"The {side} finished only without curvediff's probe, so nothing shows that it ran its own "
+        "version of the changed Python files. To judge the scores alone, `launch` both versions "
+        "and `compare` them."
+    )
+
+
+@blocker
+def different_gpus(cases: Names, base: Names, head: Names) -> str:
+    return (
+        f"On {listing(cases)}, the base ran on the GPU model {listing(base)} and the head on "
+        f"{listing(head)}, which can shift scores. Ask for one model, as with "
+        "--slurm-options=--constraint=NAME, and add --fresh."
     )
 
 

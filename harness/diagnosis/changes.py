@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from harness.workspace.machine import MAX_SOURCE_BYTES, parse_quietly
 from harness.workspace.snapshot import Snapshot
 
 BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
+# Decorators after which a function's body may run as compiled code, where no tracer sees it.
+COMPILERS = re.compile(r"\b(\w*jit|(gu)?vectorize|cfunc|stencil|jitclass|kernel|func|compile)\b")
 
 
 class Statement(NamedTuple):
@@ -36,11 +39,12 @@ class Change:
     removed: Lines  # of the base: whole blocks, of which the head has nothing left to run
     openers: dict[tuple[str, int], tuple[int, int]]  # of the head's statements, by their first line
     same_syntax: set[str]
+    has_compiled_lines: set[str]  # files in which a changed statement may run only compiled
 
     @classmethod
     def between(cls, old: Snapshot, new: Snapshot) -> "Change":
         files = sorted(n for n in old.files | new.files if old.files.get(n) != new.files.get(n))
-        change = cls(files, {}, {}, {}, set())
+        change = cls(files, {}, {}, {}, set(), set())
         for name in (name for name in files if name.endswith(".py") and name in new.files):
             with contextlib.suppress(SyntaxError, ValueError, OSError, RecursionError):
                 sources = _source(old, name), _source(new, name)
@@ -48,6 +52,8 @@ class Change:
                 change.lines[name] = [(s.first, s.last) for s in added]
                 change.removed[name] = [(s.first, s.last) for s in removed]
                 change.openers.update({(name, s.first): s.opener for s in added if s.opener})
+                if any(map(_has_compiled_statement, sources, (removed, added))):
+                    change.has_compiled_lines.add(name)
                 if len({ast.dump(parse_quietly(source)) for source in sources}) == 1:
                     change.same_syntax.add(name)
         return change
@@ -60,6 +66,12 @@ class Change:
 
     def unreached_removed(self, traces: Sequence[Trace]) -> Lines:
         return _without(self.removed, _reached(traces))
+
+    def may_have_run_unseen(self, name: str, traces: Iterable[Trace]) -> bool:
+        """Return whether a changed line of this file could have run without being recorded."""
+        return name in self.has_compiled_lines or any(
+            trace.was_sampled or not trace.is_complete for trace in traces
+        )
 
     def with_openers(self, lines: Lines) -> Lines:
         return {
@@ -76,6 +88,17 @@ def newly_accepted(suite_file: str, old: Snapshot, new: Snapshot) -> dict[str, A
         earlier = acceptances_in(old.folder / name)
         entries = {key: entry for key, entry in entries.items() if entry != earlier.get(key)}
     return entries
+
+
+def _has_compiled_statement(source: bytes, statements: list[Statement]) -> bool:
+    """Return whether one of these statements is inside a function that a decorator compiles."""
+    return any(
+        node.lineno < statement.first <= (node.end_lineno or 0)
+        for node in ast.walk(parse_quietly(source))
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        if any(COMPILERS.search(ast.unparse(decorator)) for decorator in node.decorator_list)
+        for statement in statements
+    )
 
 
 def _reached(traces: Iterable[Trace]) -> set[tuple[str, int]]:

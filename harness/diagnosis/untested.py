@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from harness.base import notes
@@ -55,10 +55,27 @@ def what_was_not_run(
 ) -> list[Note]:
     """`cut_short`: a run failed, and left no record of how far it got."""
     found = _untested_code(base, head, change, *traces)
-    unknown = (notes.never_loaded, notes.unreached_lines, notes.unreached_removed_lines)
-    found = [note for note in found if not (cut_short and note.is_a(*unknown))]
+    if cut_short or _all_without_probe(traces[1]):
+        found = [note for note in found if not note.is_a(notes.never_loaded, notes.unreached_lines)]
+    found += _notes_on_missing_probe(change, traces)
     unverified = _unverified_code(base, head, change.files, traces[0] + traces[1])
     return [*found, *filter(None, [unverified, _shared_extension(head, change, traces[1])])]
+
+
+def _all_without_probe(traces: list[Trace]) -> bool:
+    return bool(traces) and all(trace.without_probe for trace in traces)
+
+
+def _notes_on_missing_probe(
+    change: Change, traces: tuple[list[Trace], list[Trace]]
+) -> Iterator[Note]:
+    """Yield notes about runs that crashed under the probe, and were repeated without it."""
+    is_python_changed = any(name.endswith(".py") for name in change.files)
+    for side, side_traces in zip(("base", "head"), traces, strict=True):
+        if any(trace.without_probe for trace in side_traces):
+            yield notes.ran_without_probe(side)
+        if is_python_changed and _all_without_probe(side_traces):
+            yield notes.never_ran_with_probe(side)
 
 
 def _untested_code(
@@ -75,9 +92,11 @@ def _untested_code(
     noted, never_loaded, dependencies = [], [], []
     for name in change.files:
         if name in ran and name in left:
-            noted.append(notes.unreached_lines(file=name, spans=left[name]))
+            may_have_run = change.may_have_run_unseen(name, after)
+            noted.append(notes.unreached_lines(name, left[name], False, may_have_run))
         elif name in ran and name in removed:
-            noted.append(notes.unreached_removed_lines(file=name, spans=removed[name]))
+            may_have_run = change.may_have_run_unseen(name, before)
+            noted.append(notes.unreached_lines(name, removed[name], True, may_have_run))
         elif name in ran or lines.get(name) == [] or head.is_ignored(name):
             continue
         elif is_dependency(name):
@@ -98,9 +117,9 @@ def untested_suite(earlier: Suite, suite: Suite, base_uses_its_own: bool) -> lis
     changes = ["variables"] if earlier.variables != suite.variables else []
     if any(as_earlier[name].words != case.words for name, case in new.items()):
         changes.insert(0, "command")
-    noted = [notes.suite_changed(changes)] if changes else []
-    noted += [notes.setup_changed()] if earlier.setup != suite.setup else []
-    noted = [] if base_uses_its_own else noted
+    if earlier.setup != suite.setup:
+        changes.append("setup")
+    noted = [notes.suite_changed(changes)] if changes and not base_uses_its_own else []
     # A single command that only got a name, or another, keeps its cases.
     one_command = len(earlier.named_commands()) == 1
     env_ids = {case.env_id for case in new.values()}
@@ -115,7 +134,7 @@ def _unverified_code(
 ) -> Note | None:
     """Why it cannot be said that each side ran its own code, if there is such a reason."""
     is_python_changed = any(name.endswith(".py") for name in changed)  # even an ignored one may run
-    if is_python_changed and any(trace.python_unseen for trace in traces):
+    if is_python_changed and any(t.python_unseen and not t.without_probe for t in traces):
         return notes.python_unseen()
     origin = head.snapshot.origin
     for name in sorted({name for trace in traces for name in trace.code}):

@@ -6,7 +6,7 @@ import marshal
 import os
 import sys
 
-from .lines import watcher_for
+from .lines import Watcher, watcher_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,8 +107,8 @@ class Log:
 class OwnCopyFinder:
     """However a module of the working tree was found, the run gets its own version of it."""
 
-    def __init__(self, plan: dict[str, Any], log: Log) -> None:
-        self.plan, self.log = plan, log
+    def __init__(self, plan: dict[str, Any], log: Log, lines: Watcher) -> None:
+        self.plan, self.log, self.lines = plan, log, lines
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
@@ -118,7 +118,10 @@ class OwnCopyFinder:
             return spec
         if not spec.origin.endswith(".py"):
             self.log.safely(self.log.add_file, "read", spec.origin)
-        own = self.own_copy(real_path(spec.origin))
+        origin = real_path(spec.origin)
+        own = self.own_copy(origin)
+        is_library = not own and (is_installed(origin) or not below([self.plan["work"]], origin))
+        self.log.safely(self.lines.on_import, spec.loader, is_library)
         if not own:
             return spec
         if not os.path.exists(own):
@@ -192,9 +195,9 @@ def watch_variables(log: Log) -> None:
     kind.__getitem__, kind.__setitem__, kind.__iter__ = watched_get, watched_put, watched_names
 
 
-def audit_hook(log: Log, plan: dict[str, Any]) -> Callable[[str, tuple[Any, ...]], None]:
-    lines = watcher_for(plan["lines"], log.add)
-
+def audit_hook(
+    log: Log, plan: dict[str, Any], lines: Watcher
+) -> Callable[[str, tuple[Any, ...]], None]:
     def on_open(path: Any, mode: object, flags: int) -> None:
         if not flags & (os.O_WRONLY | os.O_TRUNC):
             log.add_file("read", path)
@@ -240,6 +243,8 @@ def audit_hook(log: Log, plan: dict[str, Any]) -> Callable[[str, tuple[Any, ...]
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers:
             log.safely(handlers[event], *arguments)
+        if lines.paused_until or event == "sys.settrace":  # most events must cost next to nothing
+            log.safely(lines.on_audit_event, event)
 
     return hook
 
@@ -248,7 +253,8 @@ def install() -> None:
     with open(os.path.join(HERE, "plan"), "rb") as file:
         plan = marshal.load(file)
     log = Log()
-    sys.meta_path.insert(0, OwnCopyFinder(plan, log))
+    lines = watcher_for(plan["lines"], log.add)
+    sys.meta_path.insert(0, OwnCopyFinder(plan, log, lines))
     watch_variables(log)
     stat = WatchedStat(log)
     for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
@@ -259,5 +265,5 @@ def install() -> None:
 
         lockstep.install(plan["lockstep"], log.reached)
         log.add("temporary", plan["lockstep"]["channel"], "python")
-    sys.addaudithook(audit_hook(log, plan))
+    sys.addaudithook(audit_hook(log, plan, lines))
     log.add("python")

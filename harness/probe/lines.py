@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import _thread
-import os
 import sys
-import time
+from _thread import get_ident
+from time import monotonic
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import CodeType, FrameType
+    from types import CodeType, FrameType, ModuleType
     from typing import Any
 
     Lines = dict[str, list[tuple[int, int]]]
 
 MONITORING_TOOL = 4  # one that no debugger, coverage tool or profiler is assigned
-# Before Python 3.12: how many events are traced in full, and then in each sample.
-FIRST_EVENTS, SAMPLED_EVENTS = 300_000, 10_000
-PAUSE_SECONDS = 0.5
+# Before Python 3.12, tracing has a budget of call and line events.
+MAX_EVENTS = 300_000  # the budget at the start, and the most that can be saved up
+EVENTS_PER_SECOND = 20_000  # the rate at which it refills
+EVENTS_PER_IMPORT = 2_000  # granted for each import, so that a large project's start-up is free
+PAUSE_SECONDS = 0.5  # the shortest pause after the budget has run out
+NEVER = float("inf")
 
 
 def watcher_for(lines: Lines, log: Callable[..., None]) -> Watcher:
@@ -34,17 +36,21 @@ class Watcher:
             for name, spans in lines.items()
         }
         self.loaded: dict[str, str] = {}  # a file's name in the project, by Python's name for it
-        self.own_files: set[str] = set()  # the project's, watched or not
+        self.paused_until: dict[int, float] = {}  # by thread, for those that are not being watched
 
     def on_load(self, name: str | None, code: CodeType) -> None:
-        if name:
-            self.own_files.add(code.co_filename)
         if name and self.waiting.get(name):
             self.loaded[code.co_filename] = name
             self.watch(code)
 
     def watch(self, code: CodeType) -> None:
         raise NotImplementedError
+
+    def on_import(self, loader: Any, is_library: bool) -> None:
+        """Hear that a module was found, and that this loader is about to run it."""
+
+    def on_audit_event(self, event: str) -> None:
+        """Hear of an audit event, in the thread that raised it."""
 
     def reach(self, code: CodeType, line: int) -> bool:
         """Whether that was a statement that had yet to run."""
@@ -76,84 +82,129 @@ class Monitor(Watcher):
 
 
 class Tracer(Watcher):
-    """`sys.settrace` slows every call, so after a while it is on only for short samples."""
+    """Watches lines with `sys.settrace`, which slows all Python code while it is on.
+
+    A thread's tracing therefore pauses when the budget of events runs out, and the log then says
+    "sampled". Only a thread itself can switch its tracing back on, and interrupting it for that is
+    not safe. So it resumes at one of its own audit events, such as opening a file or calling `id`,
+    which torch's optimizers do at each step. A loop that raises no audit event stays untraced.
+    """
 
     def __init__(self, lines: Lines, log: Callable[..., None]) -> None:
         super().__init__(lines, log)
         self.lines_of: dict[int, tuple[CodeType, set[int | None]]] = {}
-        self.events_left = FIRST_EVENTS
-        self.importing: FrameType | None = None  # imports end by themselves, so they are free
-        self.is_paused = False
+        self.events_left = MAX_EVENTS
+        self.refilled_at = monotonic()
+        self.traced_threads: set[int] = set()
+        self.switching_threads: set[int] = set()  # those inside our own call to `sys.settrace`
         self.get_trace, self.set_trace = sys.gettrace, sys.settrace
         # On both sides of a check, whether or not this one has a line to watch.
         sys.gettrace, sys.settrace = self.scripts_trace, self.set_scripts_trace
-        os.register_at_fork(after_in_child=lambda: self.resume_later() if self.is_paused else None)
 
     def scripts_trace(self) -> Any:
+        """Return the script's own trace function, hiding ours."""
         function = self.get_trace()
         return None if getattr(function, "__self__", None) is self else function
 
     def set_scripts_trace(self, function: Any) -> None:
-        """A debugger or a coverage tool takes our place."""
-        if function and getattr(function, "__self__", None) is not self:
-            self.waiting = {name: {} for name in self.waiting}
-        if function or self.scripts_trace():
+        """Let a debugger or a coverage tool take our place."""
+        if getattr(function, "__self__", None) is self:  # `threading` is starting a thread
+            self.switch(on=True)
+        elif function or self.scripts_trace():
             self.set_trace(function)
 
+    def switch(self, on: bool) -> None:
+        """Switch this thread's tracing on or off, unless the script has a tracer of its own."""
+        thread = get_ident()
+        if self.scripts_trace():
+            self.pause(thread)
+            return
+        (self.traced_threads.add if on else self.traced_threads.discard)(thread)
+        self.switching_threads.add(thread)
+        try:
+            self.set_trace(self.on_call if on else None)
+        finally:
+            self.switching_threads.discard(thread)
+
+    def pause(self, thread: int) -> None:
+        """Record that a thread is untraced, and may miss a line, until it can resume."""
+        self.traced_threads.discard(thread)
+        if not self.is_done():
+            self.paused_until[thread] = monotonic() + PAUSE_SECONDS
+            self.log("sampled")
+
+    def resume(self) -> None:
+        """Trace this thread, including the functions that it entered while untraced."""
+        self.paused_until.pop(get_ident(), None)
+        if self.is_done():
+            return
+        now = monotonic()
+        earned = int((now - self.refilled_at) * EVENTS_PER_SECOND)
+        self.events_left = min(MAX_EVENTS, max(self.events_left, 0) + earned)
+        self.refilled_at = now
+        frame: FrameType | None = sys._getframe()
+        while frame:
+            if frame.f_trace is None and self.awaits(frame.f_code):
+                frame.f_trace = self.on_line
+            frame = frame.f_back
+        self.switch(on=True)
+
     def watch(self, code: CodeType) -> None:
+        import dis  # noqa: F401 - `awaits` needs it, and must not start an import mid-trace
         import threading
 
-        if not self.scripts_trace():
-            self.events_left = max(self.events_left, SAMPLED_EVENTS)
-            threading.settrace(self.on_call)
-            self.set_trace(self.on_call)
+        threading.settrace(self.on_call)  # this reaches only the threads that start later
+        for thread in threading.enumerate():
+            if thread.ident and thread.ident not in (get_ident(), *self.traced_threads):
+                self.pause(thread.ident)
+        self.resume()
 
-    def on_call(self, frame: FrameType, event: str, value: object) -> Any:
-        code = frame.f_code
-        if code.co_name == "<module>" and code.co_filename not in self.own_files:
-            self.skip_import(frame.f_globals.get("__name__"))
-        elif self.importing is None:
-            if code.co_name == "_find_and_load":
-                self.importing, frame.f_trace_lines = frame, False
-                return self.on_end_of_import
-            self.count_event(frame)
-        return self.on_line if code.co_filename in self.loaded and self.awaits(code) else None
+    def on_audit_event(self, event: str) -> None:
+        if event == "sys.settrace":  # compiled tracers raise it too
+            if get_ident() not in self.switching_threads:
+                self.pause(get_ident())
+        elif self.paused_until.get(get_ident(), NEVER) <= monotonic():
+            self.resume()
 
-    def skip_import(self, module: str | None) -> None:
-        """Any trace function doubles the time that torch takes to import, so there is none.
-
-        The end shows when the module's lock is released, which adds no frame to a traceback.
-        """
-        reference = sys.modules["_frozen_importlib"]._module_locks.get(module)
-        lock = reference and reference()
-        if not lock or lock.owner != _thread.get_ident() or "release" in vars(lock):
+    def on_import(self, loader: Any, is_library: bool) -> None:
+        """Run a library's module untraced, since tracing doubles the time to import torch."""
+        if get_ident() not in self.traced_threads:
+            return
+        self.events_left += EVENTS_PER_IMPORT
+        # A loader of this type serves one module only, so no other import is affected.
+        if not is_library or type(loader).__name__ != "SourceFileLoader":
             return
 
-        def release() -> None:
-            if lock.count == 1:  # a circular import takes it again
-                del lock.release
-                if not self.scripts_trace():
-                    self.set_trace(self.on_call)
-            type(lock).release(lock)
+        def exec_module(module: ModuleType) -> None:
+            del loader.exec_module
+            self.switch(on=False)
+            try:
+                loader.exec_module(module)
+            finally:
+                self.resume()
 
-        lock.release = release
-        self.set_trace(None)
+        loader.exec_module = exec_module
 
-    def on_end_of_import(self, frame: FrameType, event: str, value: object) -> Any:
-        if event == "return":
-            self.importing = None
-        return self.on_end_of_import
+    def on_call(self, frame: FrameType, event: str, value: object) -> Any:
+        self.count_event()
+        return self.on_line if self.awaits(frame.f_code) else None
 
     def on_line(self, frame: FrameType, event: str, value: object) -> Any:
-        self.count_event(frame)
-        has_reached_one = event == "line" and self.reach(frame.f_code, frame.f_lineno)
-        if has_reached_one and self.is_done():
-            self.set_trace(None)
-            self.importing = None
+        self.count_event()
+        if event == "line" and self.reach(frame.f_code, frame.f_lineno) and self.is_done():
+            self.switch(on=False)
         return self.on_line
 
+    def count_event(self) -> None:
+        self.events_left -= 1
+        if self.events_left <= 0:
+            self.switch(on=False)
+            self.pause(get_ident())
+
     def awaits(self, code: CodeType) -> bool:
-        """Lines are traced only in a function that has one still to run."""
+        """Return whether this function has a watched line that has not run yet."""
+        if code.co_filename not in self.loaded:
+            return False
         if id(code) not in self.lines_of:  # by id, since hashing code is slow
             import dis
 
@@ -163,41 +214,3 @@ class Tracer(Watcher):
 
     def is_done(self) -> bool:
         return not any(self.waiting[name] for name in list(self.loaded.values()))
-
-    def count_event(self, frame: FrameType | None) -> None:
-        self.events_left -= 1
-        if self.is_paused and self.events_left > 0:  # the first event of a sample
-            self.is_paused = False
-            while frame:  # these may have been entered during the pause
-                if frame.f_code.co_filename in self.loaded and self.awaits(frame.f_code):
-                    frame.f_trace = self.on_line
-                frame = frame.f_back
-        elif self.events_left <= 0:
-            self.set_trace(None)
-            self.importing = None
-            if not self.is_paused and not self.is_done():
-                self.log("sampled")
-                self.is_paused = True
-                self.resume_later()
-
-    def resume_later(self) -> None:
-        """Only the main thread can switch its own tracing on, so the interpreter is asked to.
-
-        What it is handed is all C, since it runs amid the script's code, and even torch.compile's.
-        """
-        try:
-            import ctypes
-            from functools import partial
-
-            def request() -> None:
-                time.sleep(PAUSE_SECONDS)
-                if not self.is_done():
-                    switch_on = partial(any, map(self.set_trace, [self.on_call]))
-                    self.request = ctypes.py_object(type("Resume", (), {"__bool__": switch_on})())
-                    self.events_left = SAMPLED_EVENTS
-                    api = ctypes.pythonapi
-                    api.Py_AddPendingCall(api.PyObject_IsTrue, self.request)
-
-            _thread.start_new_thread(request, ())
-        except Exception:  # tracing then stays off
-            return

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from harness.base.errors import UserError
 from harness.base.runs import CaseSeed
@@ -83,6 +84,7 @@ class _Driver:
         self.following: set[str] = set()  # of those, the ones left to another run's process
         self.owners: dict[str, Sweep] = {}
         self.retries_left: dict[str, int] = {}
+        self.without_probe: set[str] = set()  # the ids of retries after a fault signal
         self.executor = type(sweep.executor)(self.store, sweep.suite, progress.say)
         self.was_cancelled = False
         self.largest_batch = sweep.suite.seeds_per_batch
@@ -147,7 +149,8 @@ class _Driver:
         if sweep.cases[run.case].trains_in_batches:
             wanted = (other.id for other in self.companions.get(run.id, []))
             companions = self.store.form_batch(run.id, wanted)
-        return sweep.job(run, self.threads, companions)
+        job = sweep.job(run, self.threads, companions)
+        return replace(job, with_probe=run.id not in self.without_probe)
 
     def _look(self) -> list[RunRecord]:
         """Refresh the watched runs, and hand over those that have ended."""
@@ -184,10 +187,19 @@ class _Driver:
         # One seed can bring a whole batch down, and only running each alone shows which.
         alone = run.outcome.batch_size > 1 and run.status in ("crashed", "timeout")
         alone = alone and run.outcome.exit_status != 0
-        again = (alone or (run.status in MACHINE_FAULTS and retries > 0)) and not self.was_cancelled
+        # The probe itself may be what crashed the interpreter, and the change must not be blamed.
+        had_probe = run.id not in self.without_probe
+        drop_probe = had_probe and run.outcome.died_from_fault and not alone
+        is_free_retry = alone or drop_probe
+        again = is_free_retry or (run.status in MACHINE_FAULTS and retries > 0)
+        again = again and not self.was_cancelled
         self.progress.ended(run, again)
         if again:
-            self.add(sweep.queue([run.slot])[0], sweep, retries - (not alone), alone)
+            (retry,) = sweep.queue([run.slot])
+            if drop_probe or not had_probe:
+                self.without_probe.add(retry.id)
+            runs_alone = alone or retry.id in self.without_probe
+            self.add(retry, sweep, retries - (not is_free_retry), runs_alone)
         else:
             sweep.tracking.upload(self.store, run, sweep.tags)
 

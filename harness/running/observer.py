@@ -47,10 +47,12 @@ class Observer:
         self.argv, self.lines = argv, lines
         self.folder = work.parent.with_suffix(".probe")
         self.started, self._extras = time.time_ns(), set(layout.extras)
+        self.is_installed = False
         self.entries: dict[str, list[tuple]] = defaultdict(list)
 
     def install(self, env: Mapping[str, str], lockstep: dict | None = None) -> dict[str, str]:
         """Returns the variables that switch the probe on."""
+        self.is_installed = True
         shutil.rmtree(self.folder / "bin", ignore_errors=True)
         (self.folder / "bin").mkdir(parents=True)
         if not (package := self.folder / "_curvediff_probe").exists():
@@ -80,6 +82,8 @@ class Observer:
         return {k: os.pathsep.join(filter(None, [v, env.get(k)])) for k, v in variables.items()}
 
     def read_log(self) -> None:
+        if not self.is_installed:
+            return
         for line in dict.fromkeys((self.folder / "log").read_bytes().split()):
             try:
                 kind, *details = marshal.loads(bytes.fromhex(line.decode()))
@@ -156,7 +160,8 @@ class Observer:
             reached[name].append(line)
         return Trace(
             python_unseen=not is_seen and any("python" in text or ".py" in text for text in texts),
-            is_complete=not self.entries["overflow"],
+            is_complete=self.is_installed and not self.entries["overflow"],
+            without_probe=not self.is_installed,
             variables={
                 name: variables.get(name)
                 for name in self._variable_names(variables, every_variable, quoted)

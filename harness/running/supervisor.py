@@ -51,6 +51,7 @@ class Job:
     variables: dict[str, str]  # the states of the launcher's
     secrets: dict[str, str]
     lines: Lines  # for the probe to watch
+    with_probe: bool = True
     lockstep: dict[str, Any] | None = None  # for the probe
     base: "Job | None" = None  # to run beside it, as a pair
 
@@ -234,7 +235,8 @@ def _run(
         argv, cwd = list(map(filled_in, with_seeds(job.argv, seeds))), work / layout.directory
         env = _environment(job, filled_in) | {"PWD": str(cwd)}
         observer = Observer(layout, work, store.root, argv, job.lines)
-        env |= observer.install(env, job.lockstep)
+        if job.with_probe:
+            env |= observer.install(env, job.lockstep)
         exit_status, stopped = run_process(argv, cwd, env, folder, should_stop)
         observer.read_log()
         outcome = _outcome(exit_status, stopped, bool(signals), folder, timeout)
@@ -271,7 +273,7 @@ def _distrust(observer: Observer, outcome: Outcome) -> str | None:
 def _environment(job: Job, filled_in: Callable[[str], str]) -> dict[str, str]:
     # The user's OMP_NUM_THREADS speaks for all three, since torch lets MKL's overrule it.
     threads = (os.environ | job.env).get("OMP_NUM_THREADS") or str(job.threads)
-    env = dict.fromkeys(THREAD_VARIABLES, threads) | dict(os.environ)
+    env = dict.fromkeys(THREAD_VARIABLES, threads) | {"PYTHONFAULTHANDLER": "1"} | dict(os.environ)
     env |= {name: filled_in(value) for name, value in job.env.items()}
     return {name: value for name, value in env.items() if job.env.get(name) != ""}
 

@@ -1,6 +1,7 @@
 """The record of a run, and its manifest.json, which docs/store.md describes."""
 
 import json
+import signal
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -31,6 +32,7 @@ Status = Literal[
 ]  # fmt: skip
 ACTIVE = ("queued", "running")
 MACHINE_FAULTS = ("killed", "preempted", "lost")
+FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 DECIDES_ARITHMETIC = ("system", "cpu", "gpu", "visible_gpus", "threads")
 # Hardware, and variables that pick among a CPU's kernels. They change how sums are rounded.
 ONLY_ROUND = (
@@ -153,6 +155,12 @@ class Outcome:
     batch_size: int = 1
     logged: list[str] | None = None  # the metrics of a finished run
     listing_hash: str | None = None  # of its folder, when those were read
+
+    @property
+    def died_from_fault(self) -> bool:
+        """Whether a fault signal ended it. A shell or `uv run` reports signal N as 128 + N."""
+        statuses = [status for number in FAULT_SIGNALS for status in (-number, 128 + number)]
+        return self.status == "crashed" and self.exit_status in statuses
 
 
 CANCELLED = Outcome("cancelled", "was cancelled")

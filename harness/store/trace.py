@@ -32,6 +32,7 @@ class Trace:
     syntax: dict[str, str] = field(default_factory=dict)  # a hash of each file of `code`
     packages: list[str] | None = None  # that it imported, if that is known
     untracked: list[str] = field(default_factory=list)  # of `files`, the user's that are not code
+    without_probe: bool = False  # the run was repeated without the probe, after a fault signal
 
     @property
     def inputs(self) -> Inputs:

@@ -32,6 +32,7 @@ def step(number):
 late, number = time.time() + 1, 0
 while time.time() < late + 1.5:
     step(number := number + 1)
+    number % 1000 or open(os.devnull).close()  # as a logger would
 level *= {0}  # once, at the end
 """
 
@@ -60,7 +61,61 @@ def test_a_script_cannot_tell_and_late_lines_are_still_seen(project, version):
     result = checked(project, version, source := ODD_CALLS + LONG_LOOP)
     never = (TRAINER + source).splitlines().index("        return {0}  # never") + 1
     assert result.verdict == "identical"
-    assert result.sentence.endswith(f"untested: train.py:{never} never ran.")
+    status = "never ran" if version == "3.12" else "is not known to have run"
+    assert result.sentence.endswith(f"untested: train.py:{never} {status}.")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for _ in range(400_000):\n    pass\nif level:\n    level *= {0}",
+        "__import__('sys').settrace(lambda *_: None)\ndef step():\n    return {0}\nstep()",
+        "njit = lambda function: int\n@njit\ndef step():\n    return {0}\nstep()",
+    ],
+    ids=["past the budget", "under a debugger", "compiled"],
+)
+def test_a_line_that_may_have_run_unseen_is_not_said_to_have_never_run(project, source):
+    assert checked(project, "3.11", source).sentence.endswith("is not known to have run.")
+
+
+BUSY_THREADS = """
+import threading
+def work(delay):
+    time.sleep(delay)
+    for _ in range(400_000 * ({0} - 1)):
+        (lambda: 0)()
+    if delay < 0:
+        return {0}
+threads = [threading.Thread(target=work, args=[0.8 * number * ({0} - 1)]) for number in range(4)]
+for thread in threads:
+    thread.start()
+threads[-1].join()
+"""
+
+
+def test_threads_that_use_up_the_budget_while_the_main_one_waits_do_not_crash(project):
+    assert checked(project, "3.11", BUSY_THREADS).verdict == "identical"
+    assert set(project.statuses()) == {"finished"}
+
+
+CRASHES_UNDER_THE_PROBE = """
+if {0} == 2 and "_curvediff_probe" in __import__("sys").modules:
+    os.kill(os.getpid(), 11)
+"""
+
+
+def test_a_crash_that_only_the_probe_causes_is_not_blamed_on_the_change(project):
+    result = checked(project, "3.11", CRASHES_UNDER_THE_PROBE)
+    assert result.verdict == "inconclusive"
+    assert "without curvediff's probe" in result.sentence
+    assert (project.statuses(), result.untested) == (["crashed", "finished", "finished"], [])
+
+
+def test_a_real_fault_is_retried_once_and_leaves_a_traceback(project):
+    result = checked(project, "3.11", "if {0} == 2:\n    os.abort()")
+    assert (result.verdict, project.statuses()) == ("broken", ["crashed", "crashed", "finished"])
+    for run in filter(lambda run: run.failure, project.runs):
+        assert 'train.py", line' in (project.store.folder(run.id) / "output.log").read_text()
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.11"])
