@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from harness.base import notes
 from harness.base.errors import UserError
-from harness.base.files import digest
 from harness.base.git import Repository
 from harness.base.metrics import MetricChoice
 from harness.base.notes import Note
 from harness.base.runs import CaseSeed, Side
 from harness.base.suite import Suite
 from harness.base.text import counted
-from harness.commands.lockstep import NO_OPTIMIZER, Lockstep, recall, remember
+from harness.commands.lockstep import Lockstep
+from harness.commands.lockstep_round import lockstep_after_first_round
 from harness.commands.upgrade import Upgrade, judge_upgrade
 from harness.diagnosis.changes import Change, newly_accepted
 from harness.diagnosis.requirements import uninstalled_requirements
@@ -48,8 +48,6 @@ from harness.sources.choice import choose_curves
 from harness.store.store import Store
 from harness.store.trace import Lines, Trace
 from harness.workspace.checkout import checked_out
-
-FIRST_UPDATES = 200  # of a lockstep that can only explain the verdict
 
 
 class Request(NamedTuple):
@@ -176,8 +174,9 @@ def _expect_same(versions: Versions, effort: Effort, progress: Progress) -> Resu
     base, head, change = versions.base, versions.head, versions.change
     base.lines = dict.fromkeys(versions.cases, change.removed)
     head.lines = dict.fromkeys(versions.cases, change.with_openers(change.lines))
-    lockstep = Lockstep(base, head, change, progress, effort.updates, falls_back=True)
-    found = lockstep.follow(plan_lockstep(versions, versions.cases, effort))
+    lockstep = Lockstep(base, head, change, progress, effort.deadline)
+    slots = plan_lockstep(versions, versions.cases, effort)
+    found = lockstep.follow(slots, effort.updates, falls_back=True)
     traces = lockstep.traces(0), lockstep.traces(1)
     known = _what_is_known(versions, traces, found.is_broken or not found.is_same, None)
     before, after = lockstep.side(0), replace(lockstep.side(1), notes=known)
@@ -219,44 +218,20 @@ def _run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Resul
 def _tell_rounding_from_change(
     versions: Versions, plan: RoundPlan, result: Result, effort: Effort, progress: Progress
 ) -> tuple[Computation, bool]:
-    """After the first round. Also returns whether that makes further rounds needless."""
-    base, head = versions.base, versions.head
-    differing = (r.case for r in result.rows if not r.has_equal_logs and r.changes)
-    cases = [case for case in dict.fromkeys(differing) if case in versions.cases]
-    if all(row.has_equal_logs for row in result.rows) and result.verdict != "broken":
-        return Computation("identical"), False
-    if result.verdict == "broken" or not cases:
-        return Computation("unknown", reason="runs failed or are missing"), False
-    runs = {c: [run for run in plan.head.keeps.values() if run.case == c] for c in cases}
-    if not all(any("torch" in (t.packages or ()) for t in head.traces(runs[c])) for c in cases):
-        return Computation("unknown", reason=NO_OPTIMIZER), False
-
-    # Only statistics can judge a timing, and they may have spoken already.
-    is_timed = any(head.cases[case].is_timed for case in versions.cases)
-    could_settle = result.verdict in ("inconclusive", "identical") and not is_timed
-    # What was found holds for as long as the runs that called for it do.
-    oldest = (
-        min((run.created, run.id) for run in side.keeps.values() if run.case == case)
-        for side in (plan.base, plan.head)
-        for case in cases
+    """Run lockstep after the first round. Also return whether that settles the verdict."""
+    # Where the scores were equal, several seeds have shown that already.
+    max_seeds = effort.min_seeds if result.verdict == "identical" else effort.max_seeds
+    lockstep = Lockstep(versions.base, versions.head, versions.change, progress, effort.deadline)
+    return lockstep_after_first_round(
+        lockstep,
+        plan,
+        result,
+        effort.min_seeds,
+        choose_slots=lambda cases: plan_lockstep(
+            versions, cases, replace(effort, max_seeds=max_seeds)
+        ),
+        has_time_for=lambda cases: _has_time_for(versions, dict.fromkeys(cases, WITNESSES), effort),
     )
-    key = digest(list(oldest), base.checkout.code_hash, head.checkout.code_hash)
-    if not (found := recall(head.store, key)):
-        if not _has_time_for(versions, dict.fromkeys(cases, WITNESSES), effort):
-            return Computation("unknown", reason="the time budget left no room"), False
-        # Where the scores were equal, they have had their witnesses already.
-        most = 1 if result.verdict == "identical" else effort.max_seeds
-        slots = plan_lockstep(versions, cases, replace(effort, min_seeds=1, max_seeds=most))
-        updates = None if could_settle else FIRST_UPDATES
-        base.lines, head.lines = {}, dict.fromkeys(cases, versions.change.lines)
-        progress.say("Logged metrics differ. Lockstep will tell whether that is only rounding.")
-        lockstep = Lockstep(base, head, versions.change, progress, updates, falls_back=False)
-        found = lockstep.follow(slots if could_settle else slots[:1])
-        if found.is_same and not could_settle:
-            reason = f"only {counted(found.updates, 'update')} of one run were compared, and agree"
-            found = replace(found, status="unknown", reason=reason)
-        remember(head.store, key, found)
-    return found, found.is_same and could_settle
 
 
 def _pass_the_baseline_on(versions: Versions, plan: RoundPlan, result: Result) -> None:

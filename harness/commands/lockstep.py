@@ -49,18 +49,20 @@ class Lockstep:
         head: Sweep,
         change: Change,
         progress: Progress,
-        updates: int | None,
-        falls_back: bool,
+        deadline: float,
     ) -> None:
         self.base, self.head, self.change, self.progress = base, head, change, progress
-        self.updates, self.falls_back = updates, falls_back
+        self.deadline = deadline
         self.limits: dict[str, Limits | None] = dict.fromkeys(head.cases, LIMITS)
         self.obstacles: dict[str, str] = {}  # by case, why it runs free
         self.ended: list[PairRun] = []  # the last of each slot
         self.runs = 0
 
-    def follow(self, slots: Sequence[CaseSeed]) -> Computation:
+    def follow(
+        self, slots: Sequence[CaseSeed], updates: int | None, falls_back: bool
+    ) -> Computation:
         """Stops at the first that changed or broke."""
+        self.updates, self.falls_back = updates, falls_back
         extent = f", for up to {counted(self.updates, 'update')}" if self.updates else ""
         self.progress.say(f"Running {counted(len(slots), 'seed')} in lockstep{extent}.")
         parts = []

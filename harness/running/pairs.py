@@ -15,7 +15,8 @@ from harness.base.files import remove
 from harness.base.runs import CaseSeed, Side
 from harness.judging.computation import Limits
 from harness.running.driver import Cancelled, Progress, cancel_runs
-from harness.running.supervisor import ROLES, Job
+from harness.running.pair_supervisor import ROLES
+from harness.running.supervisor import Job
 from harness.running.sweep import Sweep
 from harness.store.garbage import withdraw
 from harness.store.record import ACTIVE, MACHINE_FAULTS, Outcome, RunRecord, RunSpec

@@ -6,12 +6,11 @@ import math
 import os
 import shutil
 import signal
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from harness.base import redaction
 from harness.base.cases import with_seeds
@@ -19,7 +18,8 @@ from harness.base.errors import UserError
 from harness.base.files import file_hash, write_atomically
 from harness.base.text import listing
 from harness.running.observer import Observer
-from harness.running.process import GRACE_SECONDS, kill_strays, run_process
+from harness.running.pair_supervisor import supervise_pair, was_stopped_by_lockstep
+from harness.running.process import GRACE_SECONDS, run_process
 from harness.sources.stored import read_config, with_logs_read
 from harness.store.record import CANCELLED, Handle, Outcome, now
 from harness.store.store import Store
@@ -30,8 +30,6 @@ from harness.workspace.workdir import Layout, share_line, without_old_rows, work
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-ROLES = ("base", "head")  # of a pair; each has a folder in the pair's
-LAST_WORDS = (".gave-up", ".waited")  # a side's probe leaves one of these files to end both
 BATCH_FOLDER = ".batch"  # in the first run's folder; the process's $CURVEDIFF_RUN_DIR
 
 
@@ -125,65 +123,18 @@ def supervise(
 
 
 def _run_pair(base: Job, head: Job, store: Store, seed: int, signals: list[int]) -> Outcome:
-    """Each side gets a supervisor of its own, which leaves the side's outcome in its folder."""
-    folder = store.folder(head.run_id)
+    """Run the base and the head side by side, on the same GPU."""
     gpu = {name: value for name, value in head.env.items() if name == "CUDA_VISIBLE_DEVICES"}
-    jobs = dict(zip(ROLES, (replace(base, env=base.env | gpu), head), strict=True))
-    with tempfile.TemporaryDirectory() as channel:  # not every shared file system has pipes
-        # A side's supervisor holds its ends of both pipes, so they close when that side is over.
-        ends: dict[str, list[int]] = {role: [] for role in ROLES}
-        for reader, writer in (ROLES, ROLES[::-1]):
-            os.mkfifo(pipe := Path(channel, f"to-{reader}"))
-            ends[reader].append(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK))
-            ends[writer].append(os.open(pipe, os.O_WRONLY))
-        children = {}
-        for role, job in jobs.items():
-            (folder / role).mkdir()
-            places = {"folder": str(folder / role), "channel": channel}
-            job = replace(job, lockstep=job.lockstep and job.lockstep | places)
-            own_ends = ends.pop(role)
-            if not (pid := os.fork()):
-                for end in (end for others in ends.values() for end in others):
-                    os.close(end)
-                _supervise_side(job, store, folder / role, seed, signals)
-            children[pid] = role
-            for end in own_ends:
-                os.close(end)
+    jobs = {"base": replace(base, env=base.env | gpu), "head": head}
 
-        is_over = False
-        while children:
-            time.sleep(0.02)
-            for pid in list(children):
-                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                    is_over |= bool(ended[1])
-                    del children[pid]
-            is_over |= bool(signals) or (folder / "cancel").exists()
-            is_over |= any((folder / role / name).exists() for role in ROLES for name in LAST_WORDS)
-            for role in children.values() if is_over else ():
-                (folder / role / "cancel").touch()
-    if (folder / "cancel").exists():
-        return CANCELLED
-    if signals or not all((folder / role / ".ending").exists() for role in ROLES):
-        kill_strays(folder)
-        return Outcome("killed", "was stopped by a signal")
-    return Outcome("finished", None, 0)
-
-
-def _supervise_side(
-    job: Job, store: Store, folder: Path, seed: int, signals: list[int]
-) -> NoReturn:
-    """Exits with 0 only if the other side should go on."""
-    outcome = CANCELLED
-    try:
+    def run_side(role: str, folder: Path, channel: str) -> tuple[Outcome, str | None]:
+        job = jobs[role]
+        if job.lockstep:
+            job = replace(job, lockstep=job.lockstep | {"folder": str(folder), "channel": channel})
         outcome, trace = _run_and_tidy(job, store, folder, {seed: folder}, signals)
-        outcome = outcome if job.companions is None else outcome_of_seed(outcome, folder)
-        has_hung = any(folder.parent.glob("*/.waited")) and not (folder / ".waited").exists()
-        if outcome.status == "cancelled" and has_hung and (folder / ".engaged").exists():
-            outcome = Outcome("timeout", "hung, and kept the other side waiting")
-        ending = json.dumps({"outcome": asdict(outcome), "trace": trace})
-        write_atomically(folder / ".ending", ending.encode())
-    finally:
-        os._exit(outcome.status != "finished")
+        return outcome if job.companions is None else outcome_of_seed(outcome, folder), trace
+
+    return supervise_pair(store.folder(head.run_id), run_side, lambda: bool(signals))
 
 
 def _run_and_tidy(
@@ -228,7 +179,7 @@ def _run(
 
         def should_stop() -> bool:
             nonlocal deadline
-            if job.lockstep and (folder / ".stopped").exists():
+            if job.lockstep and was_stopped_by_lockstep(folder):
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             return bool(signals) or time.monotonic() > deadline or (folder / "cancel").exists()
 
@@ -240,7 +191,7 @@ def _run(
         exit_status, stopped = run_process(argv, cwd, env, folder, should_stop)
         observer.read_log()
         outcome = _outcome(exit_status, stopped, bool(signals), folder, timeout)
-        if (folder / ".stopped").exists():  # by lockstep, so whatever followed is no failure
+        if job.lockstep and was_stopped_by_lockstep(folder):  # whatever followed is no failure
             outcome = Outcome("finished", None, 0)
         if outcome.status in ("finished", "crashed") and (reason := _distrust(observer, outcome)):
             outcome = Outcome("crashed", reason, exit_status)
