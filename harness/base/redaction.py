@@ -3,28 +3,43 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.base.files import digest
+from harness.base.literals import named_literals
 
 Data = TypeVar("Data")
 
 SHORTEST_SECRET = 8  # a shorter value, such as "1" or "true", would match innocent text
+MAX_SECRETS_PER_FILE = 20  # to learn by value; a data file may have thousands of keys
 PASSWORD = re.compile(r"(pass(word|wd|phrase)|_(pass|pwd))$")
 SECRET_NAME = re.compile(
     rf"{PASSWORD.pattern}|(secret|credentials?|token|apikey)$|(^|_)(auth(orization)?|cookie)$"
     r"|_(pat|dsn|webhook(_url)?)$|(api|access|secret|private|licen[cs]e|account|wandb|ssh)_?key$"
+    r"|(^|_)(admin|app|auth|client|deploy|encryption|jwt|master|service|session|signing)_key$"
 )
 NOT_SECRET = re.compile(
     r"(^|_)(eos|bos|pad|unk|sep|cls|mask|stop|start|end|next|last|first|image|special|per|max|min)"
     r"_token$|_(first|second|forward|backward|single|two|multi|low|high)_pass$"
 )
 RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{16,}")
-NOT_A_VALUE = re.compile(r"(?i)(none|null|true|false|<redacted-\w+>|\(secret \w+\)|[${].*|)", re.S)
+# One part of a name such as `charts/episodic_return` or `BreakoutNoFrameskip-v4`.
+WORD = re.compile(
+    r"([A-Za-z][a-z]{0,15}|[A-Z]{2,8})([A-Z][a-z]{1,15}){0,5}(\d{1,4}[A-Za-z]?)?|\d{1,4}[a-z]?"
+)
+# Settings that say which entry of a log or a dictionary to use.
+LOOKUP_KEY = re.compile(
+    r"(^|_)(metric|step|obs|observation|env|sort|reward|return|score|loss|log|group|label)s?_key$"
+)
+NOT_A_VALUE = re.compile(
+    r"(?i)(none|null|true|false|(secret)?str|bytes|<redacted-\w+>|\(secret \w+\)|[${].*|)", re.S
+)
 NUMBER = re.compile(
     r"(?i)-?(\d+(\.\d*)?(e[-+]?\d{1,3})?|nan|inf(inity)?)}*"
 )  # it may end a JSON object
@@ -44,7 +59,7 @@ SHAPES = re.compile(
 )
 # NAME=value, --name value, and "name": "value". Only the name is consumed, so these may nest.
 ASSIGNMENT = re.compile(
-    r"""(?<![\w.-])(--)?([A-Za-z][\w.-]{0,80})(?=["']?\]?(?:\s?[:=]\s?|(?(1) |(?!)))"""
+    r"""(?<![\w.-])(--)?([A-Za-z][\w.-]{0,80})(?=["']?\]?(?:\s?[:=](?!=)\s?|:[ \t]{2,40}|(?(1) |(?!)))"""
     r"""(?:"([^"\n]{1,500})"|'([^'\n]{1,500})'|(?<!= )([^\s"'&,;()\[\]-][^\s"'&,;()\[\]]{0,500})"""
     r"""(?![^\s"'&,;)\]])))"""
 )
@@ -58,9 +73,21 @@ def is_secret(name: str, value: object) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower().rstrip("_0123456789")
     if NOT_SECRET.search(words) or (NUMBER.fullmatch(text) and not PASSWORD.search(words)):
         return False
-    # `obs_key` names an entry of a dictionary, and OPENAI_KEY is a secret.
-    is_key = re.search(r"(^|_)(key|token|secret)(_|$)", words) and RANDOM_LOOKING.fullmatch(text)
-    return bool(SECRET_NAME.search(words) or is_key or name.endswith("_KEY"))
+    if SECRET_NAME.search(words):
+        return True
+    # Any other name is ambiguous: OPENAI_KEY holds a secret, and METRIC_KEY the name of a metric.
+    if reads_as_a_name(text):
+        return False
+    if RANDOM_LOOKING.fullmatch(text):
+        return bool(re.search(r"(^|_)(key|token|secret)(_|$)", words))
+    return name.endswith("_KEY") and not LOOKUP_KEY.search(words)
+
+
+def reads_as_a_name(text: str) -> bool:
+    """Return whether the text looks like the name of a metric, an environment or a file."""
+    is_passphrase = re.fullmatch(r"[a-z]+(-[a-z]+)+", text)
+    words = filter(None, re.split(r"[ /._:()-]+", text))
+    return not is_passphrase and all(map(WORD.fullmatch, words))
 
 
 def learn(values: Mapping[str, object]) -> dict[str, str]:
@@ -68,6 +95,8 @@ def learn(values: Mapping[str, object]) -> dict[str, str]:
     for name, value in values.items():
         if len(text := str(value)) >= SHORTEST_SECRET and is_secret(name, value):
             _learned.setdefault(text, name)
+        elif isinstance(value, list | tuple):  # such as a saved `sys.argv`
+            learn_from(" ".join(word for word in value if isinstance(word, str)))
     return {name: value for value, name in _learned.items()}
 
 
@@ -75,6 +104,19 @@ def learn_from(text: str) -> None:
     """Such as a command, or a .env file."""
     for match in ASSIGNMENT.finditer(text):
         learn({match[2]: match[match.lastindex or 0]})
+
+
+def remember(name: str, value: str) -> None:
+    """Remember a value that is already known to be a secret, whatever its name."""
+    _learned.setdefault(value, name)
+
+
+def learn_from_source(source: str) -> None:
+    """Remember the secrets in source code, so that they are hidden in any line quoted from it."""
+    for name, start, end in itertools.islice(_secret_literals(source), MAX_SECRETS_PER_FILE):
+        # A known value is replaced everywhere, which would damage results if it were a mere word.
+        if end - start >= SHORTEST_SECRET and not reads_as_a_name(source[start:end]):
+            remember(re.sub(r"\W+", "_", name).strip("_"), source[start:end])
 
 
 def learn_env_files(folders: Iterable[Path]) -> None:
@@ -91,19 +133,28 @@ def known_secrets() -> dict[str, str]:
 def redact(text: str) -> str:
     """A known secret becomes `${ITS_NAME}`, and any other a mask that tells it from the next."""
     text = SHAPES.sub(_masked_shape, without_known_secrets(text))
-    parts, end = [], 0
+    spans = [(start, end) for _, start, end in _secret_literals(text)]
     for match in ASSIGNMENT.finditer(text):
-        group = match.lastindex or 0
-        if match.start(group) >= end and is_secret(match[2], match[group]):
-            parts += [text[end : match.start(group)], _mask(match[group])]
-            end = match.end(group)
-    return "".join(parts) + text[end:]
+        if is_secret(match[2], match[match.lastindex or 0]):
+            spans.append(match.span(match.lastindex or 0))
+    parts, copied = [], 0
+    for start, end in sorted(spans):
+        if start >= copied:
+            parts += [text[copied:start], _mask(text[start:end])]
+            copied = end
+    return "".join(parts) + text[copied:]
+
+
+def written_forms(secret: str) -> list[str]:
+    """Return the secret as it is, and as JSON escapes it if that differs."""
+    return list(dict.fromkeys([secret, json.dumps(secret)[1:-1]]))
 
 
 def without_known_secrets(text: str) -> str:
-    known = known_secrets()
-    for value in sorted(known, key=len, reverse=True):
-        text = text.replace(value, f"${{{known[value]}}}")
+    names = known_secrets()
+    for value in sorted(names, key=len, reverse=True):
+        for form in written_forms(value):
+            text = text.replace(form, f"${{{names[value]}}}")
     return text
 
 
@@ -149,6 +200,21 @@ def redacted(data: Data, keep: type | tuple[type, ...] = ()) -> Data:
 @functools.lru_cache(maxsize=1)
 def _in_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
     return {v: name for name, v in variables if len(v) >= SHORTEST_SECRET and is_secret(name, v)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_name_a_secret(name: str) -> bool:
+    return is_secret(name, "a1b2c3d4e5f6g7h8i9")
+
+
+def _secret_literals(source: str) -> Iterator[tuple[str, int, int]]:
+    """Yield the name, start and end of each string literal in source code that is a secret."""
+    for literal in named_literals(source, _may_name_a_secret):
+        value = source[literal.start : literal.end]
+        # In `token = fetch("prompt")`, the literal is no secret unless it looks like one.
+        is_random = RANDOM_LOOKING.fullmatch(value) and not reads_as_a_name(value)
+        if (literal.is_value or is_random) and is_secret(literal.name, value):
+            yield literal.name, literal.start, literal.end
 
 
 def _mask(secret: str) -> str:

@@ -5,8 +5,6 @@ Each run is one archive there, which appears whole and is never changed, so no l
 
 import contextlib
 import json
-import mmap
-import os
 import re
 import struct
 import tempfile
@@ -35,6 +33,7 @@ from harness.sources.options import ReadOptions
 from harness.sources.stored import read_config, stored_series, with_logs_read
 from harness.store.garbage import ARTIFACT_SUFFIXES, artifacts_of
 from harness.store.record import ACTIVE, RunRecord, Time, from_manifest, now, to_manifest
+from harness.store.secret_places import secrets_in
 from harness.store.store import Store
 from harness.store.trace import Trace
 
@@ -229,18 +228,11 @@ def _push_artifacts(
     folder = store.folder(run.id)
     read_config(folder)  # learns the secrets that a checkpoint may have with its settings
     files = _own_files(folder, artifacts_of(store, run))
-    for path in list(filter(_holds_a_secret, files)):
+    for path in [path for path in files if any(secrets_in(path))]:
         transfer.notices.append(f"{path} holds a secret, and stays here.")
         files.remove(path)
     if files:
         _send(folder, files, remote, key)
-
-
-def _holds_a_secret(path: Path) -> bool:
-    if not path.stat().st_size:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return any(data.find(os.fsencode(secret)) >= 0 for secret in redaction.known_secrets())
 
 
 def _own_files(folder: Path, paths: list[Path]) -> list[Path]:

@@ -3,11 +3,13 @@
 import ast
 import contextlib
 import difflib
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from harness.base import redaction
 from harness.base.suite import Acceptance
 from harness.base.suite_file import acceptances_in
 from harness.store.trace import Lines, Trace
@@ -44,6 +46,9 @@ class Change:
     @classmethod
     def between(cls, old: Snapshot, new: Snapshot) -> "Change":
         files = sorted(n for n in old.files | new.files if old.files.get(n) != new.files.get(n))
+        for snapshot, name in itertools.product((old, new), files):  # a report may quote any line
+            with contextlib.suppress(ValueError, OSError):
+                redaction.learn_from_source(_source(snapshot, name).decode(errors="replace"))
         change = cls(files, {}, {}, {}, set(), set())
         for name in (name for name in files if name.endswith(".py") and name in new.files):
             with contextlib.suppress(SyntaxError, ValueError, OSError, RecursionError):

@@ -22,6 +22,7 @@ from harness.running.pair_supervisor import supervise_pair, was_stopped_by_locks
 from harness.running.process import GRACE_SECONDS, run_process
 from harness.sources.stored import read_config, with_logs_read
 from harness.store.record import CANCELLED, Handle, Outcome, now
+from harness.store.secret_places import record_secret_places
 from harness.store.store import Store
 from harness.store.trace import Lines
 from harness.workspace.checkout import keep_checkout
@@ -148,6 +149,9 @@ def _run_and_tidy(
             hand_out_logs(folder, folders)
     except OSError as error:
         return Outcome("crashed", f"could not start: {error}"), None
+    for run_folder in folders.values():
+        with contextlib.suppress(OSError):  # on a full disk, the outcome matters more
+            record_secret_places(run_folder)
     return outcome, trace
 
 

@@ -24,6 +24,7 @@ from harness.sources.logs import RunLogs, UnreadableRun, find_logs
 from harness.sources.options import ReadOptions
 from harness.sources.settings import Settings, as_flags, settings_in_run
 from harness.store.record import RunRecord, latest_attempts
+from harness.store.secret_places import recall_secrets
 from harness.store.store import Store
 from harness.store.trace import Trace
 
@@ -291,5 +292,6 @@ def _logged_keys(folder: Path, run: RunRecord) -> list[str]:
 
 def read_config(folder: Path, seed: int = -1, with_logs: bool = True) -> Settings:
     """The run's settings, without those that only name it."""
+    recall_secrets(folder)
     found = settings_in_run(folder, find_logs(folder) if with_logs else ())
     return as_flags(found, folder, seed)

@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.base import redaction
 from harness.base.errors import UserError
 from harness.base.files import digest
 from harness.base.git import Repository
@@ -79,6 +80,10 @@ def take_snapshot(repository: Repository, ref: str | None, folder: Path) -> Snap
         if tree != clean_tree:
             base = clean_tree or repository.ask("mktree", env=env)
             snapshot.diff = repository.ask("diff-tree", "-p", base, tree, env=env) + "\n"
+            # The name that marks a literal as a secret may lie outside a hunk's usual context.
+            wide_diff = repository.ask("diff-tree", "-p", "-U40", base, tree, env=env)
+            for file_diff in wide_diff[: 10 * MAX_DIFF_CHARACTERS].split("\ndiff --git "):
+                redaction.learn_from_source(file_diff)
 
     outside_tree = snapshot.large_data
     for details, path in entries:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shlex
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -37,9 +39,80 @@ def test_usual_names_and_shapes(text):
     assert shlex.split(clean)
 
 
+@pytest.mark.parametrize("secret", [SECRET, "open-sesame-now"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        'api_key: str = "@"',
+        "api_key: Optional[str] = '@'",
+        'def connect(host, token: str | None = "@"):',
+        'self.password    = b"@"',
+        'API_KEY = (\n    "@"\n)',
+        'API_KEY = """@"""',
+        'api_key: str = field(default="@", repr=False)',
+        'api_key: str = Field("@")',
+        'parser.add_argument("--api-key", type=str, default="@", help="the key")',
+        '+add_argument(\n+    "--token", "-t",\n+    help="it\'s (a)",\n+    default="@",\n+)',
+        'flags.DEFINE_string("wandb_key", "@", "help")',
+        'value = os.environ.get("HF_TOKEN", "@")',
+        'os.environ.setdefault(\n    "HF_TOKEN",\n    "@",\n)',
+        'token = os.getenv("NAME") or "@"',
+        'if password == "@":',
+        '["train.py", "--hub-token", "@"]',
+        'const API_KEY: &str = "@";',
+        "echo ${HF_TOKEN:-@}",
+        "password:     @",
+    ],
+)
+def test_secrets_in_source_code(source, secret):
+    clean = redaction.redact(source.replace("@", secret))
+    assert re.sub(r"<redacted-\w+>", "@", clean) == source
+    assert redaction.redact(clean) == clean
+
+
+def test_a_line_quoted_alone_is_redacted_by_what_its_file_says():
+    redaction.learn_from_source(f'add(\n"--token",\ndefault="{SECRET}")\nTOKEN = "observation"')
+    assert redaction.redact(f'default="{SECRET}" observation') == 'default="${token}" observation'
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("METRIC_KEY", "charts/episodic_return"),
+        ("METRIC_KEY", "mean-return"),
+        ("PLOT_KEY", "Reward / Total reward (mean)"),
+        ("TASK_KEY", "BreakoutNoFrameskip-v4"),
+        ("X_KEY", "global_step"),
+    ],
+)
+def test_a_variable_that_names_a_result_is_no_secret(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert redaction.redacted({name: value, "metric": value}) == {name: value, "metric": value}
+
+
+def test_a_push_from_another_shell_knows_the_secrets_of_the_launch(project):
+    secret = 'made"up-\u00e9-0123456789'
+    project.hook(
+        "import json, sys\n"
+        "folder, secret = Path(os.environ['CURVEDIFF_RUN_DIR']), os.environ['HUB_TOKEN']\n"
+        "(folder / 'config.json').write_text(json.dumps({'argv': ['-t', secret]}))\n"
+        "(folder / 'model.pt').write_text(secret)"
+    )
+    project.launch("--env-ids", "A", "--num-seeds", 1, env=os.environ | {"HUB_TOKEN": secret})
+    assert "model.pt holds a secret" in curvediff("push", "../remote", "--artifacts")
+    (archive,) = map(zipfile.ZipFile, Path("../remote").rglob("*.zip"))
+    assert json.loads(archive.read("config.json")) == {"argv": ["-t", "${HUB_TOKEN}"]}
+    assert not any(b"0123456789" in archive.read(name) for name in archive.namelist())
+    (stored,) = project.store.root.glob("runs/*/model.pt")
+    assert stored.read_text() == secret
+
+
 @pytest.mark.parametrize(
     "text",
     [
+        *('api_key: str = os.environ["OPENAI_API_KEY"]', 'token = tokenizer("hello world")'),
+        *('add_argument("--token", help="for the hub")', '"step","token","charts/return"'),
+        *('{"token": null, "name": "ppo"}', 'pad_token: str = "[PAD]"', 'x = data.get("key", "a")'),
         *("max_tokens = 512", "--max-new-tokens 512", "eos_token: '</s>'", "--step-key frames"),
         *("obs_key=pixels", "token = tokenizer(text)", "--api-key-file keys/a", "use_auth=True"),
         *("https://host:8080/a@b", "git@github.com:a/b", "--token ${HF_TOKEN}", "--token --seed"),
