@@ -57,6 +57,7 @@ _RETURNS = {
     "episodic_return": "either",
     "episode_return": "either",
     "episode_reward": "either",
+    "mean_episode_return": "either",  # marl-eval
 }
 RETURN_KEYS = tuple(_RETURNS)
 # In a run's log, `reward` may be that of one step. In a table of results it is the score.

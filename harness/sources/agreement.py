@@ -1,5 +1,6 @@
 """What only sides together can tell: which cases pair up, and whether their steps mean the same."""
 
+import itertools
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +18,40 @@ from harness.sources.formats.known import EPISODE_LENGTHS, ROWS, Question, is_co
 from harness.sources.identity import UNNAMED_ENV
 from harness.sources.logs import Curves, Origin
 from harness.sources.options import REPEATS_ARE_SEEDS, narrowed
+from harness.sources.paths import gym_id, without_algorithm
 
 SAME_END = 0.95  # of the step at which other runs end
 
 
 def with_shared_names(before: Side, after: Side) -> tuple[Side, Side]:
-    return _with_shared_commands(*_with_shared_env(before, after))
+    return _with_shared_commands(*_with_shared_env(*_without_algorithms(before, after)))
+
+
+def _without_algorithms(before: Side, after: Side) -> tuple[Side, Side]:
+    """Pair up environments such as `SAC-Hopper-v2` and `TD3-Hopper-v2`, as `Hopper-v2`.
+
+    If the names differ by a first word that is not a known algorithm, ask for a path pattern.
+    """
+    old, new = ({run.env_id for run in side.runs} for side in (before, after))
+    if old & new or all(run.folder for run in (*before.runs, *after.runs)):
+        return before, after
+    short_old, short_new = (set(map(without_algorithm, names)) for names in (old, new))
+    if short_old & short_new and (len(short_old), len(short_new)) == (len(old), len(new)):
+        first, second = (
+            _renamed(side, lambda run: replace(run, env_id=without_algorithm(run.env_id)))
+            for side in (before, after)
+        )
+        return first, second
+    for old_id, new_id in itertools.product(sorted(old), sorted(new)):
+        old_endings, new_endings = ({name, name.partition("-")[2]} for name in (old_id, new_id))
+        if env_id := next(filter(gym_id, sorted(old_endings & new_endings)), None):
+            prefix = max(old_id, new_id, key=len).removesuffix(env_id)
+            raise Question(
+                f"The sides share no environment: {before.label} has {old_id}, and {after.label} "
+                f"has {new_id}. If both are {env_id}, name each side with a path pattern that "
+                f"marks the environment, in the form 'logs/{prefix}{{env_id}}/*'."
+            )
+    return before, after
 
 
 def _with_shared_env(before: Side, after: Side) -> tuple[Side, Side]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from harness.base import metrics as names
@@ -34,6 +35,8 @@ def choose_curves(
         case: choice.applied_to(_as_launched(before.metrics.get(case), after.metrics.get(case)))
         for case in before.by_case() | after.by_case()
     }
+    if choice.keys:
+        judged = _metrics_for_each_env(judged, [before, after])
     # A side that was given a key of its own has no say in the other's.
     voters = after if own_keys[0] else before, before if own_keys[1] else after
     returns = returns_by_case(() if all(own_keys) else _unnamed(judged), *voters)
@@ -51,8 +54,43 @@ def choose_curves(
 
 
 def read_curves(side: Side, judged: Mapping[str, Metrics], user_named: bool = False) -> Side:
+    judged = _metrics_for_each_env(judged, [side]) if user_named else judged
     usual = {case: key for case, (key, _) in returns_by_case(_unnamed(judged), side, side).items()}
     return on_one_axis([_read_side(side, judged, (), user_named, usual, None)])[0]
+
+
+def _metrics_for_each_env(
+    judged: Mapping[str, Metrics], sides: Sequence[Side]
+) -> dict[str, Metrics]:
+    """Return each case's metrics, with any environment in a key replaced by the case's own."""
+    all_runs = [run for side in sides for run in side.runs]
+    env_ids = {run.env_id for run in all_runs}
+    adapted = {}
+    for case, metrics in judged.items():
+        runs = [run for run in all_runs if run.case == case]
+        by_key: dict[str, Metric] = {}
+        for metric in metrics:
+            key = _key_for_env(metric.key, runs, env_ids)
+            if key == metric.key or key not in by_key:
+                by_key[key] = metric.with_(key=key)
+        adapted[case] = tuple(by_key.values())
+    return adapted
+
+
+def _key_for_env(key: str, runs: list[Run], env_ids: Collection[str]) -> str:
+    """Return the name under which these runs, all of one environment, log a metric.
+
+    `return_{env_id}` is filled in. `return_Hopper-v4` becomes `return_Ant-v4` for runs on Ant-v4,
+    if they log the second and not the first.
+    """
+    own_env = runs[0].env_id
+    if "{env_id}" in key:
+        return key.replace("{env_id}", own_env)
+    named_env = max((env_id for env_id in env_ids if env_id in key), key=len, default=own_env)
+    own_key = key.replace(named_env, own_env)
+    if own_key != key and not _any_logs(runs, key) and _any_logs(runs, own_key):
+        return own_key
+    return key
 
 
 def on_one_axis(sides: list[Side]) -> list[Side]:
@@ -120,7 +158,7 @@ def _under_own_keys(
 ) -> dict[str, Metrics]:
     def key_for(case: str, runs: list[Run], position: int, metric: Metric) -> str:
         if position < len(own_keys):
-            return own_keys[position]
+            return _key_for_env(own_keys[position], runs, {run.env_id for run in side.runs})
         launched, key = side.metrics.get(case, ()), metric.key
         if user_named:
             return key
@@ -190,13 +228,50 @@ def _require_keys(
 
 
 def returns_by_case(cases: Iterable[str], before: Side, after: Side) -> dict[str, tuple[str, str]]:
-    old, new = before.by_case(), after.by_case()
-    return {
-        case: _returns(
-            replace(before, runs=old.get(case, [])), replace(after, runs=new.get(case, []))
-        )
-        for case in cases
-    }
+    """Return, for each case, the key of the return on each side.
+
+    All cases of one command are scored by one kind of return, training or evaluation. A run that
+    lacks it fails, instead of moving its case to the other kind.
+    """
+    runs_by_case = before.by_case(), after.by_case()
+
+    def sides_of(chosen: list[str]) -> tuple[Side, Side]:
+        old, new = ([run for c in chosen for run in runs.get(c, [])] for runs in runs_by_case)
+        return replace(before, runs=old), replace(after, runs=new)
+
+    command_of = {run.case: run.command_name for run in (*before.runs, *after.runs)}
+    cases_by_command = defaultdict(list)
+    for case in cases:
+        cases_by_command[command_of.get(case)].append(case)
+    returns = {}
+    for group in cases_by_command.values():
+        common_keys = _returns(*sides_of(group))
+        for case in group:
+            is_alone = len(group) == 1
+            returns[case] = (
+                common_keys if is_alone else _case_returns(*sides_of([case]), common_keys)
+            )
+    return returns
+
+
+def _case_returns(before: Side, after: Side, common_keys: tuple[str, str]) -> tuple[str, str]:
+    """Return one case's keys for the return, given those of the comparison as a whole."""
+    has_common = [
+        _any_logs(s.runs, key) for s, key in zip((before, after), common_keys, strict=True)
+    ]
+    if all(has_common) or not (_returns_logged(before) or _returns_logged(after)):
+        return common_keys
+    own_keys = _returns(before, after)
+    if all(map(names.are_alike_returns, own_keys, common_keys)):
+        return own_keys
+    if any(has_common):
+        return common_keys
+    raise Question(
+        f"{(before.runs or after.runs)[0].case} logs {own_keys[0]!r} but not {common_keys[0]!r}, "
+        "by which the other environments are scored. One is the training return and the other "
+        "the evaluation return, and a comparison uses one metric. Choose it with --metric, or "
+        "with `metric` in the suite."
+    )
 
 
 def _returns(before: Side, after: Side) -> tuple[str, str]:
@@ -228,7 +303,7 @@ def _returns(before: Side, after: Side) -> tuple[str, str]:
 
 def stand_in(key: str, side: Side) -> str:
     """This side's name for a metric that the other side's suite names."""
-    if _has(side, key):
+    if _any_logs(side.runs, key):
         return key
     for own in _returns_logged(side):
         if own == "value" or (usual_return([key]) and names.are_alike_returns(key, own)):
@@ -237,14 +312,14 @@ def stand_in(key: str, side: Side) -> str:
 
 
 def _returns_logged(side: Side) -> list[str]:
-    """The usual keys that all the runs have, or else that the first has, best first."""
-    found = []
-    for run in _usable(side):
-        logged = _logged(run, None)
-        keys = names.usual_returns(logged, side.return_keys)
-        found += [keys] if keys else []
-    first = next(iter(found), [])
-    return [key for key in first if all(key in other for other in found)] or first
+    """Return the usual keys for the return that any usable run logs, most preferred first."""
+    logged = dict.fromkeys(key for run in _usable(side) for key in _logged(run, None))
+    return names.usual_returns(logged, side.return_keys)
+
+
+def _any_logs(runs: Iterable[Run], key: str) -> bool:
+    """Return whether any run that finished without failing logs this key."""
+    return any(key in _logged(run, [key]) for run in runs if not run.failure and not run.unfinished)
 
 
 def _has(side: Side, key: str) -> bool:

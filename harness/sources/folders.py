@@ -50,9 +50,9 @@ def side_from_logs(text: str, options: ReadOptions) -> Side:
     return Side(options.side, runs, notes=noted, return_keys=keys)
 
 
-def _logs_at(match: Match, printed: bool) -> list[LogFile]:
+def _logs_at(match: Match, printed: bool, arrays: bool = False) -> list[LogFile]:
     if match.path.is_dir():
-        return find_logs(match.path, follow_links=True, printed=printed)
+        return find_logs(match.path, follow_links=True, printed=printed, arrays=arrays)
     return list(filter(None, [known.classify(match.path, printed, is_named=True)]))
 
 
@@ -63,8 +63,8 @@ def _no_logs(matched: list[Match], options: ReadOptions) -> UserError:
         return UserError(f"{text} is in no format that curvediff knows. {advice}")
     return UserError(
         f"There are no logs at {options.side}. Looked for TensorBoard events, tables, JSON, text, "
-        "and the files of Stable-Baselines3, W&B and MLflow. Check the path. A pattern goes in "
-        "quotes, and has {env_id}, {seed} or *."
+        ".npy arrays, and the files of Stable-Baselines3, W&B and MLflow. Check the path. "
+        "A pattern goes in quotes, and has {env_id}, {seed} or *."
     )
 
 
@@ -78,15 +78,10 @@ def _find_runs(text: str, options: ReadOptions) -> tuple[list[Found], list[str]]
         matched = [Match(path, is_whole_side=not path.is_dir())]
     else:
         root, matched = fixed_folder(str(path)), match_pattern(str(path))
-    matched_by: dict[LogFile, Match] = {}
-    empty = []
-    for match in matched:
-        logs = _logs_at(match, bool(options.log_pattern))
-        matched_by |= {file: match for file in logs if file not in matched_by}
-        empty += [match] if not logs and match.path.is_dir() else []
-        if len(matched_by) > MAX_FILES:
-            raise UserError(f"{options.side} has over {MAX_FILES:,} log files. Narrow the pattern.")
-    files = [(file, matched_by[file]) for file in known.without_earlier_checkpoints([*matched_by])]
+    files, empty = _matched_files(matched, options, arrays=False)
+    # Beside other logs, .npy files are more likely to be data than scores.
+    if not files:
+        files, empty = _matched_files(matched, options, arrays=True)
     if not files:
         raise _no_logs(matched, options)
 
@@ -109,6 +104,22 @@ def _find_runs(text: str, options: ReadOptions) -> tuple[list[Found], list[str]]
     return runs, [str(f.path) for f in unused if f.format not in copies and not options.where]
 
 
+def _matched_files(
+    matched: list[Match], options: ReadOptions, arrays: bool
+) -> tuple[list[tuple[LogFile, Match]], list[Match]]:
+    """Return each log file with the match that holds it, and the matched folders without logs."""
+    matched_by: dict[LogFile, Match] = {}
+    empty = []
+    for match in matched:
+        logs = _logs_at(match, bool(options.log_pattern), arrays)
+        matched_by |= {file: match for file in logs if file not in matched_by}
+        empty += [match] if not logs and match.path.is_dir() else []
+        if len(matched_by) > MAX_FILES:
+            raise UserError(f"{options.side} has over {MAX_FILES:,} log files. Narrow the pattern.")
+    files = known.without_earlier_checkpoints([*matched_by])
+    return [(file, matched_by[file]) for file in files], empty
+
+
 def _not_yet_found(extra: list[Found], runs: list[Found]) -> list[Found]:
     """A seed or an environment that only logs in another format is still one of the side's."""
     known = {(run.env_id, run.seed) for run in runs}
@@ -126,7 +137,11 @@ def _entries(file: LogFile, match: Match, options: ReadOptions) -> list[Entry]:
     is_odd = file.format is OTHER_TABLE and len(file.columns) < 2
     is_whole_side = match.is_whole_side and (is_odd or bool(labels & {"seed", "envid"}))
     is_narrowed = REPEATS_ARE_SEEDS in options.where or _filters_rows(file, dict(options.where))
+    has_seed_keys = any(known.seed_in_label(name) is not None for name in file.columns)
+    has_seed_keys = has_seed_keys or bool(known.seed_columns(file.columns))
+    is_document = file.format is OTHER_JSON and match.is_whole_side
     may_hold_several = labels or is_whole_side or is_narrowed or file.format is WANDB_CSV
+    may_hold_several = may_hold_several or has_seed_keys or is_document
     split = may_hold_several and file.format.is_text and file.format.function("split")
     parts = split(file.path, options, is_whole_side) if split else None
     if parts is None or (match.seed is not None and len({part.seed for part in parts}) > 1):
@@ -243,5 +258,5 @@ def _holds_results(file: LogFile) -> bool:
     """Such a table is about the score, so its column may have a name as plain as `reward`."""
     if file.format is known.TENSORBOARD_CSV:
         return "-tag-" not in file.path.name
-    is_table = file.format in (OTHER_TABLE, OTHER_JSON)
+    is_table = file.format in (OTHER_TABLE, OTHER_JSON, known.ARRAY)
     return is_table or (file.part is not None and file.format is not MLFLOW)

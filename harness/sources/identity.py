@@ -84,7 +84,9 @@ class Identifier:
                 if folder.is_relative_to(self.root)
                 if folder.is_relative_to(item.place) or len(places_below[folder]) == 1
             ]
-            self._ask_run(item, folders, settings.settings_in_log(entry.file), entry.file.head)
+            logged = settings.settings_in_log(entry.file)
+            logged |= entry.file.part.settings if entry.file.part else {}
+            self._ask_run(item, folders, logged, entry.file.head)
             _ask_user(item, entry.match)
             _ask_columns(item, entry.file.part)
             by_place[item.place].append(item)
@@ -161,9 +163,11 @@ class Identifier:
         for item in items:
             env_id = item.env_id or stated_env or item.env_in_path or path_env
             own_seed = seed if item.seed is None else item.seed
-            groups[env_id, own_seed, item.home if are_apart else None].append(item)
+            part = item.files[0].part if item.files else None
+            location = part.location if part else ""
+            groups[env_id, own_seed, item.home if are_apart else None, location].append(item)
         runs = []
-        for (env_id, seed, home), group in groups.items():
+        for (env_id, seed, home, _), group in groups.items():
             first = group[0]
             found: Settings = {}
             for item in reversed(group):

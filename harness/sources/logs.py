@@ -32,7 +32,7 @@ SPEED_KEYS = ("charts/SPS", "time/fps", "fps")  # read along with the scored key
 SKIPPED_FOLDERS = {".ipynb_checkpoints", ".git", ".curvediff", ".batch", ".trash", "site-packages"}
 MAX_FILES = 100_000
 CACHE_FROM_BYTES = 200_000  # of a run's files
-CACHE_VERSION = 4  # raise it when a reader's results change
+CACHE_VERSION = 5  # raise it when a reader's results change
 KEEP_UP_TO_POINTS = 2**17  # in memory, for each run
 RESUMED = re.compile(r"resumed?|continued|part|attempt", re.I)
 USUAL_NAME = re.compile(r"(metrics|progress)?\.\w+$|(?<![^/])(metrics|progress)[-_.]", re.I)
@@ -123,7 +123,9 @@ def _load(path: Path) -> Curves:
     return curves
 
 
-def find_logs(folder: Path, follow_links: bool = False, printed: bool = False) -> list[LogFile]:
+def find_logs(
+    folder: Path, follow_links: bool = False, printed: bool = False, arrays: bool = False
+) -> list[LogFile]:
     paths: list[Path] = []
     seen, is_wanted = set(), partial(known.format_by_name, printed=printed)
     for parent, folders, names in os.walk(folder, followlinks=follow_links):
@@ -135,7 +137,10 @@ def find_logs(folder: Path, follow_links: bool = False, printed: bool = False) -
         if any(n.endswith(".wandb") or (n == "meta.yaml" and "metrics" in folders) for n in names):
             wanted = set()  # below it are second copies of the run's other logs
         folders[:] = sorted(wanted, key=lambda name: (Path(parent, name).is_symlink(), name))
-        paths += [Path(parent, n) for n in sorted(names) if is_wanted(f"{parent}/{n}")]
+        for name in sorted(names):
+            kind = is_wanted(f"{parent}/{name}")
+            if kind and (arrays or kind is not known.ARRAY):
+                paths.append(Path(parent, name))
         if len(paths) > MAX_FILES:
             raise UserError(f"{folder} has over {MAX_FILES:,} log files. Name one further down.")
     files = filter(None, (classify(path, printed) for path in paths))

@@ -147,6 +147,12 @@ def _seed_in(path: str) -> tuple[re.Match[str] | None, re.Pattern[str] | None]:
     return None, None
 
 
+def without_algorithm(env_id: str) -> str:
+    """Return a name such as `SAC-Hopper-v2` without the algorithm at its start or end."""
+    affix = rf"^(?:(?:{ALGORITHMS})[-_/ ]+)+(?!v\d+$)|(?:[-_/ ]+(?:{ALGORITHMS}))+$"
+    return re.sub(affix, "", env_id, flags=re.I) or env_id
+
+
 def gym_id(path: str) -> str | None:
     return next(reversed(GYM_ID.findall(path)), None)
 

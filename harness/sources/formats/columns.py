@@ -4,7 +4,8 @@ import contextlib
 import functools
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from harness.sources.formats import known
 from harness.sources.formats.known import ROWS, Log, Part, Points, Question, StepQuestion, among
 from harness.sources.formats.table import Table
 from harness.sources.options import REPEATS_ARE_SEEDS, ReadOptions, matches, narrowed
-from harness.sources.paths import NAME_KEYS
+from harness.sources.paths import NAME_KEYS, gym_id
 from harness.sources.resumes import differ_in_level, is_unordered
 
 UNIX_TIMES_FROM = 1e9
@@ -217,6 +218,9 @@ def _could_count(cells: np.ndarray, must_be_whole: bool) -> bool:
 
 def split_runs(table: Table, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
     """None if nothing tells runs apart."""
+    if known.seed_columns(table.columns):
+        seed_tables = _table_for_each_seed(table, options)
+        return [part for one in seed_tables for part in split_runs(one, options, True) or ()]
     env_column, by_repeats = _env_column(table, is_whole_side), REPEATS_ARE_SEEDS in options.where
     seed_column = None if by_repeats else _seed_column(table, is_whole_side)
     if is_whole_side:
@@ -238,6 +242,31 @@ def split_runs(table: Table, options: ReadOptions, is_whole_side: bool) -> list[
         seed = int(seeds[ours[0]]) if seed_column or by_repeats else None
         parts.append(Part(read, env_ids[envs[ours[0]]], seed))
     return parts
+
+
+def _table_for_each_seed(table: Table, options: ReadOptions) -> Iterator[Table]:
+    """Split a table with a column for each seed into ordinary tables with a `seed` column."""
+    labels = known.seed_columns(table.columns)
+    if repeated := [name for name in labels if table.frame[name].ndim > 1]:
+        raise UserError(f"{table.origin} has several columns called {repeated[0]!r}. Keep one.")
+    # A column such as `Mean` is no seed's metric, so only those that place a row are kept.
+    placing_keys = [*known.AXIS_KEYS, *known.TIME_KEYS, *known.ENV_KEYS, *LABELS]
+    placing_keys += [options.step_key or "", *(name for name, _ in options.where)]
+    wanted = {table.columns[0], *among(table.columns, placing_keys)}
+    shared = [name for name in table.columns if name in wanted and name not in labels]
+    runs: dict[tuple[str | None, int], dict[str, str]] = {}
+    for name, (seed, rest) in labels.items():
+        env_id = gym_id(rest)
+        key = rest.replace(env_id or "", "").strip(" _-/")
+        runs.setdefault((env_id, seed), {})[name] = key or "value"
+    for (env_id, seed), metric_keys in runs.items():
+        # Seeds may log at different steps, so an empty cell is no value, and not a NaN.
+        has_value = table.frame[list(metric_keys)].notna().any(axis=1)
+        frame = table.frame.loc[has_value | (not has_value.any()), [*shared, *metric_keys]]
+        frame = frame.rename(columns=metric_keys).assign(seed=seed)
+        frame = frame.assign(env_id=env_id) if env_id else frame
+        original_names = {key: name for name, key in metric_keys.items()}
+        yield replace(table, frame=frame, original_names=original_names, _parsed={})
 
 
 def _repeats(table: Table, rows: np.ndarray, options: ReadOptions) -> np.ndarray:

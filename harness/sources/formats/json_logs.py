@@ -2,42 +2,52 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from harness.base.errors import UserError
 from harness.sources.formats.columns import as_log, split_runs
-from harness.sources.formats.known import (
-    AXIS_KEYS,
-    ENV_KEYS,
-    SEED_KEYS,
-    Log,
-    Part,
-    among,
-    read_text,
-)
+from harness.sources.formats.json_shapes import NestedTable, find_tables, is_list_of_runs, label_run
+from harness.sources.formats.known import Log, Part, read_text
 from harness.sources.formats.printed import advise_on_printed
 from harness.sources.formats.table import Table, table_of
 from harness.sources.options import ReadOptions
+from harness.sources.settings import env_in, seed_in, task_in
 
 DECODER = json.JSONDecoder(parse_constant=str)  # in a table NaN is empty, and "NaN" is not
 SPACE = re.compile(r"\s*")
 
 
 def read_json(paths: list[Path], options: ReadOptions) -> list[Log]:
-    return [as_log(table, options) for path in paths for table in _tables(path, options)]
+    return [as_log(table, options) for path in paths for table, _ in _tables(path, options)]
 
 
 def split_json(path: Path, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
+    """Return the runs in a JSON file, or None if nothing in it tells runs apart."""
     tables = _tables(path, options)
-    is_whole_side = is_whole_side and bool(tables[0].find("seed", "env_id"))  # and not nested
-    return split_runs(tables[0], options, is_whole_side) if len(tables) == 1 else None
+    parts, has_labels = [], False
+    for table, nested in tables:
+        is_results = is_whole_side and len(tables) == 1 and bool(table.find("seed", "env_id"))
+        own_parts = split_runs(table, options, is_results)
+        rows_name_seeds = any(part.seed is not None for part in own_parts or ())
+        label = label_run(nested, rows_name_seeds and len(tables) > 1)
+        env_id = env_in(label.settings) or label.env_id or task_in(label.settings)
+        seed = seed_in(label.settings) if label.seed is None else label.seed
+        has_labels |= own_parts is not None or bool(label.location or env_id) or seed is not None
+        for part in [Part(partial(as_log, table))] if own_parts is None else own_parts:
+            labelled = part._replace(
+                env_id=part.env_id or (env_id and env_id.strip()),
+                seed=seed if part.seed is None else part.seed,
+                settings=label.settings,
+                location=label.location,
+            )
+            parts.append(labelled)
+    return parts if has_labels else None
 
 
-def _tables(path: Path, options: ReadOptions) -> list[Table]:
+def _tables(path: Path, options: ReadOptions) -> list[tuple[Table, NestedTable]]:
     text = read_text(path)
     values, end, line, start, number = dict[int, Any](), 0, 1, 0, 0
     while (end := SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -53,38 +63,25 @@ def _tables(path: Path, options: ReadOptions) -> list[Table]:
             ) from None
         number = line if line > number else number + 1  # several may share a line
         values[number] = value
-    if len(values) == 1 and (found := dict(_rows_in(next(iter(values.values())), path))):
-        places = found if len(found) > 1 else [path]
-        numbered = (dict(enumerate(map(cells, rows), 1)) for rows in found.values())
-        return [table_of(*pair, options.step_key) for pair in zip(places, numbered, strict=True)]
     is_flat = text.count("{") <= len(values) and "[" not in text
-    rows = {n: v if is_flat else cells(v) for n, v in values.items() if isinstance(v, dict)}
-    return [table_of(path, rows, options.step_key, "line")]
-
-
-def _rows_in(document: Any, place: Path) -> Iterator[tuple[Path, list[dict[str, Any]]]]:
-    """Each list of rows, and each set of lists that are the columns of one."""
-    if isinstance(document, list) and document and all(isinstance(r, dict) for r in document):
-        yield place, document
-    if not isinstance(document, dict):
-        return
-    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
-    labels = {key: document[key] for key in (*ENV_KEYS, *SEED_KEYS) if key in document}
-    for key, value in document.items():
-        if key in lists and f"{key}_T" in lists:  # PyMARL's info.json
-            pairs = zip(lists[f"{key}_T"], value, strict=False)
-        elif isinstance(value, dict) and {"steps", "values"} <= value.keys():  # Sacred's metrics
-            pairs = zip(value["steps"], value["values"], strict=False)
+    records = [value for value in values.values() if isinstance(value, dict)]
+    try:
+        if len(values) == 1:
+            nested_tables = list(find_tables(*values.values()))
         else:
-            for inner, rows in _rows_in(value, Path(f"{place}/{key}")):
-                if rows and among({name for row in rows for name in row}, AXIS_KEYS):
-                    yield inner, [labels | row for row in rows]
-            continue
-        yield Path(f"{place}/{key}"), [{"step": step, key: number} for step, number in pairs]
-    for step_key in among(lists, AXIS_KEYS)[:1] if not any(k.endswith("_T") for k in lists) else ():
-        columns = {key: found for key, found in lists.items() if len(found) == len(lists[step_key])}
-        rows = pd.DataFrame(columns, dtype=object).to_dict("records")
-        yield place, [labels | row for row in rows]
+            has_runs = not is_flat and is_list_of_runs(records)
+            nested_tables = list(find_tables(records)) if has_runs else []
+    except UserError as error:
+        raise UserError(f"In {path}, {error}") from None
+    tables = []
+    for nested in nested_tables:
+        origin = Path("/".join(map(str, [path, *nested.keys]))) if len(nested_tables) > 1 else path
+        numbered_rows = dict(enumerate(map(cells, nested.rows), 1))
+        tables.append((table_of(origin, numbered_rows, options.step_key), nested))
+    if tables:
+        return tables
+    rows = {n: v if is_flat else cells(v) for n, v in values.items() if isinstance(v, dict)}
+    return [(table_of(path, rows, options.step_key, "line"), NestedTable([], (), {}))]
 
 
 def cells(record: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

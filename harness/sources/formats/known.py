@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from harness.base.errors import UserError
-from harness.base.metrics import RESULT_KEYS, fold
+from harness.base.metrics import RESULT_KEYS, fold, usual_return
 from harness.sources.options import ReadOptions
 
 MAX_BYTES = 2 * 2**30  # of a file that is read whole
@@ -29,7 +29,7 @@ STEP_KEYS = (
     *("exploration/num steps total", "expl/num steps total"),  # rlkit, which counts evaluation too
     *("env_step", "env_steps", "environment_steps", "num_env_steps", "total_steps", "global_steps"),
     *("timestep", "num_timesteps", "frames", "env_frames", "total_frames", "collected_frames"),
-    *("num_frames", "agent_steps", "actor_steps"),
+    *("num_frames", "agent_steps", "actor_steps", "step_count"),
     "_step",  # W&B
 )
 # These count something else, and serve where nothing counts steps.
@@ -56,6 +56,9 @@ NUMBER = re.compile(r"[-+]?([\d.,]+(e[-+]?\d+)?|nan|inf)", re.I)
 CONSOLE_LINE = r"step:(\d+)( - [^\s:]+:.+)"  # verl's
 JSON_KEY = re.compile(r'"([^"\n]{1,200})"\s*:\s*(\[?)')
 SAMPLE_KEYS = {"prompt", "completion", "messages", "input"}  # of a language model's text
+SEED_LABEL = re.compile(
+    r"(?<![a-z])(?:seed|run|trial|rep|repeat)[-_=#: ]*(\d{1,18})(?![\d.])", re.I
+)
 CHECKPOINT = re.compile(r"(?:^|/)checkpoint-(\d+)(?=/|$)")
 
 
@@ -97,6 +100,7 @@ class Part(NamedTuple):
     name: str | None = None  # which may hold both, as a folder's name would
     settings: Mapping[str, Any] = {}
     state: Mapping[str, Any] = {}  # a `Run`'s `failure` and `unfinished`
+    location: str = ""  # where it is in the file; parts in different locations are different runs
 
 
 def continued(clock: np.ndarray) -> np.ndarray:
@@ -128,6 +132,31 @@ def among(columns: Iterable[str], keys: Iterable[str]) -> list[str]:
         elif (last := _folded(column.rpartition("/")[2])) in ranks:
             found[column] = ranks[last] + len(ranks)
     return sorted(found, key=found.__getitem__)
+
+
+def seed_in_label(label: str) -> int | None:
+    """Return the seed that a label such as `Seed 3`, `run_3` or `3` consists of, or None."""
+    match = SEED_LABEL.fullmatch(label) or re.fullmatch(r"(\d{1,18})", label)
+    return int(match[1]) if match else None
+
+
+def seed_columns(columns: Iterable[str]) -> dict[str, tuple[int, str]]:
+    """Map each column that belongs to one seed to that seed and the rest of the column's name.
+
+    `Seed 2` gives `(2, "")`, and `reward_seed2` gives `(2, "reward")`. The result is empty unless
+    the table has a column for each of several seeds.
+    """
+    names = [name for name in columns if name]
+    if usual_return(names) or any(fold(name) in map(fold, SEED_KEYS) for name in names):
+        return {}
+    labels = {}
+    are_numbered = all(name.isdecimal() or among([name], (*AXIS_KEYS, *ENV_KEYS)) for name in names)
+    for name in names:
+        if match := SEED_LABEL.search(name):
+            labels[name] = int(match[1]), SEED_LABEL.sub("", name).strip(" _-/:.()[]")
+        elif are_numbered and name.isdecimal():
+            labels[name] = int(name), ""
+    return labels if len({seed for seed, _ in labels.values()}) > 1 else {}
 
 
 def is_count(step_key: str) -> bool:
@@ -170,6 +199,7 @@ FORMATS = (
     CONSOLE := Format("printed", "console", PRINTED.path, 2),
     OTHER_TABLE := Format("csv_logs", "csv", r"\.[ct]sv$", 3),
     OTHER_JSON := Format("json_logs", "json", r"\.json$", 3),
+    ARRAY := Format("arrays", "array", r"\.npy$", 4),
 )
 
 
@@ -195,7 +225,7 @@ def classify(path: Path, printed: bool = False, is_named: bool = False) -> LogFi
         return None
     if found is HISTORY and path.name == "info.json" and not path.with_name("run.json").exists():
         found = HISTORY if '_T"' in _head(path, CONSOLE_WITHIN_BYTES) else OTHER_JSON
-    if not found.is_text or found is PRINTED:
+    if not found.is_text or found in (PRINTED, ARRAY):
         return LogFile(path, found)
     if found is CONSOLE and re.search(CONSOLE_LINE, _head(path, CONSOLE_WITHIN_BYTES)):
         return LogFile(path, found)
@@ -213,11 +243,14 @@ def _as_json(path: Path, kind: Format, head: str, is_named: bool) -> LogFile | N
     if kind is JSON_LINES and (path.suffix != ".json" or re.match(r'\s*\{ *"', head)):
         with contextlib.suppress(ValueError, TypeError, RecursionError):
             first = {**json.loads(head.partition("\n")[0])}
-            columns = tuple(first) if among(first, AXIS_KEYS) else columns  # without nested ones
+            is_row = any(not isinstance(first[key], list) for key in among(first, AXIS_KEYS))
+            columns = tuple(first) if is_row else columns  # without nested ones
         is_log = bool(head) and not SAMPLE_KEYS.intersection(columns)
     else:  # among settings a step stands once, and is one number
         kind, steps = OTHER_JSON, among(columns, AXIS_KEYS)
         is_log = "[" in head and any((s, "[") in keys or keys.count((s, "")) > 2 for s in steps)
+        has_seed_keys = any(map(SEED_LABEL.fullmatch, columns))
+        is_log |= has_seed_keys and ("[" in head or bool(steps))
     return LogFile(path, kind, columns) if is_log or is_named else None
 
 
@@ -241,6 +274,7 @@ def _as_table(path: Path, kind: Format, lines: list[str], is_named: bool) -> Log
     elif kind.name != "csv" and (kind is not MONITOR or among(columns, STEP_KEYS)):
         kind = OTHER_TABLE
     is_log = among(columns, AXIS_KEYS) or any(map(LIKE_A_RETURN.search, columns))
+    is_log = is_log or bool(seed_columns(columns))
     if kind is OTHER_TABLE and columns and not is_log and not is_named:
         return None
     return LogFile(path, kind, columns, lines[0][:1000])

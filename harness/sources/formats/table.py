@@ -39,6 +39,7 @@ class Table:
     preamble: str = ""
     unit: str = "line"
     is_sparse: bool = False  # a row is one call to a logger, so the number of rows says little
+    original_names: Mapping[str, str] = field(default_factory=dict)  # of renamed columns
     _parsed: dict[tuple[str, bool], Numbers | UserError] = field(default_factory=dict)
 
     @property
@@ -62,6 +63,7 @@ class Table:
 
     def refuse(self, column: str, cells: pd.Series, problem: str) -> UserError:
         cell = "" if pd.isna(cells.iloc[0]) else str(cells.iloc[0])
+        column = self.original_names.get(column, column)
         return UserError(
             f"{self.origin}, {self.unit} {cells.index[0]}: {column} is {cell!r}, {problem}"
         )
@@ -131,7 +133,7 @@ def table_of(
 
 def read_table(path: Path, unnamed: Sequence[str] = ()) -> Table:
     """`unnamed` are the first columns of a format that may have no header."""
-    lines = _whole_rows(read_text(path)).split("\n", WITHIN_LINES)
+    lines = _whole_rows(_without_aligning_tabs(path, read_text(path))).split("\n", WITHIN_LINES)
     if not (header := find_header(lines)):
         return Table(str(path), pd.DataFrame())
     above, separator, names = header.line + 1, header.separator, header.names
@@ -172,6 +174,37 @@ def read_table(path: Path, unnamed: Sequence[str] = ()) -> Table:
             ~(first.str.match(r"#(?![A-Z/0]+[!?]$)") | (first.str.lstrip("\ufeff") == names[0]))
         ]
     return Table(str(path), frame, separator, "\n".join(lines[: header.line]))
+
+
+def _without_aligning_tabs(path: Path, text: str) -> str:
+    """Return the text with one tab between cells, if repeated tabs only line its columns up.
+
+    In an ordinary TSV file, two tabs in a row surround an empty cell. The tabs are taken for
+    alignment only if that reading would put a value under no column name.
+    """
+    header = find_header(text.split("\n", WITHIN_LINES)) if re.search(r"\t *\t", text) else None
+    if not header or header.separator != "\t" or header.is_data:
+        return text
+    named = {position for position, name in enumerate(header.names) if name}
+    lines = text.split("\n")
+
+    def is_shifted(line: str) -> bool:
+        filled = {position for position, cell in enumerate(line.split("\t")) if cell.strip()}
+        return len(filled) <= len(named) and bool(filled - named - {0})
+
+    if not any(map(is_shifted, lines[header.line + 1 :])):
+        return text
+    for index in range(header.line, len(lines)):
+        cells = [cell.strip() for cell in lines[index].split("\t") if cell.strip()]
+        is_complete_row = cells and not cells[0].startswith("#") and index < len(lines) - 1
+        if is_complete_row and len(cells) != len(named):
+            raise UserError(
+                f"{path} lines up its columns with repeated tabs, and line {index + 1} has "
+                f"{len(cells)} values for {len(named)} columns, so they cannot be matched. Fill "
+                "in the row, or save the file with one tab between cells."
+            )
+        lines[index] = "\t".join(cells)
+    return "\n".join(lines)
 
 
 def _whole_rows(text: str) -> str:

@@ -67,6 +67,15 @@ def test_a_head_that_stops_logging_its_return_is_not_judged_by_another(project):
     assert f"did not log '{METRIC}'" in " ".join(curvediff(*CHECK, expect=4).split())
 
 
+def test_one_launched_run_without_the_test_return_does_not_change_the_metric(project):
+    code = """is_second = sys.argv[sys.argv.index("--seed") + 1] == "2"
+name = "other" if is_second else "AverageTestEpRet"
+log.write_text("\\n".join([f"step,{name},AverageEpRet", *(r + ",1" for r in rows)]))"""
+    use_logger(project, "import sys\n" + code)
+    project.edit(LEVEL=50)
+    assert "did not log 'AverageTestEpRet'" in " ".join(curvediff(*CHECK, expect=4).split())
+
+
 def test_a_survey_names_what_a_suite_must_settle():
     csv("run/work/out/log.csv", "epoch,seen,my_reward", [(1, 50, 1), (2, 100, 2), (3, 150, 3)])
     survey = survey_run(Path("run"))
