@@ -6,6 +6,7 @@ A pool is a CSV of env_id,seed,step,value, or a tag, with at least 10 seeds of o
 environment. --envs and --plants choose the rows of `rounds`.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Literal
@@ -28,6 +29,7 @@ from benchmark.pools import (
 )
 from benchmark.replay import MAX_SEEDS, Outcome, Replay, plain
 from harness.base.runs import Curve
+from harness.base.suite import Gate
 from harness.judging.inference import Difference
 from harness.judging.policy import policy_for
 from harness.judging.sameness import within_spread
@@ -185,11 +187,8 @@ def correlated(pools: list[Pool], trials: int, rng: Rng) -> Table:
         return Replay({"return": base}, stored, "suite", by_seed=True).check({"return": head})
 
     def compared(base: Pool, head: Pool, seeds: int) -> Outcome:
-        replay = Replay({"return": base}, gate="suite")
-        before, after = (
-            replay.side({"return": s}, replay.first_seeds(seeds)) for s in (base, head)
-        )
-        return Outcome(plain(judge(before, after, policy_for(before, after)).verdict), 2 * seeds, 0)
+        base, head = ({case: runs[:seeds] for case, runs in pool.items()} for pool in (base, head))
+        return Outcome(compare_pools(base, head, "suite"), 2 * seeds, 0)
 
     commands: dict[str, Callable[[Pool, Pool], Outcome]] = {
         "`check`, no baseline": partial(checked, stored=0),
@@ -208,6 +207,71 @@ def correlated(pools: list[Pool], trials: int, rng: Rng) -> Table:
             pool = partial(correlated_pool, envs, envs * MAX_SEEDS, spread, correlation, rng)
             outcomes = [command(pool(0), pool(collapsing)) for _ in range(trials)]
             yield situation, name, *summary(outcomes)[:3]
+
+
+def large_baseline(pools: list[Pool], trials: int, rng: Rng) -> Table:
+    """`compare` with gate = "suite" on 12 made-up cases that share seeds: 40 against 8."""
+    yield "Spread", "Correlation of base; head", "Planted", "Pass", "Regression"
+    situations = [
+        (0.25, 0, 0, "nothing"),
+        (0.25, 0, 0, "40% on one"),  # half of what these curves gain
+        (0.2, 0.6, 0.6, "nothing"),
+        (0.2, 0.6, 0.6, "10% on all"),
+        (0.2, 0, 0.2, "10% on all"),
+    ]
+    for spread, base_correlation, head_correlation, plant in situations:
+        verdicts = []
+        for _ in range(trials):
+            base = correlated_pool(12, BASELINE, spread, base_correlation, rng, collapsing=0)
+            head = correlated_pool(12, 8, spread, head_correlation, rng, collapsing=0)
+            verdicts.append(compare_pools(base, planted(head, plant, "env0", rng), "suite"))
+        rates = [share(verdicts, verdict) for verdict in ("pass", "regression")]
+        yield f"{spread:.0%}", f"{base_correlation}; {head_correlation}", plant, *rates
+
+
+def few_seeds(pools: list[Pool], trials: int, rng: Rng) -> Table:
+    """`compare` on unchanged code with three seeds a side, where lucky splits are most likely."""
+    yield "Scores", "Envs", "Regression"
+    for shape in ("two peaks", "at a ceiling", "rare collapse", "normal, 10%"):
+        for envs in (3, 12):
+            sides = ([made_up_pool(shape, envs, rng, 3) for _ in range(2)] for _ in range(trials))
+            yield shape, envs, share([compare_pools(*pair) for pair in sides], "regression")
+
+
+def monotonic(pools: list[Pool], trials: int, rng: Rng) -> Table:
+    """Make a change worse step by step, and count the steps that get a milder verdict.
+
+    The base is three runs of the first pool, and the head starts as three others, or as those of
+    the second pool. Each step lowers all of the head's scores on one environment.
+    """
+    yield "Envs", "Steps from a pass or inconclusive", "Steps from a regression", "Milder"
+    if not pools:
+        raise harness.UserError("This table needs a pool.")
+    severity = ["pass", "inconclusive", "regression", "broken"]
+    for envs in (3, 12):
+        steps = []
+        for _ in range(trials):
+            runs = {env: shuffled(c, rng) for env, c in pick_envs(pools[:1], envs, rng).items()}
+            base = {env: curves[:3] for env, curves in runs.items()}
+            head = {env: (pools[1] if pools[1:] else runs)[env][-3:] for env in base}
+            verdicts = [compare_pools(base, head)]
+            for env in rng.choice(list(base), 6):
+                drop = rng.uniform(0.05, 0.6)
+                head[env] = [lowered(curve, drop) for curve in head[env]]
+                verdicts.append(compare_pools(base, head))
+            steps += itertools.pairwise(map(severity.index, verdicts))
+        alarms = sum(first >= severity.index("regression") for first, _ in steps)
+        yield envs, len(steps) - alarms, alarms, sum(second < first for first, second in steps)
+
+
+def compare_pools(base: Pool, head: Pool, gate: Gate = "each") -> str:
+    """Return `compare`'s verdict on all runs of two pools. A run's position is its seed."""
+    replay = Replay({"return": base}, gate=gate)
+    before, after = (
+        replay.side({"return": pool}, {case: range(len(runs)) for case, runs in pool.items()})
+        for pool in (base, head)
+    )
+    return plain(judge(before, after, policy_for(before, after)).verdict)
 
 
 def hardware(pools: list[Pool], trials: int, rng: Rng) -> Table:
@@ -277,7 +341,17 @@ def naive_alarms(before: np.ndarray, after: np.ndarray, rng: Rng) -> list[bool]:
 def main(
     table: tyro.conf.Positional[
         Literal[
-            "rounds", "baselines", "shapes", "metrics", "real", "fixed", "correlated", "hardware"
+            "rounds",
+            "baselines",
+            "shapes",
+            "metrics",
+            "real",
+            "fixed",
+            "correlated",
+            "hardware",
+            "large_baseline",
+            "few_seeds",
+            "monotonic",
         ]
     ],
     pools: tyro.conf.Positional[tuple[str, ...]] = (),
@@ -288,10 +362,8 @@ def main(
 ) -> None:
     tables: dict[str, Callable[..., Table]] = {
         "rounds": partial(rounds, sizes=envs, plants=plants),
-        **{
-            make.__name__: make
-            for make in (baselines, shapes, metrics, real, fixed, correlated, hardware)
-        },
+        **{make.__name__: make for make in (baselines, shapes, metrics, real, fixed, hardware)},
+        **{make.__name__: make for make in (correlated, large_baseline, few_seeds, monotonic)},
     }
     rows = tables[table](list(map(load_pool, pools)), trials, np.random.default_rng(seed))
     for number, cells in enumerate(rows):

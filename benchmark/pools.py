@@ -83,6 +83,7 @@ PLANTS: dict[str, Callable[[Curve, bool, Rng], Curve]] = {
     "nothing": lambda curve, is_chosen, rng: curve,
     "10% on all": lambda curve, is_chosen, rng: lowered(curve, 0.1),
     "20% on all": lambda curve, is_chosen, rng: lowered(curve, 0.2),
+    "40% on one": lambda curve, is_chosen, rng: lowered(curve, 0.4 * is_chosen),
     "50% on one": lambda curve, is_chosen, rng: lowered(curve, 0.5 * is_chosen),
     "a third collapse": lambda curve, is_chosen, rng: lowered(curve, 0.9 * (rng.random() < 1 / 3)),
     "half as fast": lambda curve, is_chosen, rng: half_as_fast(curve),

@@ -141,9 +141,14 @@ class Metric(BaseModel):
 Metrics = tuple[Metric, ...]  # of one case, the main one first
 
 
+def ranged_metric(metrics: Metrics) -> Metric:
+    """Return the metric that a score range applies to: the first that is no timing and no loss."""
+    return min(metrics, key=lambda metric: (metric.timing, -metric.sign))
+
+
 def with_score_range(metrics: Metrics, score_range: tuple[float, float] | None) -> Metrics:
-    """A range is that of the return: the first metric that is neither a timing nor a loss."""
-    ranged = min(metrics, key=lambda metric: (metric.timing, -metric.sign))
+    """Return the metrics with this range on the one that it applies to."""
+    ranged = ranged_metric(metrics)
     return tuple(m.with_(score_range=score_range) if m is ranged else m for m in metrics)
 
 

@@ -203,11 +203,20 @@ def ends_sooner(before: float, after: float) -> str:
 
 
 @blocker
-def lost_what_was_learned(env_id: str, gain: float, lost: float) -> str:
+def lost_what_was_learned(
+    env_id: str, gain: float, lost: float, is_too_small: bool, can_give_range: bool
+) -> str:
+    """`is_too_small`: the loss is under half of the margin, so no seeds make it a regression."""
+    too_small = "It is under half of the margin, and so too small to be called a regression."
+    if not is_too_small:
+        advice = "More seeds would tell whether it is a regression."
+    elif can_give_range:
+        advice = f"{too_small} {_how_to_give_a_range(env_id)}"
+    else:
+        advice = f"{too_small} If it matters, lower the margin (--margin)."
     return (
         f"Training gains {number(gain)} before the change, and the after side ends {number(lost)} "
-        "worse. That is a small share of the score, but half or more of what is learned. "
-        + _how_to_give_a_range(env_id)
+        f"worse, which is half or more of what is learned. {advice}"
     )
 
 
@@ -257,10 +266,11 @@ def suite_gate_would_help(passes: bool, guard: float) -> str:
 
 
 @warning
-def watching_would_help(cases: Names) -> str:
+def watching_would_help(cases: Names, already_watched: Names) -> str:
+    watch = json.dumps([*already_watched, *cases], ensure_ascii=False)
     return (
         f"Seeds spread so far on {listing(cases)} that a pass needs very many. With "
-        f"watch = {json.dumps(cases, ensure_ascii=False)} (--watch), a regression there still "
+        f"watch = {watch} (--watch), a regression there still "
         "counts, but a pass does not wait for one to be ruled out."
     )
 
@@ -300,10 +310,12 @@ def seed_ignored(cases: Names) -> str:
 
 
 @warning
-def near_zero(cases: Names, env_id: str) -> str:
+def near_zero(cases: Names, env_id: str | None) -> str:
+    """`env_id` is an environment where a score range would apply to that metric, if any."""
+    advice = f" {_how_to_give_a_range(env_id)}" if env_id else ""
     return (
         f"The baseline is near zero on {listing(cases)}, where a percentage means nothing: changes "
-        "are in the metric's units, and the margin is tiny. " + _how_to_give_a_range(env_id)
+        f"are in the metric's units, and the margin is tiny.{advice}"
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.base import notes
 from harness.base.keys import ScoreRange
-from harness.base.metrics import Metric, with_score_range
+from harness.base.metrics import Metric, ranged_metric
 from harness.base.notes import Note
 from harness.base.runs import Run, Side
 from harness.base.suite import Gate, Policy
@@ -131,7 +131,7 @@ def _audit_row(
 ) -> _Row:
     metrics, keys = side.metrics[case], (metric.key, metric.key)
     found = gather_evidence(runs, runs, keys, metric.with_(timing=False), in_rounds=False)
-    takes_range = with_score_range(metrics, (0, 1))[metrics.index(metric)].score_range
+    takes_range = metric == ranged_metric(metrics)
     audit = CaseAudit(row_name(case, metric, len(metrics)), case, found.before, repeats)
     if len(found.before.scores) > 1:
         learned = _learned(found)

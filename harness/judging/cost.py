@@ -1,6 +1,6 @@
 """How many seeds a verdict would take, and what would settle an inconclusive one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -73,7 +73,11 @@ def cases_to_watch(evidence: Mapping[str, Scores], policy: Policy) -> list[str]:
 
 
 def advise(
-    evidence: Mapping[str, Scores], decision: Decision, policy: Policy, can_store: bool
+    evidence: Mapping[str, Scores],
+    decision: Decision,
+    policy: Policy,
+    side_notes: Sequence[Note],
+    can_store: bool,
 ) -> Iterator[Note]:
     """`can_store`: the before side is code, of which `baseline` could run more seeds."""
     fewest = min(map(len, decision.head_seeds.values()), default=0)
@@ -94,13 +98,13 @@ def advise(
     # Asking less of a case that may have fallen would only hide that.
     fallen = {env.case for env in changed.values() if _has_fallen_far(env)}
     if policy.gate == "each" and not fallen and len({env.case for env in gated.values()}) > 1:
-        by_mean = decide(evidence, replace(policy, gate="suite"))
-        if (by_mean.seeds_needed or 0) < decision.seeds_needed:
+        by_mean = decide(evidence, replace(policy, gate="suite"), side_notes)
+        if not by_mean.blocker and (by_mean.seeds_needed or 0) < decision.seeds_needed:
             passes = by_mean.verdict != "inconclusive"
             yield notes.suite_gate_would_help(passes=passes, guard=policy.guard)
 
     if noisy := [case for case in cases_to_watch(changed, policy) if case not in fallen]:
-        yield notes.watching_would_help(cases=noisy)
+        yield notes.watching_would_help(cases=noisy, already_watched=policy.watch)
 
 
 def _has_fallen_far(env: Scores) -> bool:

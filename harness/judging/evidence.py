@@ -121,10 +121,12 @@ def gather_evidence(
     in_rounds: bool,
     is_main: bool = True,
     is_accepted: bool = False,
+    can_give_range: bool = True,
 ) -> CaseEvidence:
     """`keys` are the sides' names for the metric.
 
     `in_rounds`: the after side's seeds were not picked by anyone, and more can be had.
+    `can_give_range`: the metric has no score range yet, and one that is given would apply to it.
     """
     if metric.timing:
         before_runs, after_runs = _fairly_timed(before_runs), _fairly_timed(after_runs)
@@ -173,7 +175,12 @@ def gather_evidence(
                     *(metric.sign * s.scores[:, FINAL] for s in (before, after))
                 )
                 if change.estimate <= -gain / 2 and change.interval(0.025)[1] < -gain / 4:
-                    yield notes.lost_what_was_learned(after_runs[0].env_id, gain, -change.estimate)
+                    lost = -change.estimate
+                    scale = metric.range_width or abs(before.scores[:, FINAL].mean())
+                    is_too_small = lost < metric.margin / 2 * scale
+                    yield notes.lost_what_was_learned(
+                        after_runs[0].env_id, gain, lost, is_too_small, can_give_range
+                    )
 
     blocker = next(obstacles_to_a_pass(), None)
     if equal_curves and in_rounds and span:

@@ -14,6 +14,11 @@ MOST_SEEDS = 1_000
 KNOWN_SPREAD = 10  # seeds of a baseline, from which its spread stands for the after side's too
 
 
+def lends_its_spread(base_seeds: int, head_seeds: int) -> bool:
+    """Return whether the base has enough seeds to estimate the head's spread as well."""
+    return base_seeds >= KNOWN_SPREAD and base_seeds > head_seeds
+
+
 @dataclass(frozen=True)
 class Difference:
     """After minus before, with its standard error and Satterthwaite's degrees of freedom."""
@@ -36,11 +41,11 @@ class Difference:
         sizes = np.array([len(before), len(after)])
         old, new = before.var(ddof=1), after.var(ddof=1)
         variances = np.array([old, new]) / sizes
-        if len(before) >= KNOWN_SPREAD and len(before) > len(after):
+        if lends_its_spread(len(before), len(after)):
             variances = np.array([(old / sizes).sum(), max(new - old, 0) / len(after)])
         # Sums of equal numbers differ in their last bits, which is no evidence of anything.
         rounding = 1e-12 * max(np.abs(before).max(), np.abs(after).max())
-        return cls._from_parts(estimate if abs(estimate) > rounding else 0.0, variances, sizes - 1)
+        return cls.from_parts(estimate if abs(estimate) > rounding else 0.0, variances, sizes - 1)
 
     @classmethod
     def mean_of(
@@ -52,12 +57,13 @@ class Difference:
         if shared and shared.design_effect > 1:
             variances = np.r_[variances, (shared.design_effect - 1) * variances.sum()]
             freedoms.append(shared.freedom)
-        return cls._from_parts(estimate, variances, np.array(freedoms))
+        return cls.from_parts(estimate, variances, np.array(freedoms))
 
     @classmethod
-    def _from_parts(
+    def from_parts(
         cls, estimate: float, variances: np.ndarray, freedoms: np.ndarray
     ) -> "Difference":
+        """Combine independent parts of the estimate's variance, each with its own freedom."""
         total = float(variances.sum())
         freedom = 1 / ((variances / total) ** 2 / freedoms).sum() if 0 < total < np.inf else 1
         return cls(estimate, total**0.5, float(freedom))

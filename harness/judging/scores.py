@@ -127,6 +127,21 @@ class Scores:
             difference, estimate=difference.estimate + self.accepted * self.scales[measure]
         )
 
+    def p_drop(self, measure: int) -> float:
+        """Return the one-sided p-value of a drop beyond the accepted one.
+
+        Welch's test loses degrees of freedom as the head's seeds draw together, so alone it could
+        miss a collapse to the floor where it catches a smaller drop. A tight head is therefore
+        also tested as if it had the base's spread, which it does have if nothing changed.
+        """
+        welch = self.excess(measure)
+        base, head = self.before[:, measure], self.after[:, measure]
+        if head.var(ddof=1) >= base.var(ddof=1):
+            return welch.p_drop()
+        sizes = np.array([len(base), len(head)])
+        equal_spread = Difference.from_parts(welch.estimate, base.var(ddof=1) / sizes, sizes - 1)
+        return min(welch.p_drop(), equal_spread.p_drop())
+
     @property
     def units(self) -> list[Hashable]:
         """For each run, before and after: its side and its seed."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.base import notes
 from harness.base.errors import UserError
-from harness.base.metrics import Goal, Metric
+from harness.base.metrics import Goal, Metric, ranged_metric
 from harness.base.notes import Note
 from harness.base.runs import Run, Side
 from harness.base.suite import Acceptance, Policy
@@ -37,6 +37,7 @@ class Row(NamedTuple):
     watched: bool
     evidence: CaseEvidence
     accepted: Acceptance | None
+    can_give_range: bool  # the metric has no score range, and one that is given would apply to it
 
 
 def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) -> Result:
@@ -52,7 +53,8 @@ def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) ->
         _result(name, row, scores[name], decision.envs[name], policy) for name, row in rows.items()
     ]
     main = [case for case in cases if case.group == MAIN]
-    advice = advise(scores, decision, policy, can_store=bool(before.experiment_hash) or in_rounds)
+    can_store = bool(before.experiment_hash) or in_rounds
+    advice = advise(scores, decision, policy, known, can_store)
     return Result(
         verdict=decision.verdict,
         rows=sorted(cases, key=_severity),
@@ -95,7 +97,10 @@ def _rows(
             keys = first.key, metric.key
             accepted = acceptance_for(policy, runs[0], metric, is_main=not position)
             sides = earlier.get(case, []), later.get(case, [])
-            found = gather_evidence(*sides, keys, metric, in_rounds, not position, bool(accepted))
+            can_give_range = metric is ranged_metric(new) and not metric.score_range
+            found = gather_evidence(
+                *sides, keys, metric, in_rounds, not position, bool(accepted), can_give_range
+            )
             # What is new has nothing to be judged against, but a failed run there still counts.
             is_new = not any(first.key in run.curves for run in earlier.get(case, []))
             if case not in earlier or (position and is_new and case in later):
@@ -104,7 +109,14 @@ def _rows(
                     continue
             group = metric.key if position else MAIN
             rows[name] = Row(
-                case, runs[0].env_id, keys, group, case in policy.watch, found, accepted
+                case,
+                runs[0].env_id,
+                keys,
+                group,
+                case in policy.watch,
+                found,
+                accepted,
+                can_give_range,
             )
     return rows, only_after
 
@@ -245,6 +257,7 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
         for make in filter(kinds.__getitem__, kinds):
             names[make].append(name)
     tiny = [n for n, r in rows.items() if r.evidence.near_zero and not _is_logarithmic(r.evidence)]
+    needs_range = next((rows[name].env_id for name in tiny if rows[name].can_give_range), None)
     watched = list(dict.fromkeys(row.case for row in rows.values() if row.watched))
     return [
         *(
@@ -254,7 +267,7 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
         ),
         *([notes.only_after(cases=only_after)] if only_after else []),
         *(notes.different_budgets(cases=cases, ends=ends) for ends, cases in budgets.items()),
-        *([notes.near_zero(tiny, rows[tiny[0]].env_id)] if tiny else []),
+        *([notes.near_zero(tiny, needs_range)] if tiny else []),
         *(make(cases) for make, cases in names.items()),
         *([notes.watched(cases=watched)] if watched else []),
     ]

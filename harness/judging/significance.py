@@ -1,6 +1,5 @@
 """Which changes are more than seed noise. All tests together keep to `Policy.false_alarms`."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.base.suite import Policy
-from harness.judging.inference import Difference, false_discovery_cutoff, pooled_p_values, ranks
+from harness.judging.inference import false_discovery_cutoff, pooled_p_values, ranks
+from harness.judging.lucky_splits import could_be_lucky_splits
 from harness.judging.scores import AREA, FINAL, MEASURES, Scores
 
 MEASURE_SHARES = np.array([0.75, 0.25])  # of the false alarms that one case's tests may raise
@@ -49,10 +49,16 @@ def find_changes(evidence: Mapping[str, Scores], policy: Policy) -> Significance
     pooled_drop, pooled_gain = _pooled_by_group(tested, policy)
 
     suspects = {name for name, p in drops.items() if p.min() <= level}
-    lucky = {
-        n for n in suspects if _could_be_luck(n, int(drops[n].argmin()), tested, level, policy)
-    }
-    fallen, cutoff = suspects - lucky, 0.0
+    could_be_luck = all(
+        could_be_lucky_splits(
+            [name for name in suspects if drops[name][measure] <= level],
+            measure,
+            tested,
+            LUCKY_SPLIT_SHARE * policy.false_alarms,
+        )
+        for measure in MEASURES
+    )
+    fallen, cutoff = set() if could_be_luck else set(suspects), 0.0
     if fallen or pooled_drop:
         # The alarm is already raised, so naming the cases behind it cannot raise another.
         cutoff = false_discovery_cutoff([p.min() for p in drops.values()], NAMING_RATE)
@@ -63,7 +69,7 @@ def find_changes(evidence: Mapping[str, Scores], policy: Policy) -> Significance
         level=level,
         fallen={name: _clearest(drops[name], max(level, cutoff)) for name in fallen},
         risen={name: _clearest(p, level) for name, p in gains.items() if p.min() <= level},
-        could_be_luck=lucky - fallen,
+        could_be_luck=suspects - fallen,
         pooled_drop=pooled_drop,
         pooled_gain=pooled_gain,
     )
@@ -72,7 +78,7 @@ def find_changes(evidence: Mapping[str, Scores], policy: Policy) -> Significance
 def _p_of_drop(env: Scores) -> np.ndarray:
     """[2], each scaled by its share so that the smaller stands for both."""
     is_large = np.array([d.estimate for d in env.differences]) <= -env.margin / 2 * env.scales
-    p = np.array([env.excess(measure).p_drop() for measure in MEASURES])
+    p = np.array([env.p_drop(measure) for measure in MEASURES])
     return np.where(is_large, p / MEASURE_SHARES, 1)
 
 
@@ -124,31 +130,3 @@ def _scores_and_ranks(env: Scores) -> tuple[list[np.ndarray], np.ndarray]:
     rank_weights = np.minimum(1, slip / np.maximum(scores.std(0), 1e-100))
     sides = np.split(np.hstack([scores, ranks(scores)]), [len(env.before)])
     return sides, np.r_[np.ones(len(MEASURES)), rank_weights]
-
-
-def _could_be_luck(
-    name: str, measure: int, tested: Mapping[str, Scores], level: float, policy: Policy
-) -> bool:
-    """Whether so few seeds may just have landed on two peaks, one side on each.
-
-    A t-test sees two tight clusters far apart, and is sure. The other cases show how often that
-    happens here: count those whose scores, dealt best to before and worst to after, would raise
-    the same alarm. With three seeds a side, luck deals them so one time in 20.
-    """
-    env = tested[name]
-    drop = -env.differences[measure].estimate / _size(env, measure)
-    chance = 0.0
-    for other in tested.values():
-        if other is env or other.group != env.group:
-            continue
-        scores = np.sort(np.r_[other.before[:, measure], other.after[:, measure]])
-        worst, best = np.split(scores, [len(other.after)])
-        split = Difference.between(best, worst)
-        if split.p_drop() <= level and -split.estimate >= drop / 2 * _size(other, measure):
-            chance += 1 / math.comb(len(scores), len(worst))
-    return chance > LUCKY_SPLIT_SHARE * policy.false_alarms
-
-
-def _size(env: Scores, measure: int) -> float:
-    """What 100% is, whichever side has the higher scores."""
-    return env.score_range or np.abs(np.r_[env.before[:, measure], env.after[:, measure]]).max()

@@ -11,9 +11,10 @@ from harness.base.notes import Note, Role
 from harness.base.suite import Policy
 from harness.base.verdicts import ALARMS, Verdict
 from harness.judging.computation import Computation
-from harness.judging.inference import Correlation, Difference, seeds_to_resolve
+from harness.judging.inference import Difference, seeds_to_resolve
 from harness.judging.scores import FINAL, MEASURES, Scores
 from harness.judging.significance import MEASURE_SHARES, PooledDrop, Significance, find_changes
+from harness.judging.suite_mean import mean_change
 
 FEWEST_USEFUL_SEEDS = 5
 FEWEST_HEAD_SEEDS = 8  # if a third of seeds collapse, eight runs miss that one time in 25
@@ -168,7 +169,7 @@ def _decide_case(name: str, env: Scores, changes: Significance, policy: Policy) 
         return CaseDecision(
             "inconclusive", seeds_needed=FEWEST_USEFUL_SEEDS if env.scored else None
         )
-    if still_open := _open_measures(env.differences, env.drops(env.margin), policy):
+    if still_open := _open_measures_of_case(env, env.margin, policy):
         measure = still_open[0]
         return CaseDecision(
             "inconclusive",
@@ -191,25 +192,26 @@ def _holds_up_pass(env: Scores, verdict: Verdict, policy: Policy) -> bool:
         return False
     if env.pass_blocked or not env.testable:
         return True
-    return bool(_open_measures(env.differences, env.drops(allowed_drop(env, policy)), policy))
+    return bool(_open_measures_of_case(env, allowed_drop(env, policy), policy))
 
 
 def _decide_mean(rows: Mapping[str, Scores], policy: Policy) -> MeanDecision:
     # Where it decides nothing, the mean takes all cases and sides as independent.
     is_only_shown = policy.gate == "each" and not all(env.identical for env in rows.values())
-    shares = []
-    for env in rows.values():
-        is_even = len(env.before) == len(env.after) > 1
-        parts = env.as_independent() if is_only_shown and is_even else env.differences
-        shares.append([part / scale for part, scale in zip(parts, env.scales, strict=True)])
-    units, differences = [env.units for env in rows.values()], []
-    for m, of_measure in enumerate(zip(*shares, strict=True)):
-        pairs = [(e.before[:, m] / e.scales[m], e.after[:, m] / e.scales[m]) for e in rows.values()]
-        shared = None if is_only_shown else Correlation.of(pairs, units)
-        differences.append(Difference.mean_of(of_measure, shared))
+    average = _mean_as_independent if is_only_shown else mean_change
+    differences = [average(list(rows.values()), measure) for measure in MEASURES]
     margin = round(float(np.mean([env.margin for env in rows.values()])), 10)
     still_open = _open_measures(differences, np.full(len(MEASURES), margin), policy)
     return MeanDecision(list(rows), tuple(differences), margin, ruled_out=not still_open)
+
+
+def _mean_as_independent(cases: Sequence[Scores], measure: int) -> Difference:
+    changes = []
+    for case in cases:
+        is_even = len(case.before) == len(case.after) > 1
+        differences = case.as_independent() if is_even else case.differences
+        changes.append(differences[measure] / case.scales[measure])
+    return Difference.mean_of(changes)
 
 
 def _open_measures(
@@ -217,6 +219,20 @@ def _open_measures(
 ) -> list[int]:
     """Those whose interval reaches beyond such a drop."""
     return [m for m in MEASURES if differences[m].interval(policy.tail)[0] < -drops[m]]
+
+
+def _open_measures_of_case(case: Scores, share: float, policy: Policy) -> list[int]:
+    """Return the measures where a drop of this share, or of half the training gain, is still open.
+
+    Every case must clear the second limit on top of the first, so it is tested at the full error
+    rate that a look may spend, which is less strict than the interval where there is one look.
+    """
+    still_open = _open_measures(case.differences, (share + case.accepted) * case.scales, policy)
+    if case.gain and FINAL not in still_open:
+        lowest, _ = case.excess(FINAL).interval(max(policy.tail, policy.false_alarms))
+        if lowest < -case.gain / 2:
+            return [FINAL, *still_open]
+    return still_open
 
 
 def _head_seeds(evidence: Mapping[str, Scores]) -> dict[str, set[Hashable]]:
@@ -250,7 +266,7 @@ def _seeds_for_gate(env: Scores, case: CaseDecision, level: float, policy: Polic
 def _seeds_for_case(env: Scores, drop: float, level: float, policy: Policy) -> int | None:
     """If the estimates hold, the seeds that would rule out this drop or show a regression."""
     to_pass, to_alarm = [], []
-    for m in _open_measures(env.differences, env.drops(drop), policy):
+    for m in _open_measures_of_case(env, drop, policy):
         estimate, deviation = env.differences[m].estimate, env.deviation(m)
         room = env.drops(drop)[m] + min(estimate, 0)
         to_pass.append(seeds_to_resolve(room, deviation, policy.tail, len(env.before)))

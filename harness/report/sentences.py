@@ -57,8 +57,8 @@ def case_sentence(case: CaseResult) -> str:
         return f"One seed cannot tell any {harm} from luck; run {needed}."
     if case.could_be_luck:
         return (
-            f"The {name} went from {old} to {new}, but seeds land that far apart by luck on the "
-            f"other environments; {needed} would tell."
+            f"The {name} went from {old} to {new}, but the base's own seeds land that far apart "
+            f"on other environments, so it could be luck; {needed} would tell."
         )
     if not case.holds_up_pass and not case.watched:
         return (

@@ -55,6 +55,12 @@ def test_an_alarm_lets_further_cases_be_named(p, named):
     assert ("0" in found(doubtful, case(*with_p(1e-6)), *steady(2)).fallen) == named
 
 
+@pytest.mark.parametrize("factor", [0.4, 0.2, 0.05, 0])
+def test_a_collapse_to_the_floor_is_caught_where_a_smaller_drop_is(factor):
+    base = spread(100, 9, 3)
+    assert found(case(base, factor * base), *steady(15, 3)).fallen == {"0": FINAL}
+
+
 class TestLuck:
     SPLIT = case([100, 101, 102], [30, 31, 32])
 
@@ -65,15 +71,29 @@ class TestLuck:
         assert found(self.SPLIT, *[case([40, 100, 160], [70, 130, 95])] * 5).fallen == {"0": FINAL}
 
     @pytest.mark.parametrize(
-        ("low", "group", "is_luck"), [(60, "", True), (70, "", False), (30, "loss", False)]
+        ("low", "group", "is_luck"), [(40, "", True), (55, "", False), (30, "loss", False)]
     )
     def test_another_case_with_such_peaks_makes_it_doubtful(self, low, group, is_luck):
-        peaks = case([100, low, 101], [low + 1, 102, low + 2], group=group)
+        peaks = case([100, low, low + 1], [101, 102, low + 2], group=group)
         changes = found(self.SPLIT, peaks, *steady(4, 3))
         assert (changes.could_be_luck, bool(changes.fallen)) == (
             {"0"} if is_luck else set(),
             not is_luck,
         )
+
+    @pytest.mark.parametrize(("strays", "is_luck"), [(1, False), (2, True)])
+    def test_one_stray_seed_counts_for_half(self, strays, is_luck):
+        stray = case([100, 30, 101], [100, 102, 99])
+        assert bool(found(self.SPLIT, *[stray] * strays, *steady(4, 3)).could_be_luck) == is_luck
+
+    @pytest.mark.parametrize("head", [[30, 31, 32], [30, 31, 101], [170, 171, 172]])
+    def test_a_change_on_another_case_is_no_evidence_of_luck(self, head):
+        assert "0" in found(self.SPLIT, case([100, 101, 102], head), *steady(10, 3)).fallen
+
+    def test_peaks_explain_one_split_but_not_two(self):
+        peaks = [case([100, 30, 31], [101, 102, 32])] * 3
+        assert not found(self.SPLIT, *peaks, *steady(8, 3)).fallen
+        assert found(self.SPLIT, self.SPLIT, *peaks, *steady(7, 3)).fallen.keys() == {"0", "1"}
 
     def test_five_seeds_a_side_seldom_split_by_luck(self):
         split = case(spread(100, 1, 5), spread(30, 1, 5))
