@@ -27,7 +27,7 @@ from harness.workspace.machine import (
     syntax_hash,
 )
 from harness.workspace.python import is_python
-from harness.workspace.workdir import Layout, entry_over
+from harness.workspace.workdir import Layout, entry_over, name_of_place, place_in_copy
 
 QUOTED = re.compile(r"""["']([^"'\s]{1,300})["']""")
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
@@ -104,7 +104,7 @@ class Observer:
         quoted = self._names_in(self._quoted(self._names("code")))
         sought |= {name for name in quoted if os.path.isfile(f"{origin}/{name}")}
         # What it has made for itself is output.
-        sought = {name for name in sought if not os.path.lexists(f"{self.work}/{name}")}
+        sought = {name for name in sought if not os.path.lexists(self._own_path(name))}
         sought = (sought - self._names("wrote")) | (listed := self._names("listed"))
         found = {
             entry_over(name, left_out) for name in sought if os.path.lexists(f"{origin}/{name}")
@@ -116,7 +116,7 @@ class Observer:
     def appended_logs(self) -> list[str]:
         """Logs that came with the code, and that the run was not seen to start afresh."""
         old = (name for name in self.layout.files if is_log_name(name))
-        return [name for name in old if name not in self._names("emptied")]
+        return [name for name in old if name_of_place(name) not in self._names("emptied")]
 
     def borrowed_file(self) -> str | None:
         """A file that the run took from a working tree, although its own version is another."""
@@ -203,11 +203,14 @@ class Observer:
     def _names_in(self, words: Iterable[str]) -> set[str]:
         here = os.path.join(self.work, self.layout.directory)
         paths = (os.path.normpath(os.path.join(here, word)) for word in words if "\0" not in word)
-        return set(filter(None, (below([self.work], path) for path in paths)))
+        return set(map(name_of_place, filter(None, (below([self.work], path) for path in paths))))
+
+    def _own_path(self, name: str) -> str:
+        return f"{self.work}/{place_in_copy(name)}"
 
     def _was_globbed(self, name: str) -> bool:
         patterns = (pattern for pattern, _ in self.entries["glob"])
-        return any(fnmatch.fnmatch(f"{self.work}/{name}", pattern) for pattern in patterns)
+        return any(fnmatch.fnmatch(self._own_path(name), pattern) for pattern in patterns)
 
     def _imported_packages(self, names: Iterable[str]) -> list[str]:
         tops = {
@@ -224,7 +227,7 @@ class Observer:
         """By this run, as `make` would, so that the template's copy played no part."""
         if self._is_shared(name) or is_installed(name):
             return False
-        return file_state(f"{self.work}/{name}") != file_state(self.layout.locate(name))
+        return file_state(self._own_path(name)) != file_state(self.layout.locate(name))
 
     def _commands(self) -> list[str]:
         return [" ".join(words) for words in (self.argv, *self.entries["program"])]
@@ -247,7 +250,7 @@ class Observer:
         for form in {path, real_path(path)}:
             name = below([self.work, self.layout.template], form)
             if name is not None:
-                names.add(name)
+                names.add(name_of_place(name))
             elif not self._is_ours(form) and not self._is_scratch(form):
                 name = below([self.layout.origin], form)
                 names.add(name if name and self._is_in_place(name) else form)

@@ -16,6 +16,7 @@ from harness.base.text import listing
 from harness.probe.hooks import below, is_installed
 from harness.store.record import ACTIVE
 from harness.store.store import Store
+from harness.workspace.arguments import data_paths, program_words, split_flag
 from harness.workspace.environment import Environment
 from harness.workspace.extras import copy_contents, names_in, shared_names, what_fits
 from harness.workspace.machine import file_state, is_library_cache, syntax_hash
@@ -30,7 +31,14 @@ from harness.workspace.snapshot import (
     snapshot_outside_git,
     take_snapshot,
 )
-from harness.workspace.workdir import Layout, entry_over, share_line
+from harness.workspace.workdir import (
+    OUTSIDE,
+    Layout,
+    entry_over,
+    is_outside,
+    place_in_copy,
+    share_line,
+)
 
 LOG_FOLDERS = ("runs", "wandb", "videos")  # each run starts with its own, empty
 
@@ -44,6 +52,7 @@ class Checkout:
         self.directory = Path.cwd().relative_to(snapshot.origin)
         self.log_folders = {str(self.directory / name) for name in (*LOG_FOLDERS, *suite.log_dirs)}
         self.cases = suite.cases()
+        self.programs = program_words(self.cases.values())
         self.setup = suite.setup and redaction.redact(suite.setup)
         self.worktrees = Repository(snapshot.origin).worktrees() if snapshot.tree_hash else []
         self.outside_scripts = self._outside_scripts()
@@ -141,7 +150,13 @@ class Checkout:
         """Keep a path in the command meaning what it did, from the run's own working directory."""
         if self.suite.python and is_python(word):
             return self.suite.python
-        flag, value = _split_flag(word)
+        flag, value = split_flag(word)
+        if value and not os.path.isabs(value) and word not in self.programs:
+            # Data always comes from the run's own copy, whatever links lead to the original.
+            if not is_outside(os.path.normpath(self.directory / value)):
+                return word
+            place = work / place_in_copy(self._name_from_top(value))
+            return f"{flag}{place}{'/' * value.endswith('/')}"
         if not value or not os.path.lexists(value):
             return word
         path = os.path.abspath(value)  # links must stay unresolved
@@ -172,6 +187,7 @@ class Checkout:
         snapshot, tree = self.snapshot, self.snapshot.folder
         (tree / self.directory).mkdir(parents=True, exist_ok=True)
         snapshot.extras += self._links_that_lead_out()
+        snapshot.extras += filter(is_outside, self._named_data)
         layout = Layout(
             str(tree),
             str(snapshot.origin),
@@ -245,10 +261,13 @@ class Checkout:
     def _add_extras(self, layout: Layout) -> None:
         origin, tree = self.snapshot.origin, self.snapshot.folder
         for pattern, names in shared_names(self.suite.share, self.snapshot).items():
-            free = [name for name in names if not os.path.lexists(tree / name)]
+            free = [name for name in names if not os.path.lexists(tree / place_in_copy(name))]
             layout.links.update({name: str(origin / name) for name in free})
             if not names:
-                self.notices.append(f"`share` has {pattern!r}, which is no path that git ignores.")
+                self.notices.append(
+                    f"`share` has {pattern!r}, which is no path that git ignores or that the "
+                    "command names."
+                )
         inputs = self._inputs_among_logs()
 
         def is_skipped(name: str) -> bool:
@@ -261,21 +280,25 @@ class Checkout:
         wanted = [
             name
             for name in wanted
-            if not os.path.lexists(tree / name) or self._is_code_folder(name)
+            if os.path.lexists(origin / name)
+            if is_outside(name) or not os.path.lexists(tree / name) or self._is_code_folder(name)
         ]
-        wanted = [name for name in wanted if (tree / name).resolve().is_relative_to(tree)]
+        wanted = [
+            name for name in wanted if (tree / place_in_copy(name)).resolve().is_relative_to(tree)
+        ]
         fitting, too_large = what_fits(origin, wanted, is_skipped)
         for contents in fitting:
             copy_contents(contents, origin, tree)
             for name in contents.environments:
                 make_stand_in(
-                    tree / name,
+                    tree / place_in_copy(name),
                     origin / name,
                     self.environment.overlay_of(origin / name / "bin/python"),
                 )
                 layout.environments.append(name)
         for name in layout.links:
-            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            (tree / place_in_copy(name)).parent.mkdir(parents=True, exist_ok=True)
+        self._make_folders_for_outputs(layout)
         layout.extras.extend(
             [*wanted, *(n for n, to in layout.links.items() if to == str(origin / n))]
         )
@@ -287,6 +310,24 @@ class Checkout:
                 f"{share_line(layout, too_large)}"
             )
 
+    def _make_folders_for_outputs(self, layout: Layout) -> None:
+        """Give each outside path its parent folder, so that a run can create the file there."""
+        origin, tree = self.snapshot.origin, self.snapshot.folder
+        for name in filter(is_outside, self._named_data):
+            if os.path.isdir((origin / name).parent) and not entry_over(name, layout.links):
+                (tree / place_in_copy(name)).parent.mkdir(parents=True, exist_ok=True)
+        if (tree / OUTSIDE).is_dir():
+            (tree / OUTSIDE / ".gitignore").write_text("*\n")
+
+    @functools.cached_property
+    def _named_data(self) -> list[str]:
+        """Return the words of the commands as paths from the top, whether or not they exist."""
+        paths = data_paths(self.cases.values(), self.programs)
+        return sorted({self._name_from_top(path) for path in paths if not os.path.isabs(path)})
+
+    def _name_from_top(self, path: str) -> str:
+        return os.path.relpath(path, self.snapshot.origin)  # links stay unresolved
+
     @functools.cached_property
     def _private(self) -> set[str]:
         """Folders of which a run starts with nothing."""
@@ -297,11 +338,10 @@ class Checkout:
 
     def _inputs_among_logs(self) -> list[str]:
         """Such as an expert's checkpoint under runs/, which a command names."""
-        values = (_split_flag(word)[1] for case in self.cases.values() for word in case.words)
-        names = (self._inside(os.path.abspath(value)) for value in values if os.path.lexists(value))
-        private = self._private
         return [
-            str(n) for n in names if n and str(n) not in private and entry_over(str(n), private)
+            name
+            for name in (*self._named_data, *map(self._name_from_top, self._scripts_named()))
+            if name not in self._private and entry_over(name, self._private)
         ]
 
     def _inside(self, path: str) -> Path | None:
@@ -326,12 +366,6 @@ class Checkout:
                 name = f"{word.replace('.', '/')}.py" if previous == "-m" else word
                 if name.endswith((".py", ".sh")) and os.path.isfile(name):
                     yield name
-
-
-def _split_flag(word: str) -> tuple[str, str]:
-    """`--flag=`, if the word has one, and its value."""
-    flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
-    return flag + equals, value
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from harness.base.files import copy_file
 from harness.probe.hooks import below
 from harness.workspace.python import is_environment
 from harness.workspace.snapshot import Snapshot
+from harness.workspace.workdir import is_outside, place_in_copy
 
 MAX_COPIED_BYTES, MAX_COPIED_FILES = 256 * 2**20, 20_000  # of all extras together
 
@@ -71,15 +72,23 @@ def shared_names(patterns: Iterable[str], snapshot: Snapshot) -> dict[str, list[
             os.path.join(glob.escape(str(p)), t) for t in (typed, typed.lstrip("/")) for p in places
         ]
         paths = next(filter(None, (glob.glob(form, recursive=True) for form in forms)), [])
-        names = [below([str(snapshot.origin)], os.path.normpath(path)) for path in paths]
+        names = [os.path.relpath(path, snapshot.origin) for path in paths]
         found[pattern] = _outermost(
-            max(name, extra, key=len)
+            # Inside the repository, a shared folder may also hold code, which stays a copy.
+            name if is_outside(name) else max(name, extra, key=len)
             for name in names
-            if name is not None
             for extra in snapshot.extras
-            if not name or below([name], extra) is not None or below([extra], name) is not None
+            if _overlap(name, extra)
         )
     return found
+
+
+def _overlap(name: str, extra: str) -> bool:
+    """Return whether one of two paths from the top holds the other."""
+    if name == ".":
+        return not is_outside(extra)
+    name, extra = place_in_copy(name), place_in_copy(extra)
+    return below([name], extra) is not None or below([extra], name) is not None
 
 
 @contextlib.contextmanager
@@ -88,12 +97,14 @@ def _if_free(tree: Path, name: str) -> Iterator[Path]:
     with contextlib.suppress(
         FileExistsError, NotADirectoryError, FileNotFoundError, PermissionError
     ):
-        yield tree / name
+        yield tree / place_in_copy(name)
 
 
 def _outermost(names: Iterable[str]) -> list[str]:
-    unique = set(names)
-    return sorted(name for name in unique if unique.isdisjoint(map(str, Path(name).parents)))
+    by_place = {Path(place_in_copy(name)): name for name in names}
+    return sorted(
+        name for place, name in by_place.items() if by_place.keys().isdisjoint(place.parents)
+    )
 
 
 def _contents(root: str, top: str, is_skipped: Callable[[str], bool]) -> Contents:

@@ -21,6 +21,7 @@ from harness.base.files import copy_file, remove, try_lock
 Stamp = tuple[int, int]
 FOLDER: Stamp = (-1, 0)
 TOP = "tree"  # in a folder of its own, so that `..` is private too
+OUTSIDE = "curvediff-outside"  # in a copy; holds what the command names above the top
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,29 @@ class Layout:
             return name
         if link := entry_over(name, self.links):
             return self.links[link] + name[len(link) :]
-        return f"{self.origin if entry_over(name, self.environments) else self.template}/{name}"
+        if entry_over(name, self.environments):
+            return f"{self.origin}/{name}"
+        return f"{self.template}/{place_in_copy(name)}"
+
+
+def is_outside(name: str) -> bool:
+    """Return whether a normalized path from the top leads out of the working tree."""
+    return name.partition("/")[0] == ".."
+
+
+def place_in_copy(name: str) -> str:
+    """Return where a copy keeps a path from the top: `../../data` is in `OUTSIDE/2/data`."""
+    if not is_outside(name):
+        return name
+    parts = name.split("/")
+    levels = parts.count("..")
+    return "/".join([OUTSIDE, str(levels), *parts[levels:]])
+
+
+def name_of_place(place: str) -> str:
+    """Return the path from the top that a place in a copy stands for."""
+    match = re.fullmatch(rf"{OUTSIDE}/(\d+)(/.*)?", place, re.S)
+    return "/".join([".."] * int(match[1])) + (match[2] or "") if match else place
 
 
 def share_line(layout: Layout, names: Collection[str]) -> str:
@@ -116,7 +139,7 @@ def _restore(layout: Layout, home: Path, present: dict[str, Stamp]) -> dict[str,
             (home / key).mkdir(parents=True)
             stamps[key] = FOLDER
     for name in (*layout.files, *layout.links):
-        if (key := f"{TOP}/{name}") not in stamps:
+        if (key := f"{TOP}/{place_in_copy(name)}") not in stamps:
             source, place = f"{layout.template}/{name}", f"{home}/{key}"
             if name in layout.links or os.path.islink(source):
                 os.symlink(layout.links.get(name) or os.readlink(source), place)
