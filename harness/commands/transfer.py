@@ -1,6 +1,7 @@
 """`push` and `pull`: runs and their names, to and from any address that fsspec knows.
 
-Each run is one archive there, which appears whole and is never changed, so no lock is needed.
+Each run is one archive there, which appears whole, so no lock is needed. Only an archive that was
+cut off is ever replaced.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from errno import EACCES, EDQUOT, ENOSPC, EROFS
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import fsspec
 from pydantic import BaseModel, TypeAdapter
@@ -40,6 +41,8 @@ from harness.store.trace import Trace
 MAX_BYTES = {"runs": 2**30, "artifacts": 2**36, "names": 2**24}  # of one file there, unpacked too
 MAX_FILES, MAX_RECORD_BYTES = 100_000, 2**25
 PLAIN_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
+# The record that ends a zip file: its signature, and the size and start of the file index.
+ZIP_END, ZIP64_END_SIZE = struct.Struct("<4s8xII2x"), 76
 TRACE, HAS_ARTIFACTS = ".trace", ".has-artifacts"  # hidden files are no part of what a run wrote
 
 
@@ -66,12 +69,45 @@ class Remote:
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self.failures: list[str] = []  # a message for each folder that could not be listed
         with self._reaching():
             self.fs, root = fsspec.core.url_to_fs(url)
             self.root = f"{root.rstrip('/')}/curvediff-1"
-            found = self.fs.find(self.root, detail=True)
+            # An object store lists everything at once, and raises if it may not.
+            is_flat = self.fs.async_impl
+            found = self.fs.find(self.root, detail=True) if is_flat else self._walk(self.root)
         files = {path: entry["size"] for path, entry in found.items() if entry["type"] == "file"}
         self.sizes = {path.removeprefix(f"{self.root}/"): size for path, size in files.items()}
+
+    def _walk(self, folder: str) -> dict[str, dict[str, Any]]:
+        """Return the entries below a folder. fsspec's `find` hides unreadable folders."""
+        try:
+            entries = {entry["name"]: entry for entry in self.fs.ls(folder, detail=True)}
+        except FileNotFoundError:
+            return {}
+        except OSError as error:
+            if folder == self.root:
+                raise
+            self.failures.append(f"{folder} cannot be read: {error.strerror or error}")
+            return {}
+        for path, entry in list(entries.items()):
+            if entry["type"] == "directory" and path.rstrip("/") != folder:
+                entries |= self._walk(path.rstrip("/"))
+        return entries
+
+    def has_whole(self, key: str) -> bool:
+        """Return whether a file is there and complete. A copy of the folder may have cut it off."""
+        size, path = self.sizes.get(key, 0), f"{self.root}/{key}"
+        if size < ZIP_END.size:
+            return False
+        with self._reaching():
+            if key.endswith(".json"):  # only the last field of a `Name` is an object
+                return self.fs.cat_file(path, start=size - 2, end=size) == b"}}"
+            end = self.fs.cat_file(path, start=size - ZIP_END.size, end=size)
+        signature, index_size, index_start = ZIP_END.unpack(end)
+        # A checkpoint inside the archive ends in the same way, but with offsets of its own.
+        gap = size - ZIP_END.size - index_start - index_size
+        return signature == b"PK\5\6" and (gap in (0, ZIP64_END_SIZE) or index_start == 2**32 - 1)
 
     def keys(self, kind: str) -> list[str]:
         pattern = re.compile(rf"{kind}/\w+/{PLAIN_NAME.pattern}\.(zip|json)", re.ASCII)
@@ -133,27 +169,30 @@ def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
     with contextlib.suppress(UserError):
         load_suite(find_suite())  # for the secrets in it
     redaction.learn_env_files([Path(), *([repository.root] if repository else [])])
-    remote, transfer = Remote(url), Transfer(failures=list(store.damaged.values()))
+    remote = Remote(url)
+    transfer = Transfer(failures=[*store.damaged.values(), *remote.failures])
     for run in runs.values():
         key = f"{digest(run.spec.tree_hash)}/{run.id}.zip"
         try:
-            if f"runs/{key}" in remote.sizes:
+            if remote.has_whole(f"runs/{key}"):
                 transfer.present += 1
             else:
                 _push_run(store, run, remote, f"runs/{key}")
                 transfer.moved += 1
-            if artifacts and f"artifacts/{key}" not in remote.sizes:
+            if artifacts and not remote.has_whole(f"artifacts/{key}"):
                 _push_artifacts(store, run, remote, f"artifacts/{key}", transfer)
         except ValueError as error:
             transfer.failures.append(f"{store.folder(run.id)} was left out: {error}")
 
     # A name that was there once is sent again only if asked for, lest an old clone move it back.
-    sent = {Path(key).stem.rpartition("-")[2] for key in remote.keys("names")}
+    sent = {Path(key).stem.rpartition("-")[2]: key for key in remote.keys("names")}
     for name in _names_of(store, runs):
         content = digest(name.model_dump(exclude={"time"}))
+        keys = [sent[content]] if content in sent and not remote.has_whole(sent[content]) else []
         if content not in sent or name.name in tags:
             order = re.sub(r"\D", "", name.time + now())
-            key = f"names/{name.kind}_{digest(name.name)}/{order}-{content}.json"
+            keys.append(f"names/{name.kind}_{digest(name.name)}/{order}-{content}.json")
+        for key in keys:
             with tempfile.NamedTemporaryFile() as file:
                 Path(file.name).write_text(name.model_dump_json(), encoding="utf-8")
                 remote.put(Path(file.name), key)
@@ -276,8 +315,9 @@ def _require_size(kind: str, sizes: list[int]) -> None:
 
 
 def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Transfer:
-    remote, transfer = Remote(url), Transfer()
-    if not (keys := remote.keys("runs")):
+    remote = Remote(url)
+    transfer = Transfer(failures=list(remote.failures))
+    if not (keys := remote.keys("runs")) and not remote.failures:
         raise UserError(
             f"There are no runs at {url}. Check the address, or `curvediff push` first."
         )

@@ -15,11 +15,17 @@ from harness.base import redaction
 from harness.base.errors import UserError
 
 OLDEST_PYTHON = (3, 8)  # that the probe can watch
-# The options of `uv run` that decide what is installed, and whether each takes a value.
-UV_OPTIONS = re.compile(
-    r"(--(extra|(only-|no-)?group|package|project|directory|python|with(-\w+)?)|-p)|"
-    r"(--[\w-]+=.*|--(all-\w+|no-[\w-]+|frozen|locked|offline|isolated))"
+# The options of `uv run` that take the next word as their value. Any other is a switch.
+UV_VALUE_OPTION = re.compile(
+    r"-[qvnUms]*[pwifPC]|--("
+    r"(no-)?extra|(no-|only-|upgrade-)?group|([\w-]+-)?package|with(-editable|-requirements)?"
+    r"|python(-platform|-preference|-fetch)?|(default-)?index|(extra-)?index-url|find-links"
+    r"|(index|fork)-strategy|keyring-provider|resolution|prerelease|exclude-newer|link-mode"
+    r"|config-(file|settings?)|env-file|cache-dir|color|directory|project|torch-backend"
+    r"|allow-insecure-host|trusted-host|preview-features?|max-recursion-depth)"
 )
+# These say how to run the command itself, so they do not apply to a bare Python.
+UV_COMMAND_OPTIONS = ("-m", "--module", "-s", "--script", "--gui-script")
 # Runs in the command's Python, which need not have curvediff. `dist.metadata` would parse every
 # package's description too, at several times the cost.
 PROBE = """
@@ -68,15 +74,29 @@ def uses(tool: str, words: Sequence[str]) -> bool:
 
 def interpreter_of(words: Sequence[str]) -> list[str]:
     """The start of a command that gives a bare Python, in the environment of this one."""
+    if uses("uv", words) or uses("poetry", words):
+        start = words.index("run") + 1
+        options, command = _split_options(words[start:])
+        is_nested = uses("uv", command) or uses("poetry", command)
+        python = interpreter_of(command) if is_nested else [*filter(is_python, command[:1])]
+        return [*words[:start], *options, *(python or ["python"])]
     for position, word in enumerate(words):
         if is_python(word) and words[position - 1] not in ("--python", "-p"):
             return list(words[: position + 1]) if "run" in words[:position] else [word]
-    if not uses("uv", words) and not uses("poetry", words):
-        return ["python3"]
-    end = words.index("run") + 1
-    while end < len(words) and (option := UV_OPTIONS.fullmatch(words[end])):
-        end += 2 if option[1] else 1
-    return [*words[:end], "python"]
+    return ["python3"]
+
+
+def _split_options(words: Sequence[str]) -> tuple[list[str], Sequence[str]]:
+    """Split what follows `uv run` into the options for the environment, and the command."""
+    end = 0
+    while end < len(words) and words[end].startswith("-") and words[end] != "--":
+        end += 2 if UV_VALUE_OPTION.fullmatch(words[end]) else 1
+    options = [
+        re.sub("[ms]", "", word) if re.fullmatch("-[qvnUms]+[pwifPC]?", word) else word
+        for word in words[:end]
+        if word not in UV_COMMAND_OPTIONS
+    ]
+    return options, words[end + 1 :] if "--" in words[end : end + 1] else words[end:]
 
 
 def ask_python(interpreter: Sequence[str], env: Mapping[str, str], folder: Path) -> Python:

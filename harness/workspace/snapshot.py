@@ -128,7 +128,9 @@ def add_git_history(original: Repository, folder: Path, commit: str | None) -> N
     """Make a copy a repository of its own, at its commit. It reads the original's objects."""
     copy, git = Repository(folder, is_copy=True), folder / ".git"
     hashes = original.ask("rev-parse", "--show-object-format")
-    copy.ask("init", "-q", "--template=", *[f"--object-format={hashes}"] * (hashes == "sha256"))
+    object_format = [f"--object-format={hashes}"] * (hashes == "sha256")
+    # The refs are written as `packed-refs` below, which a reftable repository would ignore.
+    copy.ask("init", "-q", "--template=", *object_format, env={"GIT_DEFAULT_REF_FORMAT": "files"})
     (git / "objects/info/alternates").write_bytes(bytes(_git_path(original, "objects")))
     refs = original.ask("for-each-ref", "--format=%(objectname) %(refname)%0a", "refs/[htr]*/**")
     (git / "packed-refs").write_bytes(os.fsencode(refs.replace("\n\n", "\n")))

@@ -87,15 +87,17 @@ runs:
         echo "${TITLE:-$SUITE$values}" > "$RUNNER_TEMP/curvediff-report/title.txt"
     # Two caches, because a pull request's own would hide a newer baseline of the default branch.
     # Each holds what `push` writes: curves, with no checkpoints and no secrets.
+    # The path is relative because it is part of a cache's identity, and an absolute one differs
+    # between self-hosted runners.
     - uses: actions/cache/restore@v5
       if: inputs.baseline != 'true'
       with:
-        path: ${{ runner.temp }}/curvediff-runs
+        path: .curvediff-runs
         key: curvediff-check-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-
         restore-keys: curvediff-check-${{ steps.names.outputs.runs }}-
     - uses: actions/cache/restore@v5
       with:
-        path: ${{ runner.temp }}/curvediff-runs
+        path: .curvediff-runs
         key: curvediff-baseline-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-
         restore-keys: curvediff-baseline-${{ steps.names.outputs.runs }}-
     - name: Pull
@@ -104,9 +106,10 @@ runs:
       env:
         ADDRESS: ${{ inputs.push }}
       run: |
-        if [ -d "$RUNNER_TEMP/curvediff-runs" ]; then
-          curvediff pull "$RUNNER_TEMP/curvediff-runs" || true
+        if [ -d .curvediff-runs ]; then
+          curvediff pull .curvediff-runs || true
         fi
+        rm -rf .curvediff-runs  # or it would count as untracked code
         if [ -n "$ADDRESS" ]; then curvediff pull "$ADDRESS" --baselines; fi
     # These two train. Their inputs hide no variable of the job's, and do not reach the runs.
     - name: Baseline
@@ -156,12 +159,16 @@ runs:
       env:
         BASELINE: ${{ inputs.baseline }}
       run: |
-        rm -rf "$RUNNER_TEMP/curvediff-runs"
+        rm -rf .curvediff-runs
         if [ -n "${CURVEDIFF_STORE:-}" ]; then exit 0; fi  # it outlives the job, and may be shared
         if [ "${BASELINE,,}" = true ]; then curvediff gc --yes --older-than 0 --include-history; fi
-        curvediff push "$RUNNER_TEMP/curvediff-runs"
+        curvediff push .curvediff-runs
     - uses: actions/cache/save@v5
       if: always()
       with:
-        path: ${{ runner.temp }}/curvediff-runs
+        path: .curvediff-runs
         key: curvediff-${{ inputs.baseline == 'true' && 'baseline' || 'check' }}-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-${{ github.run_id }}-${{ github.run_attempt }}
+    - name: Remove the cache's folder from the workspace
+      if: always()
+      shell: bash
+      run: rm -rf .curvediff-runs

@@ -80,9 +80,35 @@ def _client(place: Path | str) -> Any:
         uri = f"{place.resolve().as_uri()}?mode=ro"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as original:
             original.execute("VACUUM INTO ?", [f"{scratch.name}/db"])
+        _require_supported_schema(place, Path(scratch.name, "db"))
         client = MlflowClient(f"sqlite:///{scratch.name}/db")
     client.scratch = scratch  # type: ignore[attr-defined]  # removed when the client is
     return client
+
+
+def _require_supported_schema(place: Path, copy: Path) -> None:
+    """Refuse another version's database. MLflow's own message calls a newer one out of date."""
+    import mlflow
+    from alembic.script import ScriptDirectory
+
+    with contextlib.closing(sqlite3.connect(copy)) as database:
+        try:
+            (revision,) = database.execute("SELECT version_num FROM alembic_version").fetchone()
+        except (sqlite3.OperationalError, TypeError):  # the client says what else it may be
+            return
+    migrations = ScriptDirectory(str(Path(mlflow.__file__).parent / "store" / "db_migrations"))
+    if revision not in {script.revision for script in migrations.walk_revisions()}:
+        raise UserError(
+            f"{place} was written by a newer MLflow than the {mlflow.__version__} that curvediff "
+            "has. Upgrade the client with `pip install --upgrade mlflow-skinny`, or with pipx: "
+            "pipx runpip curvediff-core install --upgrade mlflow-skinny"
+        )
+    if revision != migrations.get_current_head():
+        raise UserError(
+            f"{place} was written by an older MLflow than the {mlflow.__version__} that curvediff "
+            "has. Copy it, run `mlflow db upgrade sqlite:///COPY.db` with that version, and name "
+            "the copy."
+        )
 
 
 def _all(search: Callable[..., Any]) -> list[Any]:
@@ -116,6 +142,8 @@ def _calling(place: Path | str) -> Iterator[None]:
     logging.disable(logging.WARNING)  # its warnings are about the copy
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # its own, its database's and its connection's
         cause = shorten(" ".join(str(error).split()), 300)
         raise UserError(f"MLflow cannot read {place}: {cause} Check the path or address.") from None

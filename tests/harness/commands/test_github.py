@@ -219,11 +219,15 @@ assert os.popen('echo $ARGS').read() == "the job's own\\n"
 assert "suite.toml" not in os.environ.values()
 Path("model.pt").write_bytes(os.urandom(10**6))
 """)
+    caching = (step for step in steps_of("check") if "actions/cache" in step.get("uses", ""))
+    (cache_path,) = {step["with"]["path"] for step in caching}
+    assert re.fullmatch(r"[\w.-]+", cache_path)  # the same on every runner
     assert run_step("check", "Baseline", tmp_path, **inputs) == 0
     assert run_step("check", "Prune", tmp_path, baseline="true") == 0
-    assert disk_usage(tmp_path / "curvediff-runs") < 10**5
+    assert 0 < disk_usage(Path(cache_path)) < 10**5
     shutil.rmtree(".curvediff")
     assert run_step("check", "Pull", tmp_path) == 0
+    assert git("status", "--porcelain") == ""
     git("switch", "-qc", "change")
     project.commit("worse", LEVEL=50)
     git("switch", "-q", "--detach", "main")

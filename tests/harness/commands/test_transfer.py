@@ -245,3 +245,35 @@ def test_the_newest_baseline_wins_and_can_be_pulled_alone():
 def test_a_wrong_address(url, cause):
     with pytest.raises(UserError, match=cause):
         pull(Store(Path("store")), url, False, False)
+
+
+@pytest.mark.parametrize("kind", ["runs", "artifacts", "names"])
+@pytest.mark.parametrize("share_left", [0, 0.5, 0.99])
+def test_push_replaces_a_file_that_was_cut_off(kind, share_left):
+    store = store_with("ours", [1], tags=["best"])
+    (store.folder(store.all_runs()[0].id) / "model.pt").write_bytes(b"weights")
+    push(store, "remote", [], True)
+    (file,) = Path("remote").glob(f"*/{kind}/*/*")
+    os.truncate(file, int(file.stat().st_size * share_left))
+    assert pulled("early", artifacts=True)[1].failures
+    push(store, "remote", [], True)
+    theirs, done = pulled(artifacts=True)
+    assert (done.failures, len(theirs.tagged("best"))) == ([], 1)
+    repaired = files_in(Path("remote"))
+    assert push(store, "remote", [], True).present == 1
+    assert files_in(Path("remote")) == repaired
+
+
+def test_pull_names_a_folder_that_it_cannot_read(monkeypatch):
+    push(store_with("first", [1], tree="a"), "remote", [], False)
+    (locked,) = Path("remote").resolve().glob("*/runs/*")
+    push(store_with("second", [2], tree="b"), "remote", [], False)
+
+    def scandir(path, original=os.scandir):  # permissions would not stop root
+        if path == str(locked):
+            raise PermissionError(13, "Permission denied")
+        return original(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    _, done = pulled()
+    assert (done.moved, done.failures) == (1, [f"{locked} cannot be read: Permission denied"])

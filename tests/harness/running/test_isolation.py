@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 import harness
 from harness.workspace import extras
+from harness.workspace.python import UV_VALUE_OPTION, interpreter_of
 from tests.harness.project import TRAINER, curvediff, git
 from tests.needs import need
 
@@ -165,6 +167,81 @@ def test_a_checkpoint_under_runs_that_the_command_names_is_a_copy(project):
     assert Path("runs/expert/model.pt").read_text() == "precious"
 
 
+SAVES = """
+import sys
+path = Path(sys.argv[1].rpartition("=")[2])
+path = path / "best.pt" if path.is_dir() else path
+LEVEL = len(path.read_text()) if path.exists() else 1
+path.write_text("junk")
+"""
+
+
+@pytest.fixture
+def saving(project):
+    """The script reads the checkpoint that its first argument names, and overwrites it."""
+    put("../scratch/best.pt", "x" * 100)
+    put("train.py", TRAINER.replace("parse_args()", "parse_known_args()[0]"))
+    put(".gitignore", "checkpoints\nruns\n")
+    project.hook(SAVES)
+    project.commit("saves a checkpoint")
+    return project
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        *("checkpoints/best.pt", "--save=checkpoints", "runs/best.pt", "../scratch/best.pt"),
+        *("--save=../scratch/", "save=../scratch/best.pt", "--save=../scratch/settings.py"),
+        "../scratch/{env_id}-{seed}.pt --env-id {env_id} --seed {seed}",
+    ],
+)
+def test_a_file_that_the_command_names_outside_the_repository_is_a_copy(saving, argument):
+    scratch = Path("../scratch").resolve()
+    for name in ("A-1.pt", "settings.py"):
+        shutil.copy(scratch / "best.pt", scratch / name)
+    for name in ("checkpoints", "runs"):
+        Path(name).symlink_to(scratch)
+    before = contents(scratch)
+    saving.launch("--command", f"python train.py {argument}", "--tag", "t", *ONE)
+    assert contents(scratch) == before
+    assert harness.load("t").value.max() == pytest.approx(100, abs=5)
+
+
+def test_an_outside_file_that_is_too_large_needs_share(saving):
+    large_file("../scratch/big")
+    suite("python train.py ../scratch")
+    saving.hook("os.listdir(__import__('sys').argv[1])")
+    assert 'share = ["../scratch/"]' in saving.launch(*ONE, expect=4)
+    saving.hook(SAVES)
+    saving.launch("--share", "../scratch/", *ONE)
+    assert Path("../scratch/best.pt").read_text() == "junk"
+
+
+def test_a_new_outside_file_goes_to_the_store_unless_its_folder_is_shared(saving):
+    suite("python train.py ../scratch/new.pt")
+    saving.launch(*ONE)
+    assert not Path("../scratch/new.pt").exists()
+    assert [path.read_text() for path in saving.store.root.glob("runs/**/new.pt")] == ["junk"]
+    saving.launch("--share", "../scratch", "--tag", "shared", *ONE)
+    assert Path("../scratch/new.pt").exists()
+
+
+def test_stored_runs_are_not_reused_after_an_outside_input_changes(saving):
+    suite("python train.py ../scratch/best.pt")
+    saving.hook("LEVEL = len(open(__import__('sys').argv[1]).read())")
+    saving.commit("reads a checkpoint")
+    curvediff("baseline", "--num-seeds", 3)
+    put("../scratch/best.pt", "x" * 50)
+    saving.edit(NOISE="2 - 1")
+    assert "both sides read the changed ../scratch/best.pt" in harness.check(base="main").sentence
+
+
+def test_a_script_outside_the_repository_finds_the_modules_beside_it(project):
+    put("../scripts/helper.py")
+    put("../scripts/train.py", f"import helper\n{TRAINER}")
+    project.launch("--command", "python -u ../scripts/train.py", *ONE)
+
+
 # Environments
 
 
@@ -214,7 +291,7 @@ def simlib(project, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", ["uv run python train.py", "uv run --offline train.py", "sh run.sh"]
+    "command", ["uv run python train.py", "uv run -q --color never --offline train.py", "sh run.sh"]
 )
 def test_uv_gives_each_side_its_own_dependencies(project, simlib, command):
     need(shutil.which("uv"), "uv")
@@ -230,6 +307,37 @@ def test_uv_gives_each_side_its_own_dependencies(project, simlib, command):
     before = contents(Path.cwd())
     assert harness.check(base="main").verdict == "regression"
     assert contents(Path.cwd()) == before
+
+
+@pytest.mark.parametrize(
+    ("command", "interpreter"),
+    [
+        ("uv run -q --extra cu train.py --extra x", "uv run -q --extra cu python"),
+        ("uv run --new -qp 3.11 --group=a -m train", "uv run --new -qp 3.11 --group=a python"),
+        ("uv -q run -w numpy -- python3 train.py", "uv -q run -w numpy python3"),
+        ("uv run -p python3 -qm train --kernel python", "uv run -p python3 -q python"),
+        ("poetry run train --fast", "poetry run python"),
+    ],
+)
+def test_the_options_of_uv_are_kept(command, interpreter):
+    assert interpreter_of(command.split()) == interpreter.split()
+
+
+def test_every_option_of_uv_that_takes_a_value_is_known():
+    need(shutil.which("uv"), "uv")
+    usage = subprocess.check_output(["uv", "run", "--help"], text=True)
+    options = re.findall(r"(?m)^ +(?:(-\w), )?(--[\w-]+)( <)?", usage)
+    assert options
+    for *names, takes_value in options:
+        for name in filter(None, names):
+            assert bool(UV_VALUE_OPTION.fullmatch(name)) == bool(takes_value), name
+
+
+def test_a_copy_has_the_tags_when_git_defaults_to_reftable(project, monkeypatch):
+    git("tag", "-am", "release", "v1")
+    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")  # read from git 2.45 on
+    project.hook("assert os.popen('git describe --tags').read() == 'v1\\n'")
+    project.launch(*ONE)
 
 
 def test_poetry_runs_in_the_users_environment_and_a_changed_lock_earns_no_pass(

@@ -125,3 +125,17 @@ def test_a_stored_run_that_logged_to_a_folder_can_be_pushed(stores):
     assert not push(store, "remote", [], False).failures
     curves = RunLogs(find_logs(pulled()[0].folder(run.id)), ReadOptions())(None)
     assert list(curves["unstepped"].values) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("revision", "advice"),
+    [("ffffffffffff", "install --upgrade mlflow-skinny"), ("451aebb31d03", "mlflow db upgrade")],
+    ids=["newer", "older"],
+)
+def test_a_database_of_another_version_gets_the_advice_that_fits(stores, revision, advice):
+    shutil.copy(stores / "mlflow.db", "mlflow.db")
+    with sqlite3.connect("mlflow.db") as database:
+        database.execute("UPDATE alembic_version SET version_num = ?", [revision])
+    message = refusal("mlflow.db")
+    assert advice in message
+    assert "Check the path" not in message
