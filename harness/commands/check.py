@@ -38,6 +38,7 @@ from harness.judging.policy import no_looser_than
 from harness.judging.result import Result
 from harness.judging.rounds import Rounds, SeedCounts, looks
 from harness.judging.sides import judge_computation
+from harness.planning.hardware import cases_on_different_gpus, gpu_models
 from harness.planning.reuse import WITNESSES, Selection, witnesses_for_each
 from harness.planning.seeds import RoundPlan, plan_round, slots_to_follow
 from harness.report.content import Report, describe
@@ -148,6 +149,7 @@ def checked_out_versions(
         untagged = replace(effort.tracking, pull_request=None)
         before = Sweep(base, untagged, borrows=True, under_test=under_test - {None}, **wishes)
         after = Sweep(head, effort.tracking, **wishes)
+        before.other_side, after.other_side = after, before
         accepted = newly_accepted(head.suite_file or "", base.snapshot, head.snapshot)
         after.policy = replace(after.policy, accepted=accepted)
         if spent := sorted(suite.accept.keys() - accepted.keys()):
@@ -242,7 +244,20 @@ def _pass_the_baseline_on(versions: Versions, plan: RoundPlan, result: Result) -
             head.store.note_reuse(run.id, head.snapshot.tree_hash)
 
 
+def _decide_whether_one_run_suffices(versions: Versions) -> None:
+    """Tell the planner whether only ignored files differ, and no run so far has read one."""
+    base, head, files = versions.base, versions.head, versions.change.files
+    suffices = bool(files) and runs_the_same(base.checkout, head.checkout)
+    if suffices:
+        suffices = all(
+            trace.files.keys().isdisjoint(files) for trace in base.traces(base.records())
+        )
+    for sweep in (base, head):
+        sweep.target = replace(sweep.target, one_run_suffices=suffices)
+
+
 def plan_seeds(versions: Versions, seeds: SeedCounts, effort: Effort) -> RoundPlan:
+    _decide_whether_one_run_suffices(versions)
     base, head = versions.base.select(), versions.head.select()
     scores = versions.base.final_scores(base) | versions.head.final_scores(head)
     witnesses = _witnesses(versions, base, head, len(seeds), effort)
@@ -360,6 +375,11 @@ def _read(versions: Versions, plan: RoundPlan, upgrade: Upgrade | None) -> tuple
     head_traces = head.traces(selections[1].runs.values())
     cut_short = not all(run.succeeded for run in (*old, *new))
     known = _what_is_known(versions, (traces, head_traces), cut_short, upgrade)
+    scores = base.final_scores(selections[0]) | head.final_scores(selections[1])
+    if cases := cases_on_different_gpus(old, new, scores):
+        known.append(
+            notes.different_gpus(cases, *(sorted(gpu_models(r, cases)) for r in (old, new)))
+        )
     for sweep, selection, used in zip((base, head), selections, (old, new), strict=True):
         known += notes_on_reuse(sweep.label, selection, {run.id for run in used})
     before, after = choose_curves(

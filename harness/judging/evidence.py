@@ -148,8 +148,10 @@ def gather_evidence(
     equal_curves, differing, is_telling = _same_curves(before, after, in_rounds), list[str](), True
     if equal_curves:
         seed = min(before.good.keys() & after.good.keys())
-        twins = (next(r for r in runs if r.seed == seed) for runs in (before_runs, after_runs))
-        differing, is_telling = likeness(*twins)
+        twins = [next(r for r in runs if r.seed == seed) for runs in (before_runs, after_runs)]
+        # One stored run stands for both sides only if they run the same code.
+        if not twins[0].folder or twins[0].folder != twins[1].folder:
+            differing, is_telling = likeness(*twins)
     is_flat = equal_curves and all((c.values == curves[0].values[0]).all() for c in curves)
     is_only_flat = is_flat and bool(differing or (in_rounds and not is_telling))
     equal_curves = equal_curves and not is_only_flat

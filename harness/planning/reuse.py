@@ -33,6 +33,9 @@ class Target:
     borrows: bool = False  # the runs of other commits
     under_test: Collection[str] = ()  # commits and trees, whose runs it never borrows
     tracked: Collection[str] = ()  # the files of its tree
+    # The sides differ only in ignored files that no run is known to read. One run of each case
+    # then stands for both sides, so its scores, its timings and its CPU do not matter.
+    one_run_suffices: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ class Selection:
 
     def worth_testing(self, case: str) -> Candidate | None:
         """The largest, if it may yet serve, and would add to the runs that count."""
+        if self.target.one_run_suffices:
+            return None
         found, own = self.largest_candidate(case), self.of_case(case)
         if found and found.may_be_kept and set(found.good_seeds) - own.keys():
             return found
@@ -187,7 +192,7 @@ def plan_runs(selection: Selection, slots: Iterable[CaseSeed], retry: bool = Fal
         if run and selection.is_new(run):
             is_usable = is_usable or not retry
         elif slot[0] in target.renewed_cases or slot in target.renewed_slots:
-            is_usable = False
+            is_usable = is_usable and target.one_run_suffices
         if run and is_usable:
             plan.keeps[slot] = run
         else:
@@ -217,7 +222,8 @@ def _doubts(run: RunRecord, target: Target, stock: Stock) -> tuple[Doubt, ...]:
         found.append(Doubt("code", spec.describe or "", spec.code_hash or spec.tree_hash))
     if spec.scripts != wanted.scripts:
         found.append(Doubt("file", "a script outside git", spec.scripts))
-    return (*found, *stock.doubts.get(run.id, ()))
+    doubts = (*found, *stock.doubts.get(run.id, ()))
+    return tuple(d for d in doubts if not (target.one_run_suffices and d.only_rounds))
 
 
 def _may_take(spec: RunSpec, wanted: RunSpec, target: Target) -> bool:

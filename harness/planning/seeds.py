@@ -180,7 +180,7 @@ def _seen_to_differ(
     base: Selection, head: Selection, cases: Iterable[str], scores: FinalScores
 ) -> Iterator[CaseSeed]:
     """A doubtful run of the head that differs from the base's is run again before `identical`."""
-    for found in head.candidates:
+    for found in () if head.target.one_run_suffices else head.candidates:
         if found.case in cases and _seem_identical(base, head, found.case, scores):
             old, new = base.of_case(found.case), head.of_case(found.case)
             untried = (seed for seed in found.good_seeds if seed in old and seed not in new)

@@ -32,6 +32,7 @@ from harness.workspace.workdir import Layout, entry_over, name_of_place, place_i
 QUOTED = re.compile(r"""["']([^"'\s]{1,300})["']""")
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
 SHELL_WORD = re.compile(r"[^\s\"'`=:,;()<>|&$]{1,300}")
+PROSE = (".md", ".rst")  # no compiled code reads these, even if the Python names them
 MAX_SCRIPT_BYTES = 2**20
 # Filed by a hash of the source, so no run can take another version's result from it.
 COMPILER_CACHE = re.compile(r"/(torchinductor_[^/]*|\.triton)(/|$)")
@@ -143,7 +144,7 @@ class Observer:
         # What compiled code reads, the Python around it has usually spelled out.
         quoted = self._quoted(code)
         in_code = {name for word in quoted for name in self._files_called(word, or_missing=False)}
-        only_named = in_code - in_commands - read - wrote
+        only_named = {n for n in in_code - in_commands - read - wrote if not n.endswith(PROSE)}
         named = (in_commands - read - wrote) | only_named
         read -= {name for name in read if EXTENSION.search(name) and self._was_rebuilt(name)}
         files = {}

@@ -16,6 +16,7 @@ from harness.base.text import listing
 from harness.judging.evidence import sort_runs
 from harness.judging.sameness import equal, likeness, within_spread
 from harness.judging.scores import final_score
+from harness.planning.hardware import hardware_doubts, hardware_in_use, unknown_hardware
 from harness.planning.reuse import (
     WITNESSES,
     Candidate,
@@ -89,6 +90,7 @@ class Sweep:
 
         self.lines: dict[str, Lines] = {}  # by case, for the probe to watch
         self.started: set[str] = set()
+        self.other_side: Sweep | None = None  # in a check
         self.trace = functools.cache(lambda name: Trace.named(name, self.store))
         self._variables = variable_states()
         self._over: dict[str, RunRecord] = {}  # as `_as_ours` found them
@@ -107,7 +109,7 @@ class Sweep:
     def select(self) -> Selection:
         """The runs that count now."""
         records = self.records()
-        doubts = {} if self.target.fills_a_name else {r.id: self.doubts(r) for r in records}
+        doubts = {} if self.target.fills_a_name else self._doubts_by_run(records)
         baselines = {case: self.store.baseline_of(spec) for case, spec in self.target.specs.items()}
         stock = Stock(records, doubts, self._repeats, self._within_spread, self.started, baselines)
         by_id = {run.id: run for run in records}
@@ -124,6 +126,13 @@ class Sweep:
             if is_due and not all(self._repeats[pair] for pair in candidate.retries):
                 self._within_spread[candidate.retries] = self._scores_alike(candidate, again)
         return select(self.target, stock)
+
+    def _doubts_by_run(self, records: list[RunRecord]) -> dict[str, tuple[Doubt, ...]]:
+        """Return why each run may not repeat today. On Slurm, only runs can tell the hardware."""
+        aspects = unknown_hardware(self.fingerprint.hardware)
+        others = self.other_side.records() if aspects and self.other_side else []
+        in_use = hardware_in_use(aspects, records, others, self.target.began)
+        return {run.id: (*self.doubts(run), *hardware_doubts(run, in_use)) for run in records}
 
     def _scores_alike(self, candidate: Candidate, again: list[RunRecord]) -> bool:
         sides = self.side(candidate.runs.values()), self.side(again)

@@ -34,9 +34,10 @@ ACTIVE = ("queued", "running")
 MACHINE_FAULTS = ("killed", "preempted", "lost")
 FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 DECIDES_ARITHMETIC = ("system", "cpu", "gpu", "visible_gpus", "threads")
-# Hardware, and variables that pick among a CPU's kernels. They change how sums are rounded.
+# The CPU, and variables that pick among its kernels. They only change how sums are rounded.
+# Another GPU model may also change the precision, as TF32 does, and so shift scores.
 ONLY_ROUND = (
-    *("cpu", "gpu", "threads", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR"),
+    *("cpu", "threads", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR"),
     *("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES"),
 )
 
@@ -102,7 +103,7 @@ class Doubt(NamedTuple):
 
     @property
     def only_rounds(self) -> bool:
-        """Another model of GPU does. With or without one, a script may do other things."""
+        """Whether this difference changes nothing but rounding, and so acts like another seed."""
         return self.kind in ("hardware", "variable") and self.name in ONLY_ROUND
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import harness
 from tests.harness.project import curvediff, git, report
+from tests.harness.running.test_executor_seam import Queue
 
 NEVER_REPEATS = "random.random()"
 
@@ -125,6 +126,59 @@ def test_ignored_files_cost_no_run_even_if_runs_never_repeat(project):
         0,
         ["README.md"],
     )
+
+
+def record_hardware(project, **hardware):
+    for run in project.runs:
+        path = project.store.folder(run.id) / "manifest.json"
+        manifest = json.loads(path.read_text())
+        path.write_text(json.dumps(manifest | {"hardware": manifest["hardware"] | hardware}))
+
+
+@pytest.mark.parametrize(
+    ("situation", "new_runs"),
+    [
+        ("no runs", 1),
+        ("flat", 1),
+        ("older commit", 1),
+        ("other CPU", 0),
+        ("timed", 0),
+        ("named", 0),
+    ],
+)
+def test_a_change_to_ignored_files_costs_one_run_at_most(project, situation, new_runs):
+    Path("README.md").write_text("words")
+    if situation == "flat":
+        project.hook("random.Random.gauss = lambda *_: 0; LEVEL = 0")
+    if situation == "timed":
+        with Path("suite.toml").open("a") as suite:
+            suite.write('[metrics]\n"charts/episodic_return" = { timing = true }')
+    project.commit("docs", STREAM="len('README.md')" if situation == "named" else 0)
+    if situation not in ("no runs", "flat"):
+        project.launch()
+    if situation == "older commit":
+        project.commit("a refactor", NOISE="2 - 1")
+    if situation == "other CPU":
+        record_hardware(project, cpu="other")
+    Path("README.md").write_text("other words")
+    started = len(project.started)
+    assert check(strict=True).verdict == "identical"
+    assert len(project.started) - started == new_runs
+
+
+@pytest.mark.parametrize("executor", ["local", Queue.name])
+@pytest.mark.parametrize(("part", "reused"), [("cpu", 8), ("gpu", 0)])
+def test_a_baseline_is_kept_across_cpus_but_not_gpus(project, executor, part, reused):
+    """Like Slurm, the queue cannot tell its hardware before a run has recorded it."""
+    Path("suite.toml").write_text(Path("suite.toml").read_text() + f'executor = "{executor}"')
+    project.commit("rounding", STREAM="os.access(os.environ['TRAINER_CONTROL'] + '/later', 0)")
+    assert check(min_seeds=8).verdict == "identical"  # in this process, which knows the queue
+    record_hardware(project, **{part: "other"})
+    (project.control / "later").touch()
+    project.edit(LEVEL=70)
+    result = check()
+    assert (result.verdict, result.runs["reused"]) == ("regression", reused)
+    assert any(f"hardware ({part})" in note for note in result.notes)
 
 
 def test_a_commit_is_known_by_the_runs_that_were_reused_for_it(project):

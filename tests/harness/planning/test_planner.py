@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from harness.planning.hardware import cases_on_different_gpus
 from harness.planning.reuse import Stock, Target, plan_runs, select
 from harness.planning.seeds import plan_round
 from harness.store.record import Doubt, Fingerprint, Outcome, RunRecord, RunSpec
@@ -198,3 +199,14 @@ def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), ol
 )
 def test_when_runs_that_do_not_repeat_are_kept(arguments, starts, kept):
     assert round_elsewhere(**arguments) == ([("A", seed) for seed in starts], kept)
+
+
+@pytest.mark.parametrize(
+    ("base_gpus", "head_score", "cases"),
+    [(["V100"], 2, ["A"]), (["V100"], 1, []), (["V100", "H100"], 2, [])],
+)
+def test_sides_that_share_no_gpu_model_are_noticed(base_gpus, head_score, cases):
+    base = [run(seed).with_(hardware={"gpu": gpu}) for seed, gpu in enumerate(base_gpus, 1)]
+    head = run(1).with_(id="head", hardware={"gpu": "H100"})
+    scores = {record.id: 1 for record in base} | {"head": head_score}
+    assert cases_on_different_gpus(base, [head], scores) == cases
