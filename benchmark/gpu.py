@@ -37,12 +37,14 @@ CORES = len(os.sched_getaffinity(0))
 Part = Literal[
     "agreement", "ppo-speed", "ppg-speed", "sharing", "profile", "scripts", "check", "curve"
 ]
-# Runs a script, ours or a peer's, and then writes down the most GPU memory that it held.
+# Runs a script, ours or a peer's, and then writes down the most GPU and host memory that it held.
+# A child's `ru_maxrss` starts at its parent's peak, but VmHWM starts again with each program.
 WITH_PEAK = """import os, runpy, sys, torch
 sys.argv.pop(0)
 sys.path[0] = os.path.dirname(sys.argv[0])
 runpy.run_path(sys.argv[0], run_name="__main__")
-print(torch.cuda.max_memory_reserved(), file=open("peak", "w"))"""
+host_kib = open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
+print(torch.cuda.max_memory_reserved(), 1024 * int(host_kib), file=open("peak", "w"))"""
 
 
 class Run(NamedTuple):
@@ -97,8 +99,8 @@ class Benchmark:
             period = 4 * 8 * (2 if script == "ppg" else 1)
         return [*flags.split(), "--total-timesteps", str(periods * period)]
 
-    def start(self, folder: Path, *command: object, cores: int = CORES, **more: str) -> float:
-        """Run a command to its end, and return its peak of host memory in GiB."""
+    def start(self, folder: Path, *command: object, cores: int = CORES, **more: str) -> None:
+        """Run a command to its end."""
         folder.mkdir(parents=True, exist_ok=True)
         variables = os.environ | {"OMP_NUM_THREADS": str(cores)} | more
         variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path[1:]])
@@ -106,11 +108,9 @@ class Benchmark:
             del variables["PYTHONPATH"]
         with (folder / "output.log").open("a") as log:
             words = list(map(str, command))
-            process = subprocess.Popen(words, cwd=folder, env=variables, stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
+            process = subprocess.run(words, cwd=folder, env=variables, stdout=log, stderr=log)
+        if process.returncode:
             raise RuntimeError(f"A run failed: see {folder / 'output.log'}")
-        return usage.ru_maxrss / 2**20
 
     def fresh(self, name: str) -> Path:
         shutil.rmtree(folder := self.out / "runs" / name, ignore_errors=True)
@@ -120,11 +120,11 @@ class Benchmark:
         """The warm-up is PPO's first two rollouts, or PPG's first phase."""
         python = sys.executable if path.parent == SCRIPTS else str(self.cleanrl_python)
         folder, started = self.fresh(name), time.time()
-        host_gib = self.start(folder, python, "-c", WITH_PEAK, path, *flags, cores=cores, **more)
+        self.start(folder, python, "-c", WITH_PEAK, path, *flags, cores=cores, **more)
         tag, skipped = ("losses/aux/kl_loss", 0) if "ppg" in path.name else ("charts/SPS", 1)
         events = EventAccumulator(str(next(folder.rglob("*tfevents*")))).Reload().Scalars(tag)
         steps, times = np.array([(event.step, event.wall_time) for event in events[skipped:]]).T
-        gpu_gib = int((folder / "peak").read_text()) / 2**30
+        gpu_gib, host_gib = (int(size) / 2**30 for size in (folder / "peak").read_text().split())
         return Run(folder, steps, times, times[0] - started, host_gib, gpu_gib)
 
     def agreement(self) -> None:

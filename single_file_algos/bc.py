@@ -25,10 +25,12 @@ if TYPE_CHECKING or __package__:
     from .support import cli, logs, machine, sb3, seeds, spaces
     from .support.demos import Demonstrations, load_demos
     from .support.envs import env_kind, make_envs
+    from .support.episodes import FirstEpisodes
 else:  # started as a file
     from support import cli, logs, machine, sb3, seeds, spaces
     from support.demos import Demonstrations, load_demos
     from support.envs import env_kind, make_envs
+    from support.episodes import FirstEpisodes
 
 Augmentation = Literal["shift", "rotate", "flip", "jitter", "erase", "noise", "blur"]
 
@@ -233,17 +235,13 @@ def evaluate(
 ) -> None:
     """One episode from each env, since taking the first to end would favour short ones."""
     games = make_envs(args, args.num_envs, log.video_dir if video else None)
-    with closing(ViewedEnvs(sb3.AsVecEnv(games, args.seed), view)) as envs:
+    first_episodes = FirstEpisodes(args.num_envs)
+    with closing(ViewedEnvs(sb3.AsVecEnv(games, args.seed, first_episodes.add), view)) as envs:
         obs = envs.reset()
-        returns, lengths = np.zeros(args.num_envs), np.zeros(args.num_envs, int)
-        playing = np.ones(args.num_envs, bool)
-        while playing.any() and lengths.max() < args.eval_max_steps:
+        while first_episodes.playing.any() and first_episodes.lengths.max() < args.eval_max_steps:
             actions, _ = model.predict(obs, deterministic=args.eval_deterministic)
-            obs, rewards, dones, _ = envs.step(actions)
-            returns += rewards * playing
-            lengths += playing
-            playing &= ~dones
-    for raw_return, length in zip(returns, lengths, strict=True):
+            obs, *_ = envs.step(actions)
+    for raw_return, length in zip(first_episodes.returns, first_episodes.lengths, strict=True):
         log.episode(step, raw_return, length)
 
 

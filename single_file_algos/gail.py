@@ -31,10 +31,12 @@ if TYPE_CHECKING or __package__:
     from .support import cli, logs, machine, sb3, seeds, spaces
     from .support.demos import Demonstrations, load_demos
     from .support.envs import env_kind, make_envs
+    from .support.episodes import EpisodeTotals
 else:  # started as a file
     from support import cli, logs, machine, sb3, seeds, spaces
     from support.demos import Demonstrations, load_demos
     from support.envs import env_kind, make_envs
+    from support.episodes import EpisodeTotals
 
 Augmentation = Literal["shift", "rotate", "flip", "jitter", "erase", "noise", "blur"]
 PPO_METRICS = {  # CleanRL's name, and SB3's
@@ -258,8 +260,11 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
 class Discriminator(nn.Module):
     """The logit of D(s, a), the probability that a step is the expert's."""
 
-    def __init__(self, policy: ActorCriticPolicy, reward: str) -> None:
+    def __init__(
+        self, policy: ActorCriticPolicy, reward: str, integer_actions: bool = False
+    ) -> None:
         super().__init__()
+        self.integer_actions = integer_actions
         self.rewards_logit = reward == "logit"
         self.observations, self.actions = policy.observation_space, policy.action_space
         self.encoder = policy.make_features_extractor()  # of the same kind, but its own
@@ -286,7 +291,9 @@ class Discriminator(nn.Module):
         if self.discrete:
             outputs = actions.long() + torch.as_tensor(self.offsets, device=actions.device)
             return self.head(features).gather(1, outputs).sum(1)
-        # The env clips actions, so a policy must not be told from the expert by the excess.
+        # Actions are clipped, and perhaps rounded, on their way to the env. A policy must not be
+        # told from the expert by the part that is dropped.
+        actions = actions.round() if self.integer_actions else actions
         box: Any = self.actions
         low, high = (features.new_tensor(bound).flatten() for bound in (box.low, box.high))
         return self.head(torch.cat([features, actions.float().clamp(low, high)], 1)).squeeze(1)
@@ -432,7 +439,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
     rng = np.random.default_rng(args.seed)
     augment = make_augmenter(args.augment, view)
 
-    true_returns = logs.EpisodeTotals((args.num_envs,), log.episode)  # beneath every wrapper
+    true_returns = EpisodeTotals((args.num_envs,), log.episode)  # beneath every wrapper
     viewed = ViewedEnvs(sb3.AsVecEnv(games, args.seed, true_returns.add), view)
     learned = LearnedReward(viewed, lambda *step: discriminator.reward(*step))
     episodes = FixedHorizon(learned, args.horizon) if args.horizon else learned
@@ -452,7 +459,10 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
         device=device,
     )
     model.set_logger(Logger(None, []))  # silent; its last values are read after each round
-    discriminator: Discriminator = Discriminator(model.policy, args.reward).to(device)
+    integer_actions = spaces.is_integer_box(games.single_action_space)
+    discriminator: Discriminator = Discriminator(model.policy, args.reward, integer_actions).to(
+        device
+    )
     optimizer = torch.optim.Adam(discriminator.parameters(), fused=True)
 
     def expert_batch(size: int) -> tuple[Any, Tensor]:

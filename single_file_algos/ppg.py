@@ -21,9 +21,11 @@ from torch import Tensor, nn
 if TYPE_CHECKING or __package__:
     from .support import cli, gpu, logs, machine, seeds, spaces
     from .support.envs import env_kind, make_envs, reset
+    from .support.episodes import EpisodeTotals
 else:  # started as a file
     from support import cli, gpu, logs, machine, seeds, spaces
     from support.envs import env_kind, make_envs, reset
+    from support.episodes import EpisodeTotals
 
 
 @dataclass
@@ -291,7 +293,7 @@ class Collector:
         self, envs: gym.vector.VectorEnv, observe: ObservationFilter, args: Args, log: logs.RunLog
     ) -> None:
         self.envs, self.observe = envs, observe
-        self.episodes = logs.EpisodeTotals((args.num_envs,), log.episode)
+        self.episodes = EpisodeTotals((args.num_envs,), log.episode)
         self.next_obs = observe(reset(envs, args.seed), learn=True)
 
     @torch.no_grad()
@@ -305,7 +307,7 @@ class Collector:
             next_obs, reward, terminated, truncated, info = self.envs.step(env_action)
             self.next_obs = self.observe(next_obs, learn=True)
             done = terminated | truncated
-            self.episodes.add(reward, done)
+            self.episodes.add(reward, done, info)
             rows.append((policy, action, reward, done, value))
             # A time limit is no part of the task, so the state where it struck keeps its value.
             if truncated.any():
@@ -509,7 +511,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
             global_step = (iteration + 1) * batch_size
             log.iteration(global_step, metrics | {"charts/learning_rate": lr})
             log.require_finite(global_step, metrics)
-        log.save_checkpoint("ppg", agent.state_dict(), observe.moments, normalize)
+        log.save_checkpoint("ppg", agent.state_dict(), observe.moments, normalize, agent.brightest)
 
 
 def train(args: Args) -> Path:
@@ -522,6 +524,7 @@ def load_agent(
 ) -> tuple[Agent, ObservationFilter]:
     args = Args(**checkpoint["args"])
     observe = ObservationFilter(observations, args)
+    observe.brightest = spaces.saved_image_scale(checkpoint, observations)
     for name, value in checkpoint["obs_statistics"].items():
         setattr(observe.moments, name, value.numpy())
     agent = Agent(observe, actions, args)

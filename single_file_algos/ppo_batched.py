@@ -21,9 +21,11 @@ from torch import Tensor, nn
 if TYPE_CHECKING or __package__:
     from .support import cli, gpu, logs, machine, seeds, spaces
     from .support.envs import env_kind, make_envs, reset
+    from .support.episodes import EpisodeTotals
 else:  # started as a file
     from support import cli, gpu, logs, machine, seeds, spaces
     from support.envs import env_kind, make_envs, reset
+    from support.episodes import EpisodeTotals
 
 
 @dataclass
@@ -230,7 +232,7 @@ class Collector:
     ) -> None:
         self.envs, self.observe = envs, observe
         self.next_obs = observe(reset(envs, *log.seeds), learn=True)
-        self.episodes = logs.EpisodeTotals(self.next_obs.shape[:2], log.episode)
+        self.episodes = EpisodeTotals(self.next_obs.shape[:2], log.episode)
 
     @torch.no_grad()
     def collect(self, agents: Agents, noise: np.ndarray) -> tuple:
@@ -248,7 +250,7 @@ class Collector:
             next_obs, *outcome, info = self.envs.step(env_action)
             reward, terminated, truncated = (x.reshape(num_seeds, num_envs) for x in outcome)
             done = terminated | truncated
-            self.episodes.add(reward, done)
+            self.episodes.add(reward, done, info)
             rows.append((self.next_obs, policy, action, reward, done))
             self.next_obs = self.observe(next_obs, learn=True)
             # A time limit is no part of the task, so the state where it struck keeps its value.

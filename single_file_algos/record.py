@@ -23,13 +23,15 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 if TYPE_CHECKING or __package__:
     from . import ppg, ppo
-    from .support import cli, demos, sb3
+    from .support import cli, demos, logs, sb3, spaces
     from .support.envs import make_envs, reset
+    from .support.episodes import EpisodeTotals
 else:  # started as a file
     import ppg
     import ppo
-    from support import cli, demos, sb3
+    from support import cli, demos, logs, sb3, spaces
     from support.envs import make_envs, reset
+    from support.episodes import EpisodeTotals
 
 Expert = Callable[[Any], np.ndarray]  # from the env's observations to its actions
 MAX_ENVS = 16
@@ -70,7 +72,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise cli.ScriptError(
             f"{path} is neither a checkpoint of our PPO or PPG nor an SB3 zip. Check --expert."
         ) from error
-    if version > 1:
+    if version > logs.CHECKPOINT_VERSION:
         raise cli.ScriptError(f"{path} was saved by a newer curvediff. Upgrade curvediff.")
     return checkpoint
 
@@ -133,18 +135,27 @@ def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
     def act(obs: Any) -> np.ndarray:
         try:
             seen = normalizer.normalize_obs(obs) if normalizer else obs
-            return policy.predict(seen, deterministic=args.deterministic)[0]
+            actions = policy.predict(seen, deterministic=args.deterministic)[0]
         except ValueError as error:
             raise cli.ScriptError(
                 f"{path} sees {data['observation_space']}, and {args.env_id} gives "
                 f"{envs.single_observation_space}. Check --env-id."
             ) from error
+        space = envs.single_action_space
+        return spaces.to_box(space, actions) if spaces.is_integer_box(space) else actions
 
     return act
 
 
-def play(envs: VectorEnv, expert: Expert, count: int, seed: int) -> list[dict[str, Any]]:
-    """Each env has a quota, since taking the first episodes to end would favour short ones."""
+def play(
+    envs: VectorEnv, expert: Expert, count: int, seed: int
+) -> tuple[list[dict[str, Any]], list[float]]:
+    """Return `count` episodes, and their returns as the training scripts would log them.
+
+    Each env has a quota, since taking the first episodes to end would favour short ones.
+    """
+    returns: list[float] = []
+    totals = EpisodeTotals((envs.num_envs,), lambda step, total, length: returns.append(total))
     quotas = np.bincount(np.arange(count) % envs.num_envs)
     space: gym.Space = envs.observation_space
 
@@ -156,6 +167,7 @@ def play(envs: VectorEnv, expert: Expert, count: int, seed: int) -> list[dict[st
     while quotas.any():
         actions = expert(obs)
         obs, rewards, terminated, truncated, info = envs.step(actions)
+        totals.add(rewards, (terminated | truncated) & (quotas > 0), info)
         final_obs = list(iterate(space, info.get("final_obs", obs)))
         for env, seen in enumerate(iterate(space, obs)):
             if not quotas[env]:
@@ -171,7 +183,8 @@ def play(envs: VectorEnv, expert: Expert, count: int, seed: int) -> list[dict[st
                 raise cli.ScriptError(
                     "An episode passed a million steps. Give the env a time limit."
                 )
-    return episodes
+    # Where each life is an episode, a short recording may finish no game.
+    return episodes, returns or [sum(episode["rews"]) for episode in episodes]
 
 
 def record(args: Args) -> float:
@@ -193,7 +206,8 @@ def record(args: Args) -> float:
     if checkpoint and args.env_id in ("", checkpoint["args"]["env_id"]):
         names = ("env_id", "distribution_mode", "num_levels", "start_level")
         unset = [name for name in names if getattr(args, name) == getattr(Args, name)]
-        args = replace(args, **{name: checkpoint["args"][name] for name in unset})
+        saved = checkpoint["args"]  # ppo_batched.py has no Procgen flags
+        args = replace(args, **{name: saved[name] for name in unset if name in saved})
     if not args.env_id:
         raise cli.ScriptError("This expert does not know its env. Name it with --env-id.")
 
@@ -206,13 +220,14 @@ def record(args: Args) -> float:
             expert = lambda _: envs.action_space.sample()  # noqa: E731
         else:
             expert = sb3_expert(path, envs, args)
-        episodes = play(envs, expert, args.episodes, args.seed)
+        episodes, returns = play(envs, expert, args.episodes, args.seed)
     demos.save_demos(args.out, episodes)
-    returns = np.array([sum(episode["rews"]) for episode in episodes])
     steps = sum(len(episode["acts"]) for episode in episodes)
     print(f"Wrote {len(episodes)} episodes of {args.env_id}, {steps:,} steps, to {args.out}")
-    print(f"Expert's mean return: {returns.mean():.2f} (standard deviation {returns.std():.2f})")
-    return float(returns.mean())
+    print(
+        f"Expert's mean return: {np.mean(returns):.2f} (standard deviation {np.std(returns):.2f})"
+    )
+    return float(np.mean(returns))
 
 
 if __name__ == "__main__":

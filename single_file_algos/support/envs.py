@@ -2,8 +2,10 @@
 
 Every env resets in the step that ends an episode. `info["final_obs"]` is then the batch of
 observations before that reset. So each step is a real transition, with no autoreset rows to mask.
+`info["reported_episodes"]` has the totals of envs that count their own; see episodes.py.
 """
 
+import copy
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +17,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from .cli import EnvArgs, ScriptError
+from .episodes import counted_so_far, find_episode_counter, reported_episode, was_restarted
 from .pools import Step, make_classic_control
 from .procgen import GAMES, make_procgen
 from .spaces import ARRAY_SPACES, is_image, parts_of
@@ -30,16 +33,27 @@ class GymnasiumEnvs(SyncVectorEnv):
         makers: list[Any] = [lambda env=env: env for env in members]
         super().__init__(makers, autoreset_mode=AutoresetMode.SAME_STEP)
         self.metadata = self.metadata | {"engine": f"gymnasium {gym.__version__}"}
+        self.counters = [find_episode_counter(env) for env in members]
 
     def step(self, actions: np.ndarray) -> Step:
-        steps = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
-        each_obs, rewards, deaths, time_limits, _ = map(list, zip(*steps, strict=True))
+        # An env may change its action in place, and callers go on to store or reward theirs.
+        steps = [
+            env.step(action) for env, action in zip(self.envs, copy.copy(actions), strict=True)
+        ]
+        each_obs, rewards, deaths, time_limits, infos = map(list, zip(*steps, strict=True))
         terminated, truncated = np.array(deaths, bool), np.array(time_limits, bool)
-        info = {}
+        info: dict[str, Any] = {}
         if any(deaths) or any(time_limits):
             info["final_obs"] = self._batch(each_obs)
+            info["reported_episodes"] = {}
             for env in np.flatnonzero(terminated | truncated):
+                counted = counted_so_far(self.counters[env])
                 each_obs[env] = self.envs[env].reset()[0]
+                if episode := reported_episode(infos[env]):
+                    info["reported_episodes"][env] = episode
+                elif counted:  # a wrapper outside the counter ended this episode
+                    goes_on = not was_restarted(self.counters[env], counted)
+                    info["reported_episodes"][env] = None if goes_on else counted
         return self._batch(each_obs), np.array(rewards, float).ravel(), terminated, truncated, info
 
     def _batch(self, each_obs: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """Moving arrays to and from a device, compiling functions, and replaying them as CUDA graphs."""
 
+import gc
 import os
 import warnings
 from collections.abc import Callable
@@ -81,7 +82,13 @@ class Tuning:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if self.deterministic:
             torch.use_deterministic_algorithms(False)
-        if self.enabled and isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        if not self.enabled:
+            return
+        # Importing the compiler takes seconds, so only runs that use it do.
+        from torch._dynamo.exc import BackendCompilerFailed
+        from torch._inductor.exc import GPUTooOldForTriton, TritonMissing
+
+        if isinstance(error, (BackendCompilerFailed, GPUTooOldForTriton, TritonMissing)):
             raise ScriptError(
                 f"torch.compile failed: {str(error).splitlines()[0]} It needs a C++ compiler, and "
                 "Triton on a GPU. Install them, or drop --compile."
@@ -125,6 +132,9 @@ class Graph:
             torch.cuda.current_stream().wait_stream(self.stream)
         else:
             if self.calls == WARM_UP_CALLS + 1:
+                # Destroying a graph during a capture breaks the capture. An earlier seed's graphs
+                # may linger in reference cycles, and torch no longer collects those first.
+                gc.collect()
                 with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs nothing
                     self.outputs = self.function(*self.inputs)
             self.graph.replay()

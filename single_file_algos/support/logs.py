@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from .events import EventFile
 from .tracking import Tracker
 
 SECONDS_BETWEEN_PROGRESS_LINES = 5
+CHECKPOINT_VERSION = 2
 
 
 class Diverged(ScriptError):
@@ -98,15 +99,21 @@ class RunLog:
         )
 
     def save_checkpoint(
-        self, algorithm: str, weights: Mapping[str, Tensor], obs_moments: Any, reward_sums: Any
+        self,
+        algorithm: str,
+        weights: Mapping[str, Tensor],
+        obs_moments: Any,
+        reward_sums: Any,
+        image_scale: float = 1.0,
     ) -> None:
         obs_names = ("mean", "var", "count") if obs_moments else ()
         reward_names = ("gamma", "count", "sum", "sum_of_squares")
         checkpoint = {
-            "format_version": 1,
+            "format_version": CHECKPOINT_VERSION,
             "algorithm": algorithm,
             "args": self.flags(),
             "agent": {name: weight.detach().cpu().clone() for name, weight in weights.items()},
+            "image_scale": image_scale,
             "obs_statistics": {
                 name: torch.tensor(np.asarray(getattr(obs_moments, name))) for name in obs_names
             },
@@ -152,23 +159,3 @@ def means(logged: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
         tag: torch.cat([metrics[tag] for metrics in logged], -1).double().mean(-1).tolist()
         for tag in logged[0]
     }
-
-
-class EpisodeTotals:
-    """Reports the raw return and the length of every episode that a vector env finishes."""
-
-    def __init__(self, shape: tuple[int, ...], log_episode: Callable[..., None]) -> None:
-        """`shape` is [N] for a `RunLog`'s `episode`, or [S, N] for that of `SeedLogs`."""
-        self.log_episode = log_episode
-        self.step = 0
-        self.returns = np.zeros(shape)
-        self.started_at = np.zeros(shape, np.int64)
-
-    def add(self, rewards: np.ndarray, ended: np.ndarray) -> None:
-        num_envs = self.returns.shape[-1]
-        self.step += num_envs
-        self.returns += rewards
-        for env in zip(*ended.nonzero(), strict=True):
-            length = (self.step - self.started_at[env]) // num_envs
-            self.log_episode(self.step, self.returns[env], length, *env[:-1])
-            self.returns[env], self.started_at[env] = 0, self.step

@@ -23,8 +23,10 @@ from .spaces import (
     first_choice,
     from_indices,
     is_image,
+    is_integer_box,
     parts_of,
     require_array_actions,
+    to_box,
 )
 
 CNN_FEATURES_IN_DICT = 256  # CombinedExtractor's default
@@ -32,8 +34,10 @@ MAX_FLATTENED_PIXELS = 4_096  # up to here an MLP can stand in for a CNN
 
 
 def sb3_actions(space: gym.Space) -> gym.Space:
-    """The nearest space that SB3 acts in: finite bounds, and choices in one row, counted from 0."""
+    """The nearest space that SB3 acts in: bounded floats, or choices in one row, counted from 0."""
     if isinstance(space, gym.spaces.Box):
+        if is_integer_box(space):
+            return gym.spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
         if space.is_bounded():
             return space
         largest = np.finfo(np.float32).max
@@ -51,7 +55,7 @@ class AsVecEnv(VecEnv):
         self,
         envs: gym.vector.VectorEnv,
         seed: int,
-        on_step: Callable[[np.ndarray, np.ndarray], None] = lambda rewards, dones: None,
+        on_step: Callable[[np.ndarray, np.ndarray, dict[str, Any]], None] = lambda *step: None,
     ) -> None:
         self.envs, self.on_step = envs, on_step
         self.first_seed: int | None = seed
@@ -64,12 +68,14 @@ class AsVecEnv(VecEnv):
 
     def step_async(self, actions: np.ndarray) -> None:
         space = self.envs.single_action_space
+        if is_integer_box(space):
+            actions = to_box(space, actions)
         self.actions = from_indices(space, actions) if choices(space) else actions
 
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, terminated, truncated, info = self.envs.step(self.actions)
         dones = terminated | truncated
-        self.on_step(rewards, dones)
+        self.on_step(rewards, dones, info)
         infos: list[dict[str, Any]] = [{} for _ in dones]
         final_obs = list(iterate(self.envs.observation_space, info.get("final_obs", obs)))
         for env in dones.nonzero()[0]:
@@ -143,6 +149,17 @@ def _predicting_in(space: gym.Space, stock: Any) -> Any:
     return ShiftedPolicy
 
 
+def _rounding_to(dtype: Any, stock: Any) -> Any:
+    """Return the stock policy class, with `predict` rounding to integers of this type."""
+
+    class RoundingPolicy(stock):
+        def predict(self, *args: object, **kwargs: object) -> tuple[np.ndarray, object]:
+            actions, state = stock.predict(self, *args, **kwargs)
+            return actions.round().astype(dtype), state
+
+    return RoundingPolicy
+
+
 def save_policy(
     model: PPO,
     envs: gym.vector.VectorEnv,
@@ -156,7 +173,9 @@ def save_policy(
     """
     name = choose_policy(envs.single_observation_space, envs.single_action_space)
     policy: Any = PPO.policy_aliases[name]
-    if not _is_native(envs.single_action_space):
+    if is_integer_box(envs.single_action_space):
+        policy = _rounding_to(envs.single_action_space.dtype, policy)
+    elif not _is_native(envs.single_action_space):
         policy = _predicting_in(envs.single_action_space, policy)
     plain = PPO(policy, AsVecEnv(envs, 0), n_steps=64, gamma=model.gamma, device="cpu")
     plain.policy.load_state_dict(model.policy.state_dict())

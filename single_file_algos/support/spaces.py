@@ -12,6 +12,7 @@ from .cli import ScriptError
 WHOLE = ""  # the key of an observation that is not a Dict
 ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 NATURE_MIN_SIDE = 36
+LARGEST_PIXEL_BOUND = 2**16  # that of a 16-bit camera
 
 
 def parts_of(space: gym.Space) -> dict[str, Any]:
@@ -62,7 +63,17 @@ def argmax(space: gym.Space, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def clip(space: Any, actions: np.ndarray) -> np.ndarray:
     """Flat actions as a Box takes them. Never NaN: a diverged seed must not crash its env."""
-    return np.nan_to_num(actions).reshape(-1, *space.shape).clip(space.low, space.high)
+    return to_box(space, np.nan_to_num(actions).reshape(-1, *space.shape))
+
+
+def to_box(space: Any, actions: np.ndarray) -> np.ndarray:
+    """Return the nearest actions within a Box, which are rounded if it holds integers."""
+    actions = actions.clip(space.low, space.high)
+    return actions.round().astype(space.dtype) if is_integer_box(space) else actions
+
+
+def is_integer_box(space: gym.Space) -> bool:
+    return isinstance(space, Box) and not np.issubdtype(space.dtype, np.floating)
 
 
 def policy_size(space: gym.Space) -> int:
@@ -112,6 +123,25 @@ def has_channels_last(shape: tuple[int, ...], channels: str) -> bool:
     )
 
 
+def image_scale(space: Box) -> float:
+    """Return the number that images are divided by: the largest magnitude that the bounds allow.
+
+    A huge bound, such as `finfo.max`, only stands for "no limit". Dividing by it would leave the
+    network blind, so such images are taken as they are, like unbounded ones.
+    """
+    largest = max(-float(space.low.min()), float(space.high.max()))
+    is_float16_limit = space.dtype == np.float16 and largest == float(np.finfo(np.float16).max)
+    return largest if 0 < largest <= LARGEST_PIXEL_BOUND and not is_float16_limit else 1.0
+
+
+def saved_image_scale(checkpoint: dict[str, Any], space: gym.Space) -> float:
+    """Return the number that a checkpoint's agent divided its images by in training."""
+    if checkpoint["format_version"] > 1:
+        return checkpoint["image_scale"]
+    # Format 1 did not store it, and always used the upper bound.
+    return float(space.high.max()) if isinstance(space, Box) and space.is_bounded() else 1.0
+
+
 class Layout:
     """Arranges observations as [N, C, H, W] images or [N, D] vectors. No value changes."""
 
@@ -123,7 +153,7 @@ class Layout:
             height, width = space.shape[-3:-1] if self.transpose else space.shape[-2:]
             self.shape = (math.prod(space.shape) // (height * width), height, width)
             self.dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
-            self.brightest = float(space.high.max()) if space.is_bounded() else 1.0
+            self.brightest = image_scale(space)
         else:
             self.shape, self.dtype, self.brightest = (
                 (vector_size(space),),

@@ -134,6 +134,56 @@ class Sign(gym.Env):
         return self.observe(), reward, False, self.t == 8, {}
 
 
+class Motor(Counter):
+    """Scales its action in place."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def step(self, action):
+        action *= 100
+        return super().step(action)
+
+
+class FloatPixels(Pixels):
+    """The bright half has the value `lit`, and the other half is 0."""
+
+    def __init__(self, low, high, lit):
+        self.lit = lit
+        super().__init__("last", (8, 8))
+        self.observation_space = gym.spaces.Box(low, high, (8, 8, 3), np.float32)
+
+    def image(self):
+        return (super().image() > 0) * np.float32(self.lit)
+
+
+class Lives(gym.Wrapper):
+    """Ends an episode at every step, and resets the game only when it is over."""
+
+    is_over = True
+
+    def step(self, action):
+        self.obs, reward, self.is_over, truncated, info = super().step(action)
+        return self.obs, reward, True, truncated, info
+
+    def reset(self, **options):
+        return super().reset(**options) if self.is_over else (self.obs, {})
+
+
+def arcade():
+    """A game of three steps that scores 6, and pays the learner 3."""
+    counted = gym.wrappers.RecordEpisodeStatistics(Counter(True, False))
+    return gym.wrappers.ClipReward(counted, -1, 1)
+
+
+gym.register("Arcade-v0", arcade)
+gym.register("ArcadeLives-v0", lambda: Lives(arcade()))
+gym.register("ArcadeCutShort-v0", arcade, max_episode_steps=2)
+gym.register("Motor-v0", lambda: Motor(True, False))
+gym.register("PixelsUnit-v0", lambda: FloatPixels(0, 1, 1))
+gym.register("PixelsNoLimit-v0", lambda: FloatPixels(0, np.finfo(np.float32).max, 1))
+gym.register("PixelsNegative-v0", lambda: FloatPixels(-2, 0, -2))
+gym.register("PixelsSkewed-v0", lambda: FloatPixels(-4, 2, 2))
+
 _spaces = gym.spaces
 _parts = dict(
     noise=_spaces.Box(-1, 1, (2, 2)), room=_spaces.Discrete(3), sign=_spaces.MultiBinary(2)
@@ -144,6 +194,7 @@ for _name, _settings in {
     "Grid": (_spaces.MultiDiscrete([[2], [3]], start=[[5], [-1]]), [[[6], [-1]], [[5], [1]]]),
     "Binary": (_spaces.MultiBinary(3), [[1, 0, 1], [0, 1, 1]]),
     "Unbounded": (_spaces.Box(-np.inf, np.inf, (1,)), [[-1.5], [1.5]]),
+    "Integers": (_spaces.Box(-1, 1, (1,), np.int64), [[-1], [1]]),
     "Dict": (_spaces.Discrete(2), [0, 1], _spaces.Dict(_parts)),
 }.items():
     gym.register(f"Sign{_name}-v0", lambda settings=_settings: Sign(*copy.deepcopy(settings)))

@@ -64,7 +64,7 @@ def expert_demos(env_id, best_action=side_shown, episodes=8):
         return np.array([best_action(env.unwrapped) for env in envs.envs])
 
     path = Path(f"{env_id}.npz")
-    save_demos(path, record.play(envs, expert, episodes, seed=0))
+    save_demos(path, record.play(envs, expert, episodes, seed=0)[0])
     return path
 
 

@@ -1,7 +1,12 @@
 """All of `--compile` and `--bfloat16` that needs no CUDA."""
 
 import contextlib
+import gc
+import subprocess
+import sys
+import weakref
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,8 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmark.agreement import differences
+from benchmark.gpu import WITH_PEAK
 from single_file_algos import ppg, ppo
 from single_file_algos.support import gpu
+from single_file_algos.support.cli import ScriptError
 from tests.single_file_algos.training import learning, train, weights_in
 
 aten = torch.ops.aten
@@ -101,3 +108,44 @@ def test_the_auxiliary_buffer_goes_to_a_gpu_that_has_room(free_gib, place, monke
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * 2**30, None))
     monkeypatch.setattr(gpu, "require_memory", lambda *_: None)
     assert gpu.place_for("It", 6 * 2**30, torch.device("cuda"), "").type == place
+
+
+def test_a_missing_triton_gets_advice():
+    from torch._inductor.exc import TritonMissing
+
+    tuning = gpu.Tuning(True, False, torch.device("cpu"))
+    with pytest.raises(ScriptError, match=r"working triton.*drop --compile"), tuning:
+        raise TritonMissing(None)
+
+
+def test_an_earlier_seeds_graphs_are_freed_before_a_capture():
+    graphs, alive_at_capture = weakref.WeakSet(), []
+
+    def new_graph():
+        graphs.add(graph := CpuGraph())
+        return graph
+
+    def capture(graph, stream):
+        alive_at_capture.append(len(graphs))
+        return graph
+
+    cuda = dict(Stream=mock.Mock, current_stream=mock.Mock, stream=contextlib.nullcontext)
+    gc.disable()
+    try:
+        with mock.patch.multiple(torch.cuda, CUDAGraph=new_graph, graph=capture, **cuda):
+            for _ in range(2):
+                captured = gpu.Captured(torch.neg)
+                captured.owner = captured  # a cycle, as PPG's trainer has with its own method
+                for _ in range(gpu.WARM_UP_CALLS + 1):
+                    captured(torch.ones(1))
+    finally:
+        gc.enable()
+    assert alive_at_capture == [1, 1]
+
+
+def test_the_benchmark_reports_a_childs_own_peak_of_memory():
+    """This process holds torch, and the child's stand-in for it takes next to nothing."""
+    Path("torch.py").write_text("class cuda:\n    max_memory_reserved = int")
+    Path("script.py").write_text("data = b'x' * 2**25")
+    subprocess.run([sys.executable, "-c", WITH_PEAK, "script.py"], check=True)
+    assert 2**25 < int(Path("peak").read_text().split()[1]) < 2**26
