@@ -235,7 +235,8 @@ def few_seeds(pools: list[Pool], trials: int, rng: Rng) -> Table:
     for shape in ("two peaks", "at a ceiling", "rare collapse", "normal, 10%"):
         for envs in (3, 12):
             sides = ([made_up_pool(shape, envs, rng, 3) for _ in range(2)] for _ in range(trials))
-            yield shape, envs, share([compare_pools(*pair) for pair in sides], "regression")
+            verdicts = [compare_pools(base, head) for base, head in sides]
+            yield shape, envs, share(verdicts, "regression")
 
 
 def monotonic(pools: list[Pool], trials: int, rng: Rng) -> Table:
@@ -249,7 +250,7 @@ def monotonic(pools: list[Pool], trials: int, rng: Rng) -> Table:
         raise harness.UserError("This table needs a pool.")
     severity = ["pass", "inconclusive", "regression", "broken"]
     for envs in (3, 12):
-        steps = []
+        steps: list[tuple[int, int]] = []
         for _ in range(trials):
             runs = {env: shuffled(c, rng) for env, c in pick_envs(pools[:1], envs, rng).items()}
             base = {env: curves[:3] for env, curves in runs.items()}

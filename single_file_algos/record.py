@@ -163,7 +163,8 @@ def play(
         return {"obs": [obs], "acts": [], "rews": []}
 
     obs = reset(envs, seed)
-    episodes, under_way = [], [begin(first) for first in iterate(space, obs)]
+    episodes: list[dict[str, Any]] = []
+    under_way = [begin(first) for first in iterate(space, obs)]
     while quotas.any():
         actions = expert(obs)
         obs, rewards, terminated, truncated, info = envs.step(actions)

@@ -86,7 +86,7 @@ class FirstEpisodes:
     def add(self, rewards: np.ndarray, ended: np.ndarray, info: Mapping[str, Any]) -> None:
         self.returns += rewards * self.playing
         self.lengths += self.playing
-        for env in np.flatnonzero(ended & self.playing):
+        for env in np.flatnonzero(ended & self.playing).tolist():
             if episode := finished_episode(info, env, self.returns[env], self.lengths[env]):
                 self.returns[env], self.lengths[env] = episode
                 self.playing[env] = False
