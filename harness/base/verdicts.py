@@ -1,5 +1,6 @@
 """The verdicts, and how a report marks them. A comment needs these without NumPy."""
 
+import re
 from typing import Literal
 
 Verdict = Literal[
@@ -17,7 +18,8 @@ PASSES: tuple[Verdict, ...] = ("improvement", "pass", "identical")
 
 
 # The line of report.md that whoever posts the text replaces, since the file does not travel.
-PICTURE = "![Learning curves before and after](summary.png)"
+# The line of report.md that shows its figure. Others replace it where the file cannot be shown.
+PICTURE = re.compile(r"^!\[.*\]\(summary\.png\)$", re.MULTILINE)
 SYMBOLS = {
     "broken": "✖", "regression": "▼", "changed": "≠", "inconclusive": "?",
     "improvement": "▲", "pass": "✔", "identical": "=",

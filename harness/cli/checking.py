@@ -127,7 +127,7 @@ def run_check(args: Namespace) -> int:
     show(report, out, store)
     if args.summary:
         with args.summary.open("a", encoding="utf-8") as file:
-            file.write(render_markdown(report).replace(f"{PICTURE}\n\n", ""))
+            file.write(PICTURE.sub("", render_markdown(report), count=1))
     return exit_status(report.verdict, args)
 
 

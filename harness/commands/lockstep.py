@@ -1,226 +1,320 @@
-"""Follow seeds of two versions in lockstep, and make sure that a difference is the change's."""
+"""Follows seeds of two versions in lockstep, and makes sure that a difference is the change's."""
 
 import contextlib
-import json
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from pydantic import TypeAdapter
-
-from harness.base import redaction
 from harness.base.metrics import usual_return
 from harness.base.runs import CaseSeed, Curve, Side
 from harness.base.text import counted
+from harness.commands.lockstep_cause import CauseFinder
 from harness.diagnosis.changes import Change
-from harness.diagnosis.culprit import explained
+from harness.diagnosis.variables import with_variables
 from harness.judging.computation import (
     CEILING,
-    LIMITS,
     LOGGED_LIMIT,
     Computation,
     Divergence,
-    Limits,
     LoggedDifference,
-    Status,
-    TrailPoint,
+    is_same_difference,
     logged_differences,
     merged,
-    own_limits,
+    plan_for_own_rounding,
 )
 from harness.judging.sameness import likeness
+from harness.probe.lockstep.comparator import LIMITS
+from harness.probe.lockstep.protocol import Difference, Findings, Plan
 from harness.running.driver import Progress
-from harness.running.pairs import NAME, Pair, PairRun, run_pairs
+from harness.running.pairs import Pair, PairRun, run_pairs
 from harness.running.sweep import Sweep
-from harness.store.store import Store
 from harness.store.trace import Trace
 
 CONTROL_UPDATES = 30  # beyond the one in question
-MOST_RAISES = 3
+MAX_RERUNS = 4  # of one seed, with higher limits or without lockstep
 NO_OPTIMIZER = "the script uses no torch.optim optimizer"
 UNREPEATABLE = "the base does not repeat itself"
 
 
 class Lockstep:
-    """`falls_back`: where a script cannot be followed, compare its logs."""
+    """Runs pairs of one change. What one seed teaches about its case applies to the next seeds."""
 
     def __init__(
-        self,
-        base: Sweep,
-        head: Sweep,
-        change: Change,
-        progress: Progress,
-        deadline: float,
+        self, base: Sweep, head: Sweep, change: Change, progress: Progress, deadline: float
     ) -> None:
-        self.base, self.head, self.change, self.progress = base, head, change, progress
-        self.deadline = deadline
-        self.limits: dict[str, Limits | None] = dict.fromkeys(head.cases, LIMITS)
-        self.obstacles: dict[str, str] = {}  # by case, why it runs free
-        self.ended: list[PairRun] = []  # the last of each slot
+        self.base, self.head, self.change = base, head, change
+        self.progress, self.deadline = progress, deadline
+        self.plans: dict[str, Plan | None] = {}  # by case; None where the sides run freely
+        self.obstacles: dict[str, str] = {}  # by case, why they do
+        self.unsteady_metrics: dict[str, set[str]] = {}  # by case, those that never repeat
+        self.falls_back = False
+        self.final_runs: list[PairRun] = []  # the last pair of each slot
         self.runs = 0
+        self.pair_seconds = 0.0  # that the latest single pair took
 
     def follow(
         self, slots: Sequence[CaseSeed], updates: int | None, falls_back: bool
     ) -> Computation:
-        """Stops at the first that changed or broke."""
-        self.updates, self.falls_back = updates, falls_back
-        extent = f", for up to {counted(self.updates, 'update')}" if self.updates else ""
+        """Follow each slot for up to `updates`, and return what they show together."""
+        return replace(merged(self.follow_each(slots, updates, falls_back)), runs=self.runs)
+
+    def follow_each(
+        self, slots: Sequence[CaseSeed], updates: int | None, falls_back: bool
+    ) -> list[Computation]:
+        """Return a result for each slot, up to the first that changed or broke.
+
+        With `falls_back`, a script that cannot be followed runs freely, and its logs are compared.
+        """
+        self.falls_back = falls_back
+        self.plans = {case: Plan(LIMITS, max_updates=updates) for case, _ in slots}
+        extent = f", for up to {counted(updates, 'update')}" if updates else ""
         self.progress.say(f"Running {counted(len(slots), 'seed')} in lockstep{extent}.")
-        parts = []
-        with contextlib.closing(
-            run_pairs(map(self._pair, slots), self.head, self.progress)
-        ) as ends:
-            for ended in ends:
+        results = []
+        pairs = run_pairs(map(self._pair, slots), self.head, self.progress)
+        with contextlib.closing(pairs):
+            for pair_run in pairs:
                 self.runs += 2
-                parts.append(part := self._settle(ended))
-                self.progress.followed(part)
-                if part.status == "changed" or part.is_broken:
+                results.append(result := self._settle(pair_run))
+                self.progress.followed(result)
+                if result.status == "changed" or result.is_broken:
                     break
-                if part.status == "unknown" and not self.falls_back:
+                # Without a single update, the other seeds would meet the same obstacle.
+                if result.status == "unknown" and not falls_back and not result.updates:
                     break
-        return replace(merged(parts), runs=self.runs)
+        return results
 
     def side(self, index: int) -> Side:
-        sides = [ended.sides[index] for ended in self.ended]
+        """Return the base's runs in lockstep for index 0, and the head's for 1."""
+        sides = [pair_run.sides[index] for pair_run in self.final_runs]
         return replace(sides[0], runs=[side.runs[0] for side in sides])
 
     def traces(self, index: int) -> list[Trace]:
-        return [trace for ended in self.ended for trace in ended.traces[index]]
+        return [trace for pair_run in self.final_runs for trace in pair_run.traces[index]]
 
     def _pair(self, slot: CaseSeed) -> Pair:
-        return Pair(self.base, self.head, slot, self.limits[slot[0]], self.updates)
+        return Pair(self.base, self.head, slot, self.plans[slot[0]])
 
     def _run(self, pair: Pair) -> PairRun:
         self.runs += 2
-        (ended,) = run_pairs([pair], self.head, self.progress)
-        return ended
+        started = time.monotonic()
+        (pair_run,) = run_pairs([pair], self.head, self.progress)
+        self.pair_seconds = time.monotonic() - started
+        return pair_run
 
-    def _settle(self, ended: PairRun) -> Computation:
-        """Runs the pair again if it has to run free, or with its script's own limits."""
-        case, raises = ended.pair.slot[0], 0
-        while True:
-            if ended.gave_up and not ended.has_failed and self.falls_back:
-                self.limits[case], self.obstacles[case] = None, ended.gave_up
-                self.progress.say(f"Lockstep cannot follow {case}: {ended.gave_up}.")
-            elif found := self._judge(ended, may_raise=raises < MOST_RAISES):
-                self.ended.append(ended)
-                return found
-            raises += 1
-            ended = self._run(self._pair(ended.pair.slot))
+    def _settle(self, pair_run: PairRun) -> Computation:
+        """Judge a pair, and run it again whenever that calls for another plan."""
+        result = None
+        for _ in range(MAX_RERUNS):
+            pair_run = self._with_aligned_generators(pair_run)
+            if result := self._judge(pair_run):
+                break
+            pair_run = self._run(self._pair(pair_run.pair.slot))
+        self.final_runs.append(pair_run)
+        return result or _unknown(pair_run, "the script's own rounding is too large to tell")
 
-    def _judge(self, ended: PairRun, may_raise: bool) -> Computation | None:
-        """None if the script's own rounding is larger than was allowed for."""
-        findings, (case, seed) = ended.findings or {}, ended.pair.slot
-        so_far = Computation(
-            "unknown",
-            findings.get("updates", 0),
-            slots=[ended.pair.slot],
-            is_partial=ended.was_stopped,
-            trail=_trail(ended),
-            limits=ended.pair.limits or LIMITS,
+    def _with_aligned_generators(self, pair_run: PairRun) -> PairRun:
+        """If the sides may only have drawn different random numbers, try giving them the same."""
+        findings, plan = pair_run.findings, pair_run.pair.plan
+        if not (findings and findings.difference and plan) or pair_run.has_failed:
+            return pair_run
+        difference = findings.difference
+        is_only_ambiguous = difference.doubt and difference.detected_at is None
+        if plan.aligns_generators or findings.variables.generators_agree or is_only_ambiguous:
+            return pair_run
+        self.progress.say(
+            f"The sides differ at update {difference.update:,}. Trying again with the base's "
+            "random numbers."
         )
-        if ended.has_failed or ended.gave_up:
-            reason = "a side failed in lockstep" if ended.has_failed else ended.gave_up
-            return replace(so_far, is_broken=ended.has_failed, reason=reason)
-        if not findings and not self.falls_back:
-            return replace(so_far, reason=NO_OPTIMIZER)
-        if not (first := findings.get("difference")):
-            return self._judge_logs(ended, so_far)
-        if first["doubt"]:
-            return replace(so_far, reason=f"at update {first['update']:,}, {first['doubt']}")
+        plan = replace(
+            plan, aligns_generators=True, base_only_call_sites=findings.base_only_call_sites
+        )
+        aligned = self._run(pair_run.pair._replace(plan=plan))
+        if aligned.has_failed or aligned.obstacle or aligned.deadlock or not aligned.findings:
+            return pair_run
+        if is_same_difference(difference, aligned.findings.difference):
+            return pair_run
+        self.plans[pair_run.pair.slot[0]] = plan
+        return aligned
 
-        self.progress.say(f"The sides differ at update {first['update']:,}. Is it the change?")
-        lenient = dict.fromkeys(LIMITS, CEILING)
-        updates = first["update"] + CONTROL_UPDATES
-        control = self._run(Pair(self.base, self.base, (case, seed), lenient, updates, nudges=True))
-        own = (control.findings or {}).get("difference")
-        if own and not own["doubt"] and own["update"] <= first["update"]:
-            where = f"its {own['quantity']} at update {own['update']:,}"
-            return replace(so_far, reason=f"{UNREPEATABLE} in {where}; is all of it seeded?")
-        if control.has_failed or not control.findings:
-            return replace(so_far, reason="the base failed when it was run against itself")
-        limits = own_limits(_trail(control), self.limits[case] or LIMITS)
-        if first["size"] and first["size"] <= limits[first["quantity"]] and not first["was_exact"]:
-            self.limits[case] = limits
-            reason = "the script's own rounding is too large to tell"
-            return None if may_raise else replace(so_far, reason=reason)
+    def _judge(self, pair_run: PairRun) -> Computation | None:
+        """Return what a pair shows, or None if it has to run again with its case's new plan."""
+        case, findings = pair_run.pair.slot[0], pair_run.findings
+        if pair_run.has_failed:
+            return replace(_unknown(pair_run, "a side failed in lockstep"), is_broken=True)
+        if pair_run.deadlock:
+            return _unknown(pair_run, pair_run.deadlock)
+        if pair_run.obstacle and self.falls_back:
+            self.plans[case], self.obstacles[case] = None, pair_run.obstacle
+            self.progress.say(f"Lockstep cannot follow {case}: {pair_run.obstacle}.")
+            return None
+        if pair_run.obstacle or (not findings and not self.falls_back):
+            return _unknown(pair_run, pair_run.obstacle or NO_OPTIMIZER)
+        if findings and findings.difference:
+            return self._judge_difference(pair_run, findings, findings.difference)
+        return self._judge_logs(pair_run)
 
-        place = (first[key] for key in ("update", "env_step", "quantity", "size"))
-        found = Divergence(case, seed, *place)
-        return self._changed(so_far, found, ended)
+    def _judge_difference(
+        self, pair_run: PairRun, findings: Findings, difference: Difference
+    ) -> Computation | None:
+        """Run the base against itself, to learn whether the difference is the change's."""
+        plan, (case, seed) = pair_run.pair.plan, pair_run.pair.slot
+        assert plan
+        self.progress.say(
+            f"The sides differ at update {difference.update:,}. Running the base against itself."
+        )
+        certain_at = difference.detected_at
+        control_plan = replace(
+            plan,
+            limits=dict.fromkeys(LIMITS, CEILING),
+            max_updates=certain_at + CONTROL_UPDATES if certain_at else plan.max_updates,
+            base_only_call_sites=[],
+            nudges_weights=True,
+            variables_update=certain_at,
+        )
+        control_run = self._run(Pair(self.base, self.base, (case, seed), control_plan))
+        if control_run.has_failed or not (control := control_run.findings):
+            return _unknown(pair_run, "the base failed when it was run against itself")
+        own = control.difference
+        if own and not own.doubt and own.update <= difference.update:
+            where = f"its {own.quantity} at update {own.update:,}"
+            return _unknown(
+                pair_run, f"{UNREPEATABLE} in {where}, so check that all of it is seeded"
+            )
+        if lenient_plan := plan_for_own_rounding(plan, difference, control):
+            self.plans[case] = lenient_plan
+            return None
+        if difference.doubt:
+            return _unknown(pair_run, f"at update {difference.update:,}, {difference.doubt}")
 
-    def _judge_logs(self, ended: PairRun, so_far: Computation) -> Computation:
-        """Of sides whose updates agreed, or that ran free."""
-        findings, (case, seed) = ended.findings, ended.pair.slot
+        divergence = Divergence(
+            case,
+            seed,
+            difference.update,
+            difference.env_step,
+            difference.quantity,
+            difference.size,
+            parameters=difference.tensor_names,
+        )
+        experiment_plan = replace(
+            plan,
+            max_updates=certain_at or plan.max_updates,
+            is_experiment=True,
+            assumes_rounding=not (difference.follows_exact_agreement or findings.flipped_actions),
+        )
+        return self._changed(
+            pair_run,
+            with_variables(divergence, findings.variables, control.variables.differing),
+            experiment_plan,
+            lambda run: is_same_difference(difference, run.findings and run.findings.difference),
+        )
+
+    def _judge_logs(self, pair_run: PairRun) -> Computation:
+        """Compare the logs of sides whose updates agreed, or that ran freely."""
+        findings, plan, (case, seed) = pair_run.findings, pair_run.pair.plan, pair_run.pair.slot
         obstacle = None if findings else self.obstacles.get(case, NO_OPTIMIZER)
-        so_far = replace(so_far, reason=obstacle)
-        if differences := _logged(ended, LOGGED_LIMIT if findings else 0):
-            self.progress.say(f"The sides' {differences[0].key} differs. Is it the change?")
-            control = self._run(ended.pair._replace(head=self.base, nudges=True))
-            unsteady = {found.key for found in _logged(control, LOGGED_LIMIT if findings else 0)}
-            if control.has_failed or unsteady & _judged(ended)[0].keys():
-                return replace(so_far, reason=_both(obstacle, UNREPEATABLE))
-            differences = [found for found in differences if found.key not in unsteady]
-        if differences:
+        limit, unsteady = (
+            LOGGED_LIMIT if findings else 0,
+            self.unsteady_metrics.setdefault(case, set()),
+        )
+
+        def steady_differences(run: PairRun, limit: float) -> list[LoggedDifference]:
+            return [d for d in _logged_differences(run, limit) if d.key not in unsteady]
+
+        def unknown(reason: str) -> Computation:
+            return _unknown(pair_run, f"{obstacle}, and {reason}" if obstacle else reason)
+
+        if differences := steady_differences(pair_run, limit):
+            self.progress.say(
+                f"The sides' {differences[0].key} differs. Running the base against itself."
+            )
+            control_plan = plan and replace(plan, nudges_weights=True, base_only_call_sites=[])
+            control = self._run(Pair(self.base, self.base, (case, seed), control_plan))
+            control_keys = {difference.key for difference in _logged_differences(control, limit)}
+            if control.has_failed or control_keys & _judged_curves(pair_run)[0].keys():
+                return unknown(UNREPEATABLE)
+            unsteady |= control_keys
+        if differences := steady_differences(pair_run, limit):
             step, size, key = differences[0]
             if size is not None and size <= LIMITS["update"]:
-                why = f"{key} first differs by only {size:.0e}, which may be rounding or a bug"
-                return replace(so_far, reason=_both(obstacle, why))
-            later = [point.update for point in so_far.trail if point.env_step >= step]
-            update = min(later, default=so_far.updates) if findings else None
-            return self._changed(
-                so_far, Divergence(case, seed, update, step, key, size, True), ended
+                return unknown(
+                    f"{key} first differs by only {size:.0e}, which may be rounding or a bug"
+                )
+            if findings and findings.flipped_actions:
+                return unknown(f"{key} differs, and rounding may have flipped an action")
+            update = None
+            if findings:
+                later = [point.update for point in findings.trail if point.env_step >= step]
+                update = min(later, default=findings.updates)
+            result = self._changed(
+                pair_run,
+                Divergence(case, seed, update, step, key, size, is_logged=True),
+                plan and replace(plan, is_experiment=True),
+                lambda run: (
+                    not (run.findings and run.findings.difference)
+                    and any(d.key == key and d.step == step for d in steady_differences(run, limit))
+                ),
             )
+            return replace(result, reason=obstacle)
 
-        old, new = (side.runs[0] for side in ended.sides)
-        if not findings and not likeness(old, new).is_telling:
-            return replace(so_far, reason=_both(obstacle, "nothing that it logs varies"))
-        is_exact = not findings or (findings["is_exact"] and not _logged(ended, 0))
-        status: Status = "identical" if is_exact else "rounding"
-        return replace(so_far, status=status)
+        if not findings and not likeness(*(side.runs[0] for side in pair_run.sides)).is_telling:
+            return unknown("nothing that it logs varies")
+        is_exact = not findings or (findings.is_exact and not steady_differences(pair_run, 0))
+        return replace(
+            _unknown(pair_run, obstacle),
+            status="identical" if is_exact else "rounding",
+            random_streams="aligned" if plan and plan.aligns_generators else "own",
+        )
 
-    def _changed(self, so_far: Computation, found: Divergence, ended: PairRun) -> Computation:
-        seen = (ended.findings or {}).get("difference") or {}
-        versions = self.base.checkout.snapshot, self.head.checkout.snapshot
-        found = explained(found, seen, self.change, versions, ended.traces[1])
-        return replace(so_far, status="changed", first_difference=found)
-
-
-def remember(store: Store, key: str, found: Computation) -> None:
-    if found.status != "unknown":
-        saved = asdict(redaction.redacted(replace(found, runs=0)))
-        store.record_check(NAME, key, json.dumps(saved))
-
-
-def recall(store: Store, key: str) -> Computation | None:
-    with contextlib.suppress(ValueError):
-        saved = json.loads(store.check_verdict(NAME, key) or "")
-        return TypeAdapter(Computation).validate_python(saved)
-    return None
+    def _changed(
+        self,
+        pair_run: PairRun,
+        divergence: Divergence,
+        experiment_plan: Plan | None,
+        shows_difference: Callable[[PairRun], bool],
+    ) -> Computation:
+        self.progress.say("The change has altered the computation.")
+        finder = CauseFinder(pair_run, self.change, experiment_plan, self._run, shows_difference)
+        divergence = finder.locate(divergence, self.pair_seconds, self.deadline, self.progress)
+        return replace(_unknown(pair_run, None), status="changed", first_difference=divergence)
 
 
-def _both(obstacle: str | None, reason: str) -> str:
-    return f"{obstacle}, and {reason}" if obstacle else reason
+def _unknown(pair_run: PairRun, reason: str | None) -> Computation:
+    """Return what a pair has shown, short of a status."""
+    findings, plan = pair_run.findings, pair_run.pair.plan
+    result = Computation(
+        "unknown",
+        reason=reason,
+        slots=[pair_run.pair.slot],
+        is_partial=pair_run.was_stopped,
+        limits=plan.limits if plan else LIMITS,
+    )
+    if not findings:
+        return result
+    return replace(
+        result,
+        updates=findings.updates,
+        trail=findings.trail,
+        spikes=findings.spikes,
+        flipped_actions=findings.flipped_actions,
+        has_one_sided_envs=findings.has_one_sided_envs,
+    )
 
 
-def _trail(ended: PairRun) -> list[TrailPoint]:
-    return [TrailPoint(*point) for point in (ended.findings or {}).get("trail", ())]
-
-
-def _judged(ended: PairRun) -> tuple[dict[str, str], list[dict[str, Curve]]]:
-    """The head's name for each of the base's metrics that is no timing; and both sides' curves."""
-    curves = [dict(side.runs[0].all_curves) for side in ended.sides]
+def _judged_curves(pair_run: PairRun) -> tuple[dict[str, str], list[dict[str, Curve]]]:
+    """Return the head's key for each of the base's judged metrics, and all curves of both sides."""
+    curves = [dict(side.runs[0].all_curves) for side in pair_run.sides]
     keys = (
         [
-            m.key or usual_return(list(logged)) or ""
-            for m in side.metrics[ended.pair.slot[0]]
-            if not m.timing
+            metric.key or usual_return(list(logged)) or ""
+            for metric in side.metrics[pair_run.pair.slot[0]]
+            if not metric.timing
         ]
-        for side, logged in zip(ended.sides, curves, strict=True)
+        for side, logged in zip(pair_run.sides, curves, strict=True)
     )
     return dict(zip(*keys, strict=False)), curves
 
 
-def _logged(ended: PairRun, limit: float) -> list[LoggedDifference]:
-    names, (old, new) = _judged(ended)
-    new |= {name: new[theirs] for name, theirs in names.items() if theirs in new}
-    return logged_differences(old, new, names, limit, is_whole=not ended.was_stopped)
+def _logged_differences(pair_run: PairRun, limit: float) -> list[LoggedDifference]:
+    head_keys, (base, head) = _judged_curves(pair_run)
+    head |= {key: head[head_key] for key, head_key in head_keys.items() if head_key in head}
+    return logged_differences(base, head, head_keys, limit, is_whole=not pair_run.was_stopped)

@@ -1,17 +1,25 @@
 """The use of lockstep in a plain `check`, after its first round of ordinary runs."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 
+from pydantic import TypeAdapter
+
+from harness.base import redaction
 from harness.base.files import digest
 from harness.base.runs import CaseSeed
 from harness.base.text import counted
-from harness.commands.lockstep import NO_OPTIMIZER, Lockstep, recall, remember
-from harness.judging.computation import Computation
-from harness.judging.result import Result
+from harness.commands.lockstep import NO_OPTIMIZER, Lockstep
+from harness.judging.computation import Computation, merged
+from harness.judging.result import CaseResult, Result
 from harness.planning.seeds import RoundPlan
+from harness.running.pairs import NAME
+from harness.store.store import Store
 
 FIRST_UPDATES = 200  # of a lockstep that can only explain the verdict
+ONLY_LOGS = "the ordinary runs logged equal values, so lockstep was not run"
 
 
 def lockstep_after_first_round(
@@ -22,38 +30,82 @@ def lockstep_after_first_round(
     choose_slots: Callable[[list[str]], list[CaseSeed]],
     has_time_for: Callable[[list[str]], bool],
 ) -> tuple[Computation, bool]:
+    """Tell rounding from a change. Also return whether that makes further rounds needless."""
     base, head = lockstep.base, lockstep.head
-    differing = (r.case for r in result.rows if not r.has_equal_logs and r.changes)
+    differing = (row.case for row in result.rows if not row.has_equal_logs and row.changes)
     cases = [case for case in dict.fromkeys(differing) if case in head.cases]
     if all(row.has_equal_logs for row in result.rows) and result.verdict != "broken":
-        return Computation("identical"), False
+        return Computation("identical", reason=ONLY_LOGS), False
     if result.verdict == "broken" or not cases:
         return Computation("unknown", reason="runs failed or are missing"), False
-    runs = {c: [run for run in plan.head.keeps.values() if run.case == c] for c in cases}
-    if not all(any("torch" in (t.packages or ()) for t in head.traces(runs[c])) for c in cases):
-        return Computation("unknown", reason=NO_OPTIMIZER), False
+    for case in cases:
+        traces = head.traces(run for run in plan.head.keeps.values() if run.case == case)
+        if not any("torch" in (trace.packages or ()) for trace in traces):
+            return Computation("unknown", reason=NO_OPTIMIZER), False
 
-    # Only statistics can judge a timing, and they may have spoken already.
+    # Only statistics can judge a timing, and they may have reached a verdict already.
     is_timed = any(case.is_timed for case in head.cases.values())
     could_settle = result.verdict in ("inconclusive", "identical") and not is_timed
-    oldest = (
-        min((run.created, run.id) for run in side.keeps.values() if run.case == case)
-        for side in (plan.base, plan.head)
-        for case in cases
-    )
-    key = digest(list(oldest), base.checkout.code_hash, head.checkout.code_hash)
-    if not (found := recall(head.store, key)):
+    updates = None if could_settle else FIRST_UPDATES
+    slots = choose_slots(cases)[: None if could_settle else min_seeds]
+
+    keys = {slot: _cache_key(lockstep, plan, slot, updates) for slot in slots}
+    cached = {slot: part for slot in slots if (part := _recall(head.store, keys[slot]))}
+    parts = list(cached.values())
+    missing = [slot for slot in slots if slot not in cached]
+    if missing and all(part.is_same for part in parts):
         if not has_time_for(cases):
             return Computation("unknown", reason="the time budget left no room"), False
-        slots = choose_slots(cases)
-        updates = None if could_settle else FIRST_UPDATES
         base.lines, head.lines = {}, dict.fromkeys(cases, lockstep.change.lines)
-        lockstep.progress.say(
-            "Logged metrics differ. Lockstep will tell whether that is only rounding."
+        lockstep.progress.say("Logged metrics differ. Lockstep will tell if that is only rounding.")
+        for part in lockstep.follow_each(missing, updates, falls_back=False):
+            _remember(head.store, keys[part.slots[0]], part)
+            parts.append(part)
+
+    computation = replace(merged(parts), runs=lockstep.runs)
+    if computation.is_same and (doubt := why_not_settled(computation, result.rows, could_settle)):
+        computation = replace(computation, status="unknown", reason=doubt, random_streams="own")
+    return computation, computation.is_same
+
+
+def why_not_settled(
+    computation: Computation, rows: Sequence[CaseResult], could_settle: bool
+) -> str | None:
+    """Return why sides that agreed in lockstep still need the statistics."""
+    if not could_settle:
+        extent = "the first" if computation.is_partial else "all"
+        return (
+            f"lockstep compared {extent} {counted(computation.updates, 'update')} of only "
+            f"{counted(len(computation.slots), 'run')}, in which the sides agree"
         )
-        found = lockstep.follow(slots if could_settle else slots[:min_seeds], updates, False)
-        if found.is_same and not could_settle:
-            reason = f"only {counted(found.updates, 'update')} of one run were compared, and agree"
-            found = replace(found, status="unknown", reason=reason)
-        remember(head.store, key, found)
-    return found, found.is_same and could_settle
+    shows_drop = any(
+        row.sign * change.estimate < -change.margin for row in rows for change in row.changes
+    )
+    if shows_drop and (computation.spikes or computation.flipped_actions):
+        return (
+            "lockstep put a gradient spike or a flipped action down to rounding, but the ordinary "
+            "runs show a drop beyond the margin"
+        )
+    return None
+
+
+def _cache_key(lockstep: Lockstep, plan: RoundPlan, slot: CaseSeed, updates: int | None) -> str:
+    """A result holds for as long as the ordinary runs that called for it are reused."""
+    oldest_runs = [
+        min((run.created, run.id) for run in side.keeps.values() if run.case == slot[0])
+        for side in (plan.base, plan.head)
+    ]
+    code = [sweep.checkout.code_hash for sweep in (lockstep.base, lockstep.head)]
+    return digest(oldest_runs, code, slot, updates)
+
+
+def _remember(store: Store, key: str, computation: Computation) -> None:
+    if computation.status != "unknown":
+        store.record_check(NAME, key, json.dumps(asdict(redaction.redacted(computation))))
+
+
+def _recall(store: Store, key: str) -> Computation | None:
+    with contextlib.suppress(ValueError):
+        saved = json.loads(store.check_verdict(NAME, key) or "")
+        return TypeAdapter(Computation).validate_python(saved)
+    return None

@@ -5,30 +5,20 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from harness.base.runs import CaseSeed, Curve
 from harness.judging.sameness import is_clock
+from harness.probe.lockstep.comparator import LIMITS
+from harness.probe.lockstep.protocol import Difference, Findings, Plan, TrailPoint
 
 Status = Literal["identical", "rounding", "changed", "unknown"]
-Limits = Mapping[str, float]  # the most that rounding explains, for each quantity
 
-LIMITS: Limits = {
-    **dict.fromkeys(("actions", "observations", "rewards", "episode ends"), 1e-4),
-    **dict.fromkeys(("initial weights", "gradient", "update", "drift"), 1e-4),
-    **dict.fromkeys(("weights", "loss"), 1e-5),
-}
 LOGGED_LIMIT = 1e-3  # logs are often printed with few digits
+LOGGED_NEIGHBOURS = 5  # on each side of a point, which give its scale
+TYPICAL_SHARE = 0.1  # of the points of a metric that is not judged, this many must differ
 CEILING = 3e-2  # a script that differs from itself by more does not repeat
 HEADROOM = 5  # over a script's own level of rounding
-TYPICAL_SHARE = 0.1  # of an unjudged metric's points, so many must differ
-
-
-class TrailPoint(NamedTuple):
-    """The largest difference in each quantity, from this update to the next point's."""
-
-    update: int
-    env_step: int
-    sizes: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -42,57 +32,99 @@ class Divergence:
     quantity: str
     size: float | None  # relative; None if the sides differ in how much there is of it
     is_logged: bool = False
+    parameters: list[str] = field(default_factory=list)  # that differ, worst first
     variables: list[str] = field(default_factory=list)  # the script's, that differ
     values: dict[str, tuple[float, float]] = field(default_factory=dict)  # of single numbers
     agreeing: list[str] = field(default_factory=list)
-    where: str | None = None  # the changed line that most likely did it, as FILE:LINE
-    line: str | None = None
+    confirmed: bool = False  # the hunk at `where` was shown to cause it, or is the only one
+    where: str | None = None  # as FILE:LINE
+    line: str | None = None  # its text
+    is_deleted: bool = False  # the line is the base's, and `where` is the gap that it left
+    candidates: list[str] = field(default_factory=list)  # the places left, if none is confirmed
 
 
 @dataclass(frozen=True)
 class Computation:
+    """What lockstep found in one run, or in several together."""
+
     status: Status
-    updates: int = 0  # the fewest that were compared in any run
+    updates: int = 0  # the fewest that were compared in any run; 0 if only logs were
     first_difference: Divergence | None = None
     reason: str | None = None  # why it is unknown, or why only logs were compared
-    slots: Sequence[CaseSeed] = ()  # that were followed; first, the one that `trail` is of
+    slots: Sequence[CaseSeed] = ()  # that were followed, beginning with the one of `trail`
     is_partial: bool = False  # a run was stopped after `updates`
     is_broken: bool = False
-    trail: Sequence[TrailPoint] = ()  # of the run that differs, or that came nearest to
-    limits: Limits = field(default_factory=lambda: LIMITS)
+    trail: Sequence[TrailPoint] = ()  # of the run that differs, or that came nearest to differing
+    limits: Mapping[str, float] = field(default_factory=lambda: LIMITS)
     runs: int = 0  # that were started for it
+    random_streams: Literal["own", "aligned"] = "own"
+    spikes: int = 0  # gradients that stood out, and were put down to rounding
+    flipped_actions: int = 0  # likewise
+    has_one_sided_envs: bool = False  # that ran freely, and were not compared
 
     @property
     def is_same(self) -> bool:
         return self.status in ("identical", "rounding")
 
+    @property
+    def gives_identical_runs(self) -> bool:
+        return self.status == "identical" and not self.is_partial and self.random_streams == "own"
+
 
 def merged(parts: Sequence[Computation]) -> Computation:
-    """Of several runs. One that changed or broke decides; and else the least that any showed."""
+    """Combine several runs. One that changed or broke decides, and otherwise the least certain."""
 
     def rank(part: Computation) -> tuple[bool, int, float]:
-        nearest = max((s for point in part.trail for s in point.sizes.values()), default=0)
+        nearest = max((size for point in part.trail for size in point.sizes.values()), default=0)
         order = ("identical", "rounding", "unknown", "changed").index(part.status)
         return part.is_broken, order, nearest
 
     worst = max(parts, key=rank)
+    is_aligned = worst.is_same and any(part.random_streams == "aligned" for part in parts)
     return replace(
         worst,
         updates=min(part.updates for part in parts),
         reason=next(filter(None, (part.reason for part in (worst, *parts))), None),
         slots=list(dict.fromkeys(slot for part in (worst, *parts) for slot in part.slots)),
         is_partial=any(part.is_partial for part in parts),
+        random_streams="aligned" if is_aligned else "own",
+        spikes=sum(part.spikes for part in parts),
+        flipped_actions=sum(part.flipped_actions for part in parts),
+        has_one_sided_envs=any(part.has_one_sided_envs for part in parts),
     )
 
 
-def own_limits(control: Sequence[TrailPoint], limits: Limits) -> Limits:
-    """Raised to what the base shows against itself, when its weights are nudged in the last bit."""
+def plan_for_own_rounding(plan: Plan, difference: Difference, control: Findings) -> Plan | None:
+    """Return a more lenient plan, if the script's own rounding can explain the difference.
 
-    def level(quantity: str) -> float:
-        sizes = [point.sizes.get(quantity, 0) for point in control] or [0]
+    `control` is the base against itself, with its weights nudged in the last bit.
+    """
+
+    def own_level(quantity: str) -> float:
+        sizes = [point.sizes.get(quantity, 0) for point in control.trail] or [0]
         return float(np.quantile(sizes, 0.9 if quantity == "gradient" else 1))  # it may spike
 
-    return {q: max(limit, min(HEADROOM * level(q), CEILING)) for q, limit in limits.items()}
+    limits = {
+        quantity: max(limit, min(HEADROOM * own_level(quantity), CEILING))
+        for quantity, limit in plan.limits.items()
+    }
+    noisy_tensors = sorted({*plan.noisy_tensors, *control.noisy_tensors})
+    if difference.quantity in limits:
+        is_explained = bool(difference.size and difference.size <= limits[difference.quantity])
+    else:  # only the summed gradient has tensors and no limit of its own
+        is_explained = bool(difference.tensors) and set(difference.tensors) <= set(noisy_tensors)
+    lenient = replace(plan, limits=limits, noisy_tensors=noisy_tensors)
+    is_new = lenient != plan and not difference.follows_exact_agreement
+    return lenient if is_explained and is_new else None
+
+
+def is_same_difference(first: Difference, second: Difference | None) -> bool:
+    """Return whether two runs found the same difference, apart from rounding."""
+    if not second or (first.update, first.quantity) != (second.update, second.quantity):
+        return False
+    if first.size is None or second.size is None:
+        return first.size == second.size
+    return bool(np.isclose(first.size, second.size, rtol=0.05, atol=0))
 
 
 class LoggedDifference(NamedTuple):
@@ -102,20 +134,20 @@ class LoggedDifference(NamedTuple):
 
 
 def logged_differences(
-    old: Mapping[str, Curve],
-    new: Mapping[str, Curve],
+    base: Mapping[str, Curve],
+    head: Mapping[str, Curve],
     judged: Collection[str],
     limit: float,
     is_whole: bool,
 ) -> list[LoggedDifference]:
-    """Each metric's first, the earliest and largest leading.
+    """Return the first difference in each logged metric, the earliest and largest first.
 
     A metric that is not judged may be logged at other times, or on one side only. Unless the
     limit is 0, a few of its points may differ, as a count of clipped ratios does by rounding.
     """
-    found = []
-    for key, before in old.items():
-        after = new.get(key, Curve(np.empty(0), np.empty(0)))
+    differences = []
+    for key, before in base.items():
+        after = head.get(key, Curve(np.empty(0), np.empty(0)))
         count = min(len(before.steps), len(after.steps))
         is_apart = before.steps[:count] != after.steps[:count]
         is_uneven = is_whole and len(before.steps) != len(after.steps)
@@ -123,20 +155,30 @@ def logged_differences(
             continue
         sizes = _relative_gaps(before.values[:count], after.values[:count])
         differs = is_apart | (sizes > limit)
-        if differs.any() and (key in judged or not limit or differs.mean() > TYPICAL_SHARE):
-            at = differs.argmax()
-            size = None if is_apart[at] else float(sizes[at])
-            found.append(LoggedDifference(float(before.steps[at]), size, key))
+        if differs.any() and key not in judged and limit and differs.mean() <= TYPICAL_SHARE:
+            differs = np.isinf(sizes)
+        if differs.any():
+            first = differs.argmax()
+            size = None if is_apart[first] else float(sizes[first])
+            differences.append(LoggedDifference(float(before.steps[first]), size, key))
         elif is_uneven:
             longer = max(before.steps, after.steps, key=len)
-            found.append(LoggedDifference(float(longer[count]), None, key))
-    return sorted(found, key=lambda first: (first.step, -(first.size or np.inf), first.key))
+            differences.append(LoggedDifference(float(longer[count]), None, key))
+    return sorted(differences, key=lambda d: (d.step, -(d.size or np.inf), d.key))
 
 
 def _relative_gaps(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """A mean of terms that cancel rounds like the terms, so the metric's usual size counts."""
-    usual = np.abs(before[np.isfinite(before)]).mean() if np.isfinite(before).any() else 0
+    """Return each point's relative difference. It is infinite where only one side is finite.
+
+    A mean of terms that cancel rounds like its terms, so a point's neighbours in time set a floor
+    under its scale. The whole curve would not do: a loss may fall by many orders of magnitude.
+    """
+    if not len(before):
+        return np.empty(0)
+    magnitudes = np.abs(np.where(np.isfinite(before), before, 0))
+    padded = np.pad(magnitudes, LOGGED_NEIGHBOURS, mode="reflect")
+    usual = np.median(sliding_window_view(padded, 2 * LOGGED_NEIGHBOURS + 1), axis=1)
     with np.errstate(all="ignore"):
         gaps = np.abs(after - before) / np.maximum(np.maximum(abs(before), abs(after)), usual)
     is_equal = (before == after) | (np.isnan(before) & np.isnan(after))
-    return np.where(is_equal, 0, np.nan_to_num(gaps, nan=1))
+    return np.where(is_equal, 0, np.where(np.isnan(gaps), np.inf, gaps))

@@ -117,7 +117,7 @@ def decide_by_computation(found: Computation, policy: Policy, known: Sequence[No
     elif blocker or not found.is_same:
         verdict = "inconclusive"
     else:
-        verdict = "identical" if found.status == "identical" and not found.is_partial else "pass"
+        verdict = "identical" if found.gives_identical_runs else "pass"
     return Decision(verdict, {}, {}, None, {}, 0, None, blocker)
 
 

@@ -90,6 +90,8 @@ def _computation(found: Computation) -> dict[str, Any]:
         "updates": found.updates,
         "first_difference": found.first_difference and asdict(found.first_difference),
         "reason": found.reason,
+        "random_streams": found.random_streams,
+        "tolerated": {"gradient_spikes": found.spikes, "flipped_actions": found.flipped_actions},
         "whole_runs": not found.is_partial,
         "followed": [{"case": case, "seed": seed} for case, seed in found.slots],
         "limits": found.limits,

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from harness.base.text import shorten, shorten_apart
-from harness.base.verdicts import PICTURE
 from harness.report import tables
+from harness.report.computation import Reason
 from harness.report.content import Report
 from harness.report.sections import (
     Block,
@@ -17,6 +17,7 @@ from harness.report.sections import (
     all_sections,
     left_out,
     reasons,
+    summary_description,
     untested_line,
 )
 
@@ -51,8 +52,8 @@ def render_markdown(report: Report) -> str:
         f"**{_line(report.sentence)}** {_line(tables.overall_line(report))}",
         f"> [!WARNING]\n> **Not tested:** {_line(untested)}" if untested else "",
         f"Before: {code(before)}. After: {code(after)}.",
-        PICTURE,
-        "\n".join(f"- **{label}:** {_line(text)}" for label, text in reasons(report)),
+        f"![{summary_description(report)}](summary.png)",
+        "\n".join(map(_reason, reasons(report))),
         _within([f"> {_line(text)}\n" for text in tables.warnings(report)], LONGEST_BLOCK),
     ]
     sections = all_sections(report)
@@ -61,6 +62,11 @@ def render_markdown(report: Report) -> str:
     others = [_folded(section, room // (len(sections) + 1)) for section in sections[1:]]
     parts += [_folded(sections[0], room - sum(map(len, others))), *others]
     return "\n\n".join(part.strip() for part in parts if part) + "\n"
+
+
+def _reason(reason: Reason) -> str:
+    source = f": {code(reason.code)}" if reason.code else ""
+    return f"- **{reason.label}:** {_line(reason.text)}{source}"
 
 
 def _line(text: str) -> str:

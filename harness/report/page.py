@@ -5,8 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from harness.report import tables
+from harness.report.computation import Reason, figure_description
 from harness.report.content import Report
-from harness.report.sections import Block, Code, Items, Table, all_sections, reasons, untested_line
+from harness.report.sections import (
+    Block,
+    Code,
+    Items,
+    Table,
+    all_sections,
+    reasons,
+    summary_description,
+    untested_line,
+)
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff;
@@ -49,19 +59,24 @@ def _block(block: Block) -> str:
     return f"<p>{escape(block)}</p>"
 
 
+def _reason(reason: Reason) -> str:
+    source = f": <code>{escape(reason.code)}</code>" if reason.code else ""
+    return f"<strong>{reason.label}:</strong> {escape(reason.text)}{source}"
+
+
 def _folded(title: str, parts: Iterable[str]) -> str:
     return "\n".join([f"<details><summary>{escape(title)}</summary>", *parts, "</details>"])
 
 
 def render_fragment(report: Report, summary: bytes) -> str:
     """The picture, why, and the folded details, with no style that could leak into a host page."""
-    why = (f"<strong>{label}:</strong> {escape(text)}" for label, text in reasons(report))
+    why = map(_reason, reasons(report))
     untested = escape(untested_line(report))
     parts = [
         f'<p class="untested"><strong>Not tested:</strong> {untested}</p>' if untested else "",
         f"<p>Before: <code>{escape(report.before)}</code>. After: "
         f"<code>{escape(report.after)}</code>.<br>{escape(tables.overall_line(report))}</p>",
-        _image(summary, f"{report.verdict}: {report.sentence}"),
+        _image(summary, f"{summary_description(report)}. {report.verdict}: {report.sentence}"),
         f"<ul>{''.join(f'<li>{line}</li>' for line in why)}</ul>",
         *(f'<p class="note">{escape(text)}</p>' for text in tables.warnings(report)),
         *(_folded(title, map(_block, blocks)) for title, blocks in all_sections(report)),
@@ -88,7 +103,9 @@ def render_page(
         render_fragment(report, summary),
         _folded(f"Each {tables.case_noun(report)}", [f'<div class="envs">{figures}</div>'])
         * bool(figures),
-        _folded("Lockstep", [_image(trail, "Lockstep")]) if trail and trail != summary else "",
+        _folded("Lockstep", [_image(trail, figure_description(report.computation))])
+        if trail and trail != summary and report.computation
+        else "",
         "</html>",
     ]
     return "\n".join(parts) + "\n"

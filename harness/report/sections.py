@@ -11,6 +11,7 @@ from harness.diagnosis.differences import NOT_SET, Discrepancy
 from harness.diagnosis.first_difference import FirstDifference
 from harness.diagnosis.moved import FALSE_DISCOVERY_RATE, Move
 from harness.report import computation, tables
+from harness.report.computation import Reason
 from harness.report.content import Report
 from harness.report.tables import step_noun
 
@@ -23,13 +24,15 @@ LONGEST_CELL = 80
 SAME_CURVES = "The same seeds gave exactly the same curves."
 
 
-class Reason(NamedTuple):
-    label: str
-    text: str
+def summary_description(report: Report) -> str:
+    """Return the alternative text of summary.png."""
+    if report.computation and not report.result.has_statistics:
+        return computation.figure_description(report.computation)
+    return "Learning curves before and after"
 
 
 def reasons(report: Report) -> list[Reason]:
-    located = [Reason(*reason) for reason in computation.reasons(report.computation)]
+    located = computation.reasons(report.computation)
     first = [*_failed(report), *_changed(report)]
     last = []
     if (difference := report.clues.first_difference) and not located:

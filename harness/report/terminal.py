@@ -39,8 +39,8 @@ def print_report(report: Report, console: Console) -> None:
         console.print(Text.assemble(("Not tested:", "bold yellow"), " ", text))
     verdict = Text(f"Verdict: {report.verdict}.", STYLES[report.verdict])
     console.print(Text.assemble(verdict, " ", report.sentence))
-    for label, text in reasons(report):
-        console.print(Text.assemble("  ", (f"{label}:", "bold"), " ", text))
+    for reason in reasons(report):
+        console.print(Text.assemble("  ", (f"{reason.label}:", "bold"), " ", reason.plain_text))
 
 
 def print_block(block: sections.Block, console: Console) -> None:

@@ -27,7 +27,9 @@ def lockstep_figure(report: Report) -> bytes:
         sentence = computation.sentence(found)
     lines = wrap(sentence, 100, 3)
     reasons = [
-        line for pair in computation.reasons(found) for line in wrap(": ".join(pair), 112, 2)
+        line
+        for reason in computation.reasons(found)
+        for line in wrap(f"{reason.label}: {reason.plain_text}", 112, 2)
     ]
     before, after = shorten_apart([report.before, report.after], 95)
     footer = [f"Before: {before}", f"After: {after}"]
@@ -59,7 +61,7 @@ def lockstep_figure(report: Report) -> bytes:
 def _quantities(found: Computation) -> list[str]:
     first = found.first_difference
     usual = ["loss", "gradient", "update"]
-    own = [first.quantity] if first and first.size and not first.is_logged else []
+    own = [first.quantity] if first and first.size and first.quantity in found.limits else []
     return [*(quantity for quantity in own if quantity not in usual), *usual]
 
 

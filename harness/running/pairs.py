@@ -4,43 +4,42 @@ A pair has a record only so that executors and `cancel` can see it. Its head was
 it is never stored as a run of either, and is deleted once it has been read.
 """
 
-import json
-import marshal
 from collections.abc import Generator, Iterable
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
 from harness.base.files import remove
 from harness.base.runs import CaseSeed, Side
-from harness.judging.computation import Limits
+from harness.probe.lockstep.protocol import Findings, Plan, Status
 from harness.running.driver import Cancelled, Progress, cancel_runs
-from harness.running.pair_supervisor import ROLES
+from harness.running.pair_supervisor import ROLES, Ending, read_ending, read_statuses
 from harness.running.supervisor import Job
 from harness.running.sweep import Sweep
 from harness.store.garbage import withdraw
-from harness.store.record import ACTIVE, MACHINE_FAULTS, Outcome, RunRecord, RunSpec
+from harness.store.record import ACTIVE, MACHINE_FAULTS, RunRecord, RunSpec
 from harness.store.trace import Trace
 
 NAME = "lockstep"
-PATIENCE_SECONDS = 900  # for the other side, where the suite has no timeout
 
 
 class Pair(NamedTuple):
     base: Sweep
     head: Sweep
     slot: CaseSeed
-    limits: Limits | None  # None to let both run free
-    updates: int | None = None  # after which to stop
-    nudges: bool = False
+    plan: Plan | None  # None lets both sides run freely
+    # Set for an experiment, which may well fail or hang, and whose logs are of no use to anyone.
+    experiment_timeout: float | None = None
 
 
 class PairRun(NamedTuple):
+    """A pair that has ended. Its lists have the base first, and then the head."""
+
     pair: Pair
     sides: list[Side]  # with one run each, and all its curves
     traces: list[list[Trace]]
-    findings: dict[str, Any] | None  # the probe's, if it followed the sides
-    gave_up: str | None  # why it could not, after it had begun to
+    findings: Findings | None  # if lockstep followed the sides
+    obstacle: str | None  # why it could not, after it had begun to
+    deadlock: str | None  # why the supervisor ended both sides
     was_stopped: bool
 
     @property
@@ -83,15 +82,15 @@ def run_pairs(
             for run in (run for run in records() if run.status not in ACTIVE):
                 pair, retries = under_way.pop(run.id)
                 queued.pop(run.id, None)
-                ended = _read(pair, head.ended(run))
-                if run.status == "cancelled" or not ended.has_failed:
+                pair_run = _read(pair, head.ended(run))
+                if run.status == "cancelled" or pair.experiment_timeout or not pair_run.has_failed:
                     remove(withdraw(store, run))
                 if run.status == "cancelled":
                     raise Cancelled("The lockstep was cancelled.")
                 if run.status in MACHINE_FAULTS and retries:
                     add(pair, retries - 1)
                 else:
-                    yield ended
+                    yield pair_run
     finally:
         cancel_runs(store, records())
         while running := [run for run in records() if run.status in ACTIVE]:
@@ -115,50 +114,51 @@ def _job(pair: Pair, run: RunRecord, threads: int) -> Job:
     for role in ROLES:
         job = getattr(pair, role).job(_side_record(pair, run, role), threads, [])
         mode = "disabled" if job.env.get("WANDB_MODE") == "disabled" else "offline"
-        settings = {
-            "role": role,
-            "limits": dict(pair.limits or {}),
-            "updates": pair.updates,
-            "nudges": pair.nudges,
-            "patience": None if job.timeout else PATIENCE_SECONDS,
-        }
         env = job.env | {"WANDB_MODE": mode, "CURVEDIFF_TRACK": ""}
-        timeout = job.timeout and 2 * job.timeout  # each side also waits for the other
-        jobs.append(
-            replace(job, env=env, timeout=timeout, lockstep=settings if pair.limits else None)
-        )
+        # Each side also waits for the other.
+        timeout = pair.experiment_timeout or (job.timeout and 2 * job.timeout)
+        settings = {"role": role, "plan": asdict(pair.plan)} if pair.plan else None
+        jobs.append(replace(job, env=env, timeout=timeout, lockstep=settings))
     return replace(jobs[1], run_id=run.id, base=jobs[0])
 
 
 def _read(pair: Pair, run: RunRecord) -> PairRun:
-    base, head = folders = [pair.head.store.folder(f"{run.id}/{role}") for role in ROLES]
-    sides, traces = [], []
-    for role, folder in zip(ROLES, folders, strict=True):
+    sides, traces, statuses = [], [], []
+    has_finished = run.status == "finished"
+    for role in ROLES:
         sweep: Sweep = getattr(pair, role)
-        outcome, trace = run.outcome, None
-        if run.status == "finished":
-            ending = json.loads((folder / ".ending").read_text())
-            outcome, trace = Outcome(**ending["outcome"]), ending["trace"]
-        record = _side_record(pair, run, role).with_(outcome=outcome, trace=trace)
+        folder = sweep.store.folder(f"{run.id}/{role}")
+        ending = read_ending(folder) if has_finished else Ending(run.outcome, None)
+        record = _side_record(pair, run, role).with_(outcome=ending.outcome, trace=ending.trace)
         side = sweep.side([record])
-        curves = side.runs[0].series(None) if outcome.status == "finished" else {}
+        curves = side.runs[0].series(None) if ending.outcome.status == "finished" else {}
         sides.append(replace(side, runs=[replace(side.runs[0], all_curves=curves)]))
         traces.append(sweep.traces([record]))
+        statuses.append(read_statuses(folder) if has_finished else [])
 
-    engaged = [(folder / ".engaged").exists() for folder in folders]
-    findings = _left(head / ".findings") if all(engaged) else None
-    gave_up = _left(base / ".gave-up") or _left(head / ".gave-up")
-    if findings and findings["difference"]:
-        gave_up = None
-    elif any(engaged) and not all(engaged):
-        gave_up = gave_up or "only one side uses torch.optim"
-    elif any(engaged) and not (head / ".concluded").exists():
-        gave_up = gave_up or "the script ended without its exit handlers"
-    elif findings and not findings["updates"]:
-        gave_up = gave_up or "no torch.optim optimizer took a step"
-    was_stopped = any((folder / ".stopped").exists() for folder in folders)
-    return PairRun(pair, sides, traces, findings, gave_up, was_stopped)
+    base, head = statuses
+    findings = next((status.findings for status in head if status.findings), None)
+    return PairRun(
+        pair,
+        sides,
+        traces,
+        findings,
+        _obstacle(base, head, findings),
+        deadlock=run.outcome.reason if has_finished else None,
+        was_stopped=any(status.was_stopped for status in (*base, *head)),
+    )
 
 
-def _left(path: Path) -> Any:
-    return marshal.loads(path.read_bytes()) if path.exists() else None
+def _obstacle(base: list[Status], head: list[Status], findings: Findings | None) -> str | None:
+    """Return why sides that lockstep began to follow were not compared to the end."""
+    if findings and findings.difference:
+        return None
+    if obstacle := next((status.obstacle for status in (*base, *head) if status.obstacle), None):
+        return obstacle
+    if not base and not head:
+        return None
+    if not base or not head:
+        return "only one side uses torch.optim"
+    if not findings or not findings.is_complete:
+        return "the script ended without its exit handlers"
+    return None if findings.updates else "no torch.optim optimizer took a step"

@@ -135,7 +135,8 @@ def _run_pair(base: Job, head: Job, store: Store, seed: int, signals: list[int])
         outcome, trace = _run_and_tidy(job, store, folder, {seed: folder}, signals)
         return outcome if job.companions is None else outcome_of_seed(outcome, folder), trace
 
-    return supervise_pair(store.folder(head.run_id), run_side, lambda: bool(signals))
+    folder, has_timeout = store.folder(head.run_id), bool(head.timeout)
+    return supervise_pair(folder, run_side, has_timeout, lambda: bool(signals))
 
 
 def _run_and_tidy(

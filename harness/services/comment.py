@@ -7,6 +7,7 @@ pull request gets it follows from the commit, which GitHub vouches for.
 import contextlib
 import html
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -117,7 +118,7 @@ def _read(path: Path) -> bytes:
 
 
 def _host_pictures(github: GitHub, reports: list[JobReport], branch: str) -> dict[Path, str]:
-    folders = [report.folder for report in reports if PICTURE in report.text][:MAX_PICTURES]
+    folders = [report.folder for report in reports if PICTURE.search(report.text)][:MAX_PICTURES]
     pngs = {folder: _read(folder / "summary.png") for folder in folders}
     if not all(png.startswith(b"\x89PNG\r\n\x1a\n") for png in pngs.values()):
         raise UserError("summary.png is not a PNG.")
@@ -126,10 +127,12 @@ def _host_pictures(github: GitHub, reports: list[JobReport], branch: str) -> dic
 
 
 def _with_picture(report: JobReport, address: str | None, run_url: str) -> JobReport:
-    picture = f"[The pictures and the whole report]({run_url})"
-    if address:
-        picture = f"{PICTURE.replace('summary.png', address)}\n\n{picture}"
-    return replace(report, text=report.text.replace(PICTURE, picture, 1))
+    def hosted(picture: re.Match[str]) -> str:
+        link = f"[The pictures and the whole report]({run_url})"
+        image = picture[0].removesuffix("(summary.png)")
+        return f"{image}({address})\n\n{link}" if address else link
+
+    return replace(report, text=PICTURE.sub(hosted, report.text, count=1))
 
 
 def _combined(reports: list[JobReport], room: int) -> str:

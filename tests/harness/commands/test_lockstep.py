@@ -8,7 +8,14 @@ import pytest
 
 import harness
 from harness.base.errors import UserError
-from tests.harness.probe.test_lockstep import LEARNER, REORDERED, STEP, edited
+from tests.harness.probe.test_lockstep import (
+    BACKWARD,
+    LEARNER,
+    REORDERED,
+    STEP,
+    before_training,
+    edited,
+)
 from tests.harness.project import TRAINER, curvediff, report, wait_until
 
 SAME = ("--expect", "same")
@@ -66,6 +73,62 @@ def test_a_side_that_is_killed_ends_both(project):
     assert [failure["side"] for failure in report()["failures"]] == ["after"]
 
 
+def test_a_result_for_one_seed_is_not_reused_for_three(project):
+    learner(project, REORDERED, ("args.gamma *", "(args.gamma if args.seed == 1 else 0.5) *"))
+    check("--max-seeds", "1")
+    curvediff(
+        "check",
+        "suite.toml",
+        "--base",
+        "main",
+        "--out",
+        "out",
+        "--min-seeds",
+        "3",
+        "--max-seeds",
+        "3",
+        expect=3,
+    )
+    computation = report()["computation"]
+    assert (computation["status"], computation["first_difference"]["seed"] > 1) == ("changed", True)
+
+
+def test_an_extra_draw_passes_with_aligned_generators(project):
+    learner(project, (BACKWARD, "    torch.rand(1)\n" + BACKWARD))
+    check(*SAME, "--max-seeds", "1")
+    assert (report()["verdict"], report()["computation"]["random_streams"]) == ("pass", "aligned")
+
+
+def test_the_cause_is_found_among_harmless_edits_and_clocks_are_no_evidence(project):
+    clock = before_training("import time; speed = 1 / (time.time() % 1)")
+    harmless = [REORDERED, ("rows", "lines"), ("import os", "import os  # a comment")]
+    learner(project, *harmless, ("returns[t + 1]", "returns[t + 1] * 0.99"), before=[clock])
+    check(*SAME, "--max-seeds", "1", expect=5)
+    first = report()["computation"]["first_difference"]
+    line = Path("train.py").read_text().splitlines()[int(first["where"].split(":")[1]) - 1].strip()
+    assert (first["confirmed"], line) == (True, "returns[t] += args.gamma * returns[t + 1] * 0.99")
+    assert "returns" in first["variables"] and "speed" not in first["variables"]
+    markdown = Path("out/report.md").read_text()
+    assert f"`{line}`" in markdown and "![The relative difference" in markdown
+
+
+def test_a_gradient_that_is_all_rounding_is_learned_from_the_control(project):
+    shift = (
+        "values = critic(obs).squeeze(2)",
+        "values = critic(obs).squeeze(2); values = values - values.mean()",
+    )
+    learner(project, ("- values.mean()", "- values.sum() / 20 * 3 / 3"), before=[shift])
+    check(*SAME, "--max-seeds", "1")
+    assert (report()["computation"]["status"], report()["runs"]["new"]) == ("rounding", 6)
+
+
+def test_sides_that_wait_for_each_other_are_stopped(project, tmp_path):
+    lock = f"import fcntl; lock = open({str(tmp_path / 'lock')!r}, 'w'); fcntl.flock(lock, fcntl.LOCK_EX)"
+    learner(project, REORDERED, before=[before_training(lock)])
+    check(*SAME, "--max-seeds", "1", expect=3)
+    assert "may have been waiting for a lock" in report()["sentence"]
+
+
 # The trainer has no torch, so these fall back on its logs.
 
 
@@ -84,6 +147,41 @@ def test_without_torch_the_logs_decide(project, constants, status, says):
     assert says in report()["sentence"]
     assert report()["computation"]["status"] != "rounding"
     assert len(project.runs) == (status == 4)  # only a failure's logs are kept
+
+
+def test_the_cause_may_be_in_a_data_file(project):
+    Path("level.txt").write_text("# the level\n100\n")
+    project.commit("data", LEVEL="int(open('level.txt').readlines()[1])")
+    Path("level.txt").write_text("# the level\n90\n")
+    Path("train.py").write_text(Path("train.py").read_text() + "print('done')\n")
+    check(*SAME, "--max-seeds", "1", expect=5)
+    first = report()["computation"]["first_difference"]
+    assert (first["where"], first["line"], first["confirmed"]) == ("level.txt:2", "90", True)
+    assert not project.runs
+
+
+def test_two_edits_that_only_act_together_are_both_candidates(project):
+    Path("train.py").write_text("A = 0\n\nB = 0\n\nC = 0\n" + TRAINER)
+    project.commit("switches", LEVEL="100 - 10 * A * C")
+    project.edit(A=1, B=1, C=1)
+    check(*SAME, "--max-seeds", "1", expect=5)
+    first = report()["computation"]["first_difference"]
+    assert (first["where"], first["confirmed"]) == (None, False)
+    assert first["candidates"] == ["train.py:1", "train.py:5"]
+
+
+def test_an_argument_is_not_blamed_on_the_only_hunk(project):
+    project.commit("by argument", LEVEL="100 + ('--seed=1' in __import__('sys').argv)")
+    Path("train.py").write_text(Path("train.py").read_text() + "print('done')\n")
+    check(*SAME, "--max-seeds", "1", "--head-args=--seed=1", expect=5)
+    first = report()["computation"]["first_difference"]
+    assert (first["where"], first["candidates"][0][:11]) == (None, "the command")
+
+
+def test_equal_logs_in_a_plain_check_are_not_called_a_compared_computation(project):
+    project.edit(LEVEL="50 + 50")
+    check()
+    assert "Only the logs were compared" in Path("out/report.md").read_text()
 
 
 def test_logs_that_never_repeat_cannot_tell(project):

@@ -1,0 +1,82 @@
+"""Keeps a script in step with its other version. docs/lockstep.md describes the method.
+
+The base reports each env step and each update. The head compares them with its own, and is then
+given the base's actions, gradient and weights, so that no difference can grow.
+
+| Part | Modules |
+|---|---|
+| The typed messages, and their transport | `protocol`, `channel` |
+| Adapters, which capture and replace a script's state | `torch_adapter`, `envs`, `generators` |
+| The comparator: pure functions of arrays | `comparator` |
+| Which of the base's envs and tensors is which of the head's | `matching`, `timeline` |
+| What each side does with an event | `session`, `base`, `head`, `head_envs`, `findings` |
+
+Only this module and `generators` are loaded when Python starts. The others need NumPy and much
+of the standard library, and so wait until the script has imported an env library or a framework.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from ..env_classes import intercept_env_calls
+from ..imports import after_import
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from .protocol import Framework
+    from .session import Session
+
+ENV_METHODS = ("step", "step_async", "send", "act", "reset")
+
+
+class Probe:
+    """The state of lockstep in one process. A session starts with the script's first optimizer."""
+
+    def __init__(self, settings: dict[str, Any], reached_lines: list[tuple[str, int]]) -> None:
+        self.settings, self.reached_lines = settings, reached_lines
+        self.session: Session | None = None
+        self.env_adapter: Any = None
+
+    def start_session(self, framework: Framework) -> Session:
+        from .base import BaseSession
+        from .head import HeadSession
+        from .protocol import Plan
+
+        session_class = HeadSession if self.settings["role"] == "head" else BaseSession
+        self.session = session_class(self.settings, Plan(**self.settings["plan"]), framework)
+        self.session.start(self.reached_lines)
+        return self.session
+
+    def on_env_call(self, method: Any, env: Any, arguments: Any, options: Any) -> Any:
+        if self.env_adapter is None:
+            if "numpy" not in sys.modules:
+                return method(env, *arguments, **options)
+            from .envs import EnvAdapter
+
+            self.env_adapter = EnvAdapter()
+        return self.env_adapter.call(self.session, method, env, arguments, options)
+
+    def on_torch_import(self, optimizer_module: Any) -> None:
+        try:
+            from .torch_adapter import TorchAdapter
+        except ImportError:  # torch works without NumPy, but lockstep does not
+            return
+        TorchAdapter(sys.modules["torch"], self.start_session).install(optimizer_module)
+
+
+def install(settings: dict[str, Any], reached_lines: list[tuple[str, int]]) -> None:
+    """Start watching this process.
+
+    `settings` has this side's `role` and `folder`, the `channel` folder that both sides share, and
+    the fields of the `plan`. `reached_lines` grows as the script first runs each changed line.
+    """
+    probe = Probe(settings, reached_lines)
+    intercept_env_calls(ENV_METHODS, probe.on_env_call)
+    after_import("torch.optim.optimizer", probe.on_torch_import)
+    if settings["plan"]["aligns_generators"]:
+        from .generators import record_seeding
+
+        record_seeding()
