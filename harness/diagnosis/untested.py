@@ -39,7 +39,8 @@ def start_alike(base: Checkout, head: Checkout) -> bool:
 def is_cosmetic(base: Checkout, head: Checkout, change: Change, traces: list[Trace]) -> bool:
     """Whether all that the runs loaded has the same syntax tree on both sides."""
     loaded = {name for trace in traces for name in trace.files}
-    loaded -= set(filter(head.is_ignored, loaded - _loaded(traces)))  # only a string names these
+    only_named = loaded - _loaded(traces)  # by a string in the code, but never seen to be read
+    loaded -= {name for name in only_named if head.is_ignored(name)}
     is_seen = bool(traces) and all(t.is_complete and not t.python_unseen for t in traces)
     code = {name for name in change.files if name in loaded or not head.is_ignored(name)}
     if is_seen:  # a file of another kind may have been read by compiled code

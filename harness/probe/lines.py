@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 MONITORING_TOOL = 4  # one that no debugger, coverage tool or profiler is assigned
 # Before Python 3.12, tracing has a budget of call and line events.
 MAX_EVENTS = 300_000  # the budget at the start, and the most that can be saved up
-EVENTS_PER_SECOND = 20_000  # the rate at which it refills
+EVENTS_PER_SECOND = 10_000  # the rate at which it refills
 EVENTS_PER_IMPORT = 2_000  # granted for each import, so that a large project's start-up is free
-PAUSE_SECONDS = 0.5  # the shortest pause after the budget has run out
+PAUSE_SECONDS = 1.0  # the shortest pause after the budget has run out
 NEVER = float("inf")
 
 
@@ -187,7 +187,8 @@ class Tracer(Watcher):
 
     def on_call(self, frame: FrameType, event: str, value: object) -> Any:
         self.count_event()
-        return self.on_line if self.awaits(frame.f_code) else None
+        code = frame.f_code  # most calls are to other files, so those are ruled out first
+        return self.on_line if code.co_filename in self.loaded and self.awaits(code) else None
 
     def on_line(self, frame: FrameType, event: str, value: object) -> Any:
         self.count_event()
