@@ -30,7 +30,7 @@ from benchmark.pools import (
 from benchmark.replay import MAX_SEEDS, Outcome, Replay, plain
 from harness.base.runs import Curve
 from harness.base.suite import Gate
-from harness.judging.inference import Difference
+from harness.judging.inference import MeanDifference
 from harness.judging.policy import policy_for
 from harness.judging.sameness import within_spread
 from harness.judging.scores import FINAL, final_score
@@ -335,7 +335,7 @@ def naive_alarms(before: np.ndarray, after: np.ndarray, rng: Rng) -> list[bool]:
         drop >= 0.1 * abs(before.mean()),
         drop > before.std(ddof=1) + after.std(ddof=1),
         (new >= old).mean() < 0.025,
-        Difference.between(before, after).p_drop() < 0.05,
+        MeanDifference.between(before, after).p_drop() < 0.05,
     ]
 
 

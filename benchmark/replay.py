@@ -10,7 +10,7 @@ from benchmark.pools import Pool
 from harness.base.metrics import Metric
 from harness.base.runs import Run, Side
 from harness.base.suite import Gate, Policy
-from harness.judging.audit import audit_baseline
+from harness.judging.noise import analyze_noise
 from harness.judging.policy import policy_for
 from harness.judging.rounds import Rounds
 from harness.judging.scores import final_score
@@ -47,9 +47,12 @@ class Replay:
 
     def as_advised(self) -> "Replay":
         side = self.side(self.base, self.first_seeds(self.stored))
-        audit = audit_baseline(side, {}, policy_for(side, side))
+        analysis = analyze_noise(side, {}, policy_for(side, side))
         return replace(
-            self, gate=audit.gate, watch=tuple(audit.watch), score_ranges=audit.score_ranges
+            self,
+            gate=analysis.gate,
+            watch=tuple(analysis.watch),
+            score_ranges=analysis.score_ranges,
         )
 
     def check(self, head: Logs) -> Outcome:

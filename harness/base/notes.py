@@ -335,7 +335,7 @@ def learned_nothing(cases: Names) -> str:
     )
 
 
-# The audit of a baseline
+# The noise analysis of a baseline
 
 
 @warning

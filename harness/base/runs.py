@@ -36,7 +36,7 @@ class Curve(NamedTuple):
     values: np.ndarray
 
 
-class Ending(NamedTuple):
+class SeriesEnd(NamedTuple):
     """Whether a series stops being a number for good."""
 
     nan_from: float | None = None  # the step
@@ -55,7 +55,7 @@ class Run:
     curves: Mapping[str, Curve] = field(default_factory=dict)  # what is judged, once that is chosen
     series: Series = lambda keys: {}
     by_step: Callable[[str], Series] | None = None  # the same, with this column as the step
-    endings: Mapping[str, Ending] = field(default_factory=dict)  # of all its series
+    endings: Mapping[str, SeriesEnd] = field(default_factory=dict)  # of all its series
     all_curves: Mapping[str, Curve] = field(default_factory=dict)  # if its scores equal another's
     logged: Sequence[str] = ()  # its keys, if they are known without reading it
     command_name: str = ""

@@ -28,7 +28,7 @@ EXIT_CODES = """exit status:
 COMMANDS = {
     "demo": ("checking", "tell a bug in PPO from a harmless rewrite, in under a minute"),
     "init": ("launching", "try a command once, and write a suite.toml for it"),
-    "baseline": ("checking", "run many seeds of the base once, and audit the suite"),
+    "baseline": ("checking", "run many seeds of the base once, and measure the noise of the suite"),
     "check": ("checking", "run a suite on two versions until there is a verdict"),
     "launch": ("launching", "run a command across seeds and environments"),
     "compare": ("comparing", "judge two sets of runs"),

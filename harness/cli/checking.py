@@ -28,8 +28,8 @@ from harness.commands.check import (
 from harness.commands.demo import demo
 from harness.judging.cost import DEFAULT_MAX_SEEDS
 from harness.planning.seeds import RoundPlan
-from harness.report.audit import print_audit, write_audit
 from harness.report.markdown import render_markdown
+from harness.report.noise import print_noise_analysis, write_noise_figure
 from harness.report.terminal import make_console
 from harness.store.store import Store
 
@@ -61,10 +61,10 @@ def run_baseline(args: Namespace) -> int:
         print(note.text)
     print(f"{counted(found.new, 'new run')}, and {found.reused:,} reused.")
     status = report_failures(found.failed)
-    if found.audit:
-        print(f"Figure: {write_audit(found.audit, out)}")
+    if found.analysis:
+        print(f"Figure: {write_noise_figure(found.analysis, out)}")
         print("Next, make your change and run: curvediff check")
-        print_audit(found.audit, make_console())
+        print_noise_analysis(found.analysis, make_console())
     return status
 
 

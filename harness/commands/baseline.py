@@ -9,7 +9,7 @@ from harness.base.notes import Note
 from harness.base.runs import CaseSeed
 from harness.base.suite import Suite
 from harness.diagnosis.untested import notes_on_reuse
-from harness.judging.audit import Audit, audit_baseline
+from harness.judging.noise import NoiseAnalysis, analyze_noise
 from harness.judging.policy import policy_for
 from harness.planning.reuse import WITNESSES, Selection, plan_runs
 from harness.planning.seeds import failed_beside, slots_that_test
@@ -24,7 +24,7 @@ DEFAULT_SEEDS = 20
 
 
 class Baseline(NamedTuple):
-    audit: Audit | None  # None if a case has no run that succeeded
+    analysis: NoiseAnalysis | None  # None if a case has no run that succeeded
     failed: int
     new: int
     reused: int
@@ -58,14 +58,14 @@ def fill_baseline(
         for case, spec in sweep.target.specs.items():
             if ids := [run.id for run in runs if run.case == case and run.succeeded]:
                 store.record_baseline(spec, ids)
-        audit = None
+        analysis = None
         if all(map(selection.of_case, sweep.cases)):
             side = sweep.read(runs)
             side = replace(side, runs=[replace(run, fair_timing=True) for run in side.runs])
-            audit = audit_baseline(side, repeats, policy_for(side, side))
+            analysis = analyze_noise(side, repeats, policy_for(side, side))
     failed = sum(not run.succeeded for run in runs) + failed_repeats
     noted = notes_on_reuse(sweep.label, selection, {run.id for run in runs})
-    return Baseline(audit, failed, len(sweep.started), reused, noted)
+    return Baseline(analysis, failed, len(sweep.started), reused, noted)
 
 
 def _tests(sweep: Sweep) -> list[CaseSeed]:

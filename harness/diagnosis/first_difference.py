@@ -30,7 +30,7 @@ class FirstDifference:
         return self.size <= ROUNDING
 
 
-class Pair(NamedTuple):
+class AlignedSeries(NamedTuple):
     """Two runs' points of one metric, side by side."""
 
     steps: np.ndarray
@@ -61,7 +61,7 @@ def find_first_difference(
     return first if is_repeatable else None
 
 
-def _pair(old: Curve, new: Curve) -> Pair:
+def _pair(old: Curve, new: Curve) -> AlignedSeries:
     """By step if both log on a schedule, which may have changed. Episodes pair up in order."""
     if all(len(np.unique(np.diff(curve.steps))) == 1 for curve in (old, new)):
         _, ours, theirs = np.intersect1d(old.steps, new.steps, return_indices=True)
@@ -69,10 +69,10 @@ def _pair(old: Curve, new: Curve) -> Pair:
         ours = theirs = np.arange(min(len(old.steps), len(new.steps)))
     before, after = old.values[ours], new.values[theirs]
     differs = (before != after) & ~(np.isnan(before) & np.isnan(after))
-    return Pair(np.minimum(old.steps[ours], new.steps[theirs]), before, after, differs)
+    return AlignedSeries(np.minimum(old.steps[ours], new.steps[theirs]), before, after, differs)
 
 
-def _first(case: str, seed: int, key: str, pair: Pair) -> FirstDifference:
+def _first(case: str, seed: int, key: str, pair: AlignedSeries) -> FirstDifference:
     at = pair.differs.argmax()
     before, after = float(pair.before[at]), float(pair.after[at])
     # A mean of terms that cancel, as a policy loss is, rounds like the terms and not like itself.
@@ -82,7 +82,9 @@ def _first(case: str, seed: int, key: str, pair: Pair) -> FirstDifference:
     return FirstDifference(case, seed, key, float(pair.steps[at]), before, after, float(size))
 
 
-def _agree_beyond_chance(key: str, pair: Pair, step: float, other_seed: Curve | None) -> bool:
+def _agree_beyond_chance(
+    key: str, pair: AlignedSeries, step: float, other_seed: Curve | None
+) -> bool:
     """Whether up to this step they share, but for rounding, values that the seed decides."""
     is_close = np.isclose(pair.before, pair.after, rtol=ROUNDING / 10, atol=0)
     shared = pair.before[np.logical_and.accumulate(is_close) & (pair.steps <= step)]

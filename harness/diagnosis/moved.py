@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtr
 
 from harness.base.runs import Curve
-from harness.judging.inference import Difference, false_discovery_cutoff
+from harness.judging.inference import MeanDifference, false_discovery_cutoff
 from harness.judging.result import Estimate
 from harness.judging.sameness import is_clock
 from harness.judging.scores import BINS, LARGEST_VALUE, bin_centres, binned, shared_steps
@@ -149,7 +149,7 @@ def _locate(test: MetricTest, tail: float) -> Move:
     logged = test.logged_steps
     first_logged = logged[min(np.searchsorted(logged, edges[apart.start]), len(logged) - 1)]
     old, new = test.before[:, apart].mean(1), test.after[:, apart].mean(1)
-    difference = Difference.between(old, new)
+    difference = MeanDifference.between(old, new)
     values = test.before[:, apart]
     keeps_its_sign = max((values >= 0).mean(), (values <= 0).mean()) >= 0.9
     scale = abs(float(old.mean())) if keeps_its_sign and old.mean() else None

@@ -12,9 +12,9 @@ import numpy as np
 from harness.base import notes
 from harness.base.metrics import Metric, missing_metric
 from harness.base.notes import Note
-from harness.base.runs import Curve, Ending, Run
+from harness.base.runs import Curve, SeriesEnd, Run
 from harness.base.text import number
-from harness.judging.inference import Difference
+from harness.judging.inference import MeanDifference
 from harness.judging.sameness import equal, is_clock, is_copy, likeness
 from harness.judging.scores import (
     BINS,
@@ -173,7 +173,7 @@ def gather_evidence(
             old, new = list(before.good.values()), list(after.good.values())
             yield from steps_left_out(old, new, span, metric, budgets)
             if is_main and not is_accepted and (gain := clear_gain(before, metric)):
-                change = Difference.between(
+                change = MeanDifference.between(
                     *(metric.sign * s.scores[:, FINAL] for s in (before, after))
                 )
                 if change.estimate <= -gain / 2 and change.interval(0.025)[1] < -gain / 4:
@@ -197,7 +197,7 @@ def clear_gain(side: SideRuns, metric: Metric) -> float | None:
     if len(side.scores) < 2 or metric.timing:
         return None
     starts, ends = metric.sign * start_and_end(side.curves)
-    gain = Difference.between(ends, starts)
+    gain = MeanDifference.between(ends, starts)
     is_clear = gain.p_drop() < 0.01 and -gain.estimate > 2 * ends.std(ddof=1)
     return -gain.estimate if is_clear else None
 
@@ -240,13 +240,13 @@ def _divergence(curve: Curve) -> str | None:
     return None
 
 
-def ending(curve: Curve, ends_empty: bool) -> Ending:
+def ending(curve: Curve, ends_empty: bool) -> SeriesEnd:
     """Mixed precision overflows now and then, so the last gap must be the longest by far."""
     numbers = np.flatnonzero(np.isfinite(curve.values))
     first = numbers[-1] + 1 if len(numbers) else 0
     if len(curve.values) - first < 2 * np.diff(numbers).max(initial=1):
-        return Ending()
-    return Ending(float(curve.steps[first]), ends_empty or not len(numbers))
+        return SeriesEnd()
+    return SeriesEnd(float(curve.steps[first]), ends_empty or not len(numbers))
 
 
 def _nan_on_one_side(runs: list[Run], others: list[Run], side: str) -> Iterator[Note]:

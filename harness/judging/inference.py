@@ -20,7 +20,7 @@ def lends_its_spread(base_seeds: int, head_seeds: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Difference:
+class MeanDifference:
     """After minus before, with its standard error and Satterthwaite's degrees of freedom."""
 
     estimate: float
@@ -28,7 +28,7 @@ class Difference:
     freedom: float
 
     @classmethod
-    def between(cls, before: np.ndarray, after: np.ndarray) -> "Difference":
+    def between(cls, before: np.ndarray, after: np.ndarray) -> "MeanDifference":
         """[n] and [m] scores. With one seed on a side, the error is unknown.
 
         This is Welch's, unless the baseline is large and the after side smaller. Then the after
@@ -49,8 +49,8 @@ class Difference:
 
     @classmethod
     def mean_of(
-        cls, parts: Sequence["Difference"], shared: "Correlation | None" = None
-    ) -> "Difference":
+        cls, parts: Sequence["MeanDifference"], shared: "Correlation | None" = None
+    ) -> "MeanDifference":
         estimate = float(np.mean([part.estimate for part in parts]))
         variances = np.square([part.error / len(parts) for part in parts])
         freedoms = [part.freedom for part in parts]
@@ -62,14 +62,14 @@ class Difference:
     @classmethod
     def from_parts(
         cls, estimate: float, variances: np.ndarray, freedoms: np.ndarray
-    ) -> "Difference":
+    ) -> "MeanDifference":
         """Combine independent parts of the estimate's variance, each with its own freedom."""
         total = float(variances.sum())
         freedom = 1 / ((variances / total) ** 2 / freedoms).sum() if 0 < total < np.inf else 1
         return cls(estimate, total**0.5, float(freedom))
 
-    def __truediv__(self, scale: float) -> "Difference":
-        return Difference(self.estimate / scale, self.error / abs(scale), self.freedom)
+    def __truediv__(self, scale: float) -> "MeanDifference":
+        return MeanDifference(self.estimate / scale, self.error / abs(scale), self.freedom)
 
     def p_drop(self) -> float:
         """One-sided: the chance of so large a drop if nothing changed."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.base.metrics import DEFAULT_MARGIN
 from harness.base.runs import Curve
-from harness.judging.inference import Difference
+from harness.judging.inference import MeanDifference
 
 BINS = 100
 LARGEST_VALUE = 1e100  # beyond it, a variance overflows
@@ -120,7 +120,7 @@ class Scores:
         most = [self.gain / 2 if self.gain else np.inf, np.inf]
         return np.minimum(share * self.scales, most) + self.accepted * self.scales
 
-    def excess(self, measure: int) -> Difference:
+    def excess(self, measure: int) -> MeanDifference:
         """The difference, without the drop that is accepted."""
         difference = self.differences[measure]
         return replace(
@@ -139,7 +139,9 @@ class Scores:
         if head.var(ddof=1) >= base.var(ddof=1):
             return welch.p_drop()
         sizes = np.array([len(base), len(head)])
-        equal_spread = Difference.from_parts(welch.estimate, base.var(ddof=1) / sizes, sizes - 1)
+        equal_spread = MeanDifference.from_parts(
+            welch.estimate, base.var(ddof=1) / sizes, sizes - 1
+        )
         return min(welch.p_drop(), equal_spread.p_drop())
 
     @property
@@ -170,14 +172,14 @@ class Scores:
         return self.before.std(0, ddof=1) / np.maximum(self.scales, 1e-100)
 
     @functools.cached_property
-    def differences(self) -> tuple[Difference, ...]:
+    def differences(self) -> tuple[MeanDifference, ...]:
         """By measure; empty if a side has nothing to score."""
         if self.scored and self.identical:  # the same seeds leave no sampling error
-            return (Difference(0, 0, 1),) * len(MEASURES)
+            return (MeanDifference(0, 0, 1),) * len(MEASURES)
         return self.as_independent() if self.scored else ()
 
-    def as_independent(self) -> tuple[Difference, ...]:
-        return tuple(Difference.between(self.before[:, m], self.after[:, m]) for m in MEASURES)
+    def as_independent(self) -> tuple[MeanDifference, ...]:
+        return tuple(MeanDifference.between(self.before[:, m], self.after[:, m]) for m in MEASURES)
 
     def deviation(self, measure: int) -> float:
         """How far seeds spread, as the interval takes it."""

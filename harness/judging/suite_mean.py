@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from scipy.special import chdtri, fdtri
 
-from harness.judging.inference import Correlation, Difference, lends_its_spread
+from harness.judging.inference import Correlation, MeanDifference, lends_its_spread
 from harness.judging.scores import Scores
 
 # The level of the two tests for correlation. What they miss is small enough that a drop of the
@@ -15,7 +15,7 @@ CORRELATION_TEST_LEVEL = 0.05
 ScoresBySeed = dict[Hashable, float]
 
 
-def mean_change(cases: Sequence[Scores], measure: int) -> Difference:
+def mean_change(cases: Sequence[Scores], measure: int) -> MeanDifference:
     """Return the mean of the cases' relative changes, never surer than for independent cases."""
     changes = [case.differences[measure] / case.scales[measure] for case in cases]
     pairs = [
@@ -33,11 +33,11 @@ def mean_change(cases: Sequence[Scores], measure: int) -> Difference:
         case.testable and lends_its_spread(len(common_seeds), len(case.after)) for case in cases
     )
     if not can_use_baseline:
-        return Difference.mean_of(changes, Correlation.of(pairs, units))
+        return MeanDifference.mean_of(changes, Correlation.of(pairs, units))
 
-    independent = Difference.mean_of(changes)
+    independent = MeanDifference.mean_of(changes)
     variances, freedoms = _variance_from_baseline(base, head, common_seeds)
-    correlated = Difference.from_parts(independent.estimate, variances, freedoms)
+    correlated = MeanDifference.from_parts(independent.estimate, variances, freedoms)
     return max(independent, correlated, key=lambda difference: difference.error)
 
 

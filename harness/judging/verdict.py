@@ -11,7 +11,7 @@ from harness.base.notes import Note, Role
 from harness.base.suite import Policy
 from harness.base.verdicts import ALARMS, Verdict
 from harness.judging.computation import Computation
-from harness.judging.inference import Difference, seeds_to_resolve
+from harness.judging.inference import MeanDifference, seeds_to_resolve
 from harness.judging.scores import FINAL, MEASURES, Scores
 from harness.judging.significance import MEASURE_SHARES, PooledDrop, Significance, find_changes
 from harness.judging.suite_mean import mean_change
@@ -37,7 +37,7 @@ class MeanDecision:
     """The mean of the percentages of a group's cases, but for the watched."""
 
     names: list[str]
-    differences: tuple[Difference, ...]  # by measure, as shares
+    differences: tuple[MeanDifference, ...]  # by measure, as shares
     margin: float
     ruled_out: bool
 
@@ -205,17 +205,17 @@ def _decide_mean(rows: Mapping[str, Scores], policy: Policy) -> MeanDecision:
     return MeanDecision(list(rows), tuple(differences), margin, ruled_out=not still_open)
 
 
-def _mean_as_independent(cases: Sequence[Scores], measure: int) -> Difference:
+def _mean_as_independent(cases: Sequence[Scores], measure: int) -> MeanDifference:
     changes = []
     for case in cases:
         is_even = len(case.before) == len(case.after) > 1
         differences = case.as_independent() if is_even else case.differences
         changes.append(differences[measure] / case.scales[measure])
-    return Difference.mean_of(changes)
+    return MeanDifference.mean_of(changes)
 
 
 def _open_measures(
-    differences: Sequence[Difference], drops: np.ndarray, policy: Policy
+    differences: Sequence[MeanDifference], drops: np.ndarray, policy: Policy
 ) -> list[int]:
     """Those whose interval reaches beyond such a drop."""
     return [m for m in MEASURES if differences[m].interval(policy.tail)[0] < -drops[m]]

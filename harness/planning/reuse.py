@@ -148,7 +148,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     """For some slots of one side."""
 
     starts: list[CaseSeed]
@@ -183,9 +183,9 @@ def select(target: Target, stock: Stock) -> Selection:
     return Selection(target, attempts, carried | own, candidates)
 
 
-def plan_runs(selection: Selection, slots: Iterable[CaseSeed], retry: bool = False) -> Plan:
+def plan_runs(selection: Selection, slots: Iterable[CaseSeed], retry: bool = False) -> RunPlan:
     """A failure is final only once it has happened anew, and with `retry` not even then."""
-    target, plan = selection.target, Plan([], {})
+    target, plan = selection.target, RunPlan([], {})
     for slot in slots:
         run = selection.runs.get(slot)
         is_usable = bool(run and (run.succeeded or run.status in ACTIVE))

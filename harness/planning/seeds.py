@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from harness.base.runs import CaseSeed
-from harness.planning.reuse import Plan, Selection, plan_runs, witnesses_for_each
+from harness.planning.reuse import RunPlan, Selection, plan_runs, witnesses_for_each
 from harness.store.record import RunRecord
 
 FinalScores = Mapping[str, float]  # by run id; higher is better
@@ -14,8 +14,8 @@ FinalScores = Mapping[str, float]  # by run id; higher is better
 
 @dataclass(frozen=True)
 class RoundPlan:
-    base: Plan
-    head: Plan
+    base: RunPlan
+    head: RunPlan
 
     @property
     def has_work(self) -> bool:
@@ -195,7 +195,7 @@ def _failed(side: Selection, cases: Iterable[str]) -> list[CaseSeed]:
     return [slot for slot, run in side.runs.items() if run.failure and slot[0] in cases]
 
 
-def _with_stored(side: Selection, slots: list[CaseSeed], stored: list[CaseSeed]) -> Plan:
+def _with_stored(side: Selection, slots: list[CaseSeed], stored: list[CaseSeed]) -> RunPlan:
     wanted = {*slots, *side.target.renewed_slots}
     plan = plan_runs(side, sorted(wanted, key=lambda slot: slot[::-1]))
     plan.keeps.update({slot: side.runs[slot] for slot in stored if slot not in plan.starts})

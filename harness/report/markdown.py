@@ -13,7 +13,7 @@ from harness.report.sections import (
     Code,
     Items,
     Section,
-    Table,
+    TableBlock,
     all_sections,
     left_out,
     reasons,
@@ -88,7 +88,7 @@ def _folded(section: Section, room: int) -> str:
 
 def _block(block: Block, room: int) -> str:
     match block:
-        case Table(columns, rows):
+        case TableBlock(columns, rows):
             return _within(_table_lines(columns, rows), room)
         case Items(lines):
             return _within([f"- {_line(line)}" for line in lines], room)

@@ -27,7 +27,7 @@ from harness.report.drawing import (
     label_ticks,
     leave_out_first_fall,
 )
-from harness.report.sections import Table
+from harness.report.sections import TableBlock
 from harness.report.tables import goal_remark, step_noun
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -37,7 +37,7 @@ LINES = ("-", DASHES, (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)))
 WIDTH, EDGE, LEGEND_LINE = 10.0, 0.25, 0.22
 
 
-def overview_tables(overview: Overview) -> list[Table]:
+def overview_tables(overview: Overview) -> list[TableBlock]:
     labels = [side.label for side in overview.sides]
     names = dict(zip(labels, shorten_apart(labels, 40), strict=True))
     rows = [
@@ -45,14 +45,14 @@ def overview_tables(overview: Overview) -> list[Table]:
         + [_mean_and_deviation(case, label) for label in labels]
         for case in overview.cases
     ]
-    tables = [Table(["Final score: mean ± SD (seeds)", *names.values()], rows)]
+    tables = [TableBlock(["Final score: mean ± SD (seeds)", *names.values()], rows)]
     if not (aggregates := overview.aggregates):
         return tables
     means = map(_with_interval, aggregates.interquartile_means.values())
     rows.append(["Interquartile mean, normalized", *means])
     if chances := aggregates.improvements.items():
         pairs = [[names[a], names[b], _with_interval(chance)] for (a, b), chance in chances]
-        tables.append(Table(["Side", "Over", "Probability of improvement"], pairs))
+        tables.append(TableBlock(["Side", "Over", "Probability of improvement"], pairs))
     return tables
 
 

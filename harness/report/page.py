@@ -11,7 +11,7 @@ from harness.report.sections import (
     Block,
     Code,
     Items,
-    Table,
+    TableBlock,
     all_sections,
     reasons,
     summary_description,
@@ -49,7 +49,7 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _block(block: Block) -> str:
     match block:
-        case Table(columns, rows):
+        case TableBlock(columns, rows):
             return _table(columns, rows)
         case Items(lines):
             return f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>"

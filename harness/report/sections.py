@@ -139,7 +139,7 @@ def _where(case: str, report: Report) -> str:
     return "" if is_only_case else f" on {shorten(case, LONGEST_NAME)}"
 
 
-class Table(NamedTuple):
+class TableBlock(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -152,7 +152,7 @@ class Code(NamedTuple):
     lines: Sequence[str]
 
 
-Block = Table | Items | Code | str
+Block = TableBlock | Items | Code | str
 
 
 class Section(NamedTuple):
@@ -179,7 +179,7 @@ def scores(report: Report) -> Section:
     if same:
         rows.append([f"{len(same)} others", tables.verdict_text(same[0]), *[""] * 5])
         lines.append(f"{listing((env.name for env in same), MAX_ROWS)}: {SAME_CURVES}")
-    blocks: list[Block] = [Table(tables.columns(report), rows)]
+    blocks: list[Block] = [TableBlock(tables.columns(report), rows)]
     blocks += [Items(lines)] if len(lines) > 1 else []
     return Section("Scores", blocks)
 
@@ -259,7 +259,7 @@ def all_sections(report: Report) -> list[Section]:
 
 
 def _capped_table(columns: Sequence[str], rows: list[list[str]]) -> list[Block]:
-    blocks: list[Block] = [Table(columns, rows[:MAX_ROWS])] if rows else []
+    blocks: list[Block] = [TableBlock(columns, rows[:MAX_ROWS])] if rows else []
     if len(rows) > MAX_ROWS:
         blocks.append(left_out(len(rows) - MAX_ROWS))
     return blocks

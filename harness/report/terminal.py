@@ -45,7 +45,7 @@ def print_report(report: Report, console: Console) -> None:
 
 def print_block(block: sections.Block, console: Console) -> None:
     match block:
-        case sections.Table(columns, rows):
+        case sections.TableBlock(columns, rows):
             console.print(_table(columns, rows, is_narrow=console.width < 120), "")
         case sections.Items(lines):
             console.print("\n".join(lines) + "\n")

@@ -6,7 +6,7 @@ import pytest
 from benchmark import calibrate
 from benchmark.pools import SHAPES, made_up_pool
 from harness.base.suite import Policy
-from harness.judging.inference import Difference
+from harness.judging.inference import MeanDifference
 from harness.judging.scores import Scores
 from harness.judging.suite_mean import mean_change
 from harness.judging.verdict import decide
@@ -65,7 +65,7 @@ def test_a_large_baseline_seldom_widens_the_interval_of_independent_cases():
     rng, widened = np.random.default_rng(0), []
     for _ in range(200):
         cases = cases_sharing_seeds(0, 0, rng)
-        independent = Difference.mean_of([case.differences[0] / 100 for case in cases])
+        independent = MeanDifference.mean_of([case.differences[0] / 100 for case in cases])
         widened.append(mean_change(cases, 0).error / independent.error)
     assert min(widened) >= 1
     assert np.mean(np.greater(widened, 1.05)) <= 0.15

@@ -7,7 +7,7 @@ from scipy import stats
 
 from harness.base.runs import Curve
 from harness.judging import inference, scores
-from harness.judging.inference import Difference
+from harness.judging.inference import MeanDifference
 from tests.harness.made_up import spread
 
 
@@ -15,7 +15,7 @@ def test_welch_matches_scipy():
     rng = np.random.default_rng(0)
     for _ in range(20):
         before, after = rng.normal(0, 1, rng.integers(2, 9)), rng.normal(-1, 3, rng.integers(2, 9))
-        ours = Difference.between(before, after)
+        ours = MeanDifference.between(before, after)
         assert ours.p_drop() == pytest.approx(
             stats.ttest_ind(after, before, equal_var=False, alternative="less").pvalue
         )
@@ -71,14 +71,14 @@ def test_ranks_match_scipy_but_for_rounding():
 
 def test_a_large_baseline_lends_its_spread():
     before = spread(100, 6, 12)
-    tight = Difference.between(before, spread(99, 1, 4))
+    tight = MeanDifference.between(before, spread(99, 1, 4))
     assert astuple(tight) == pytest.approx((-1, 6 * (1 / 12 + 1 / 4) ** 0.5, 11))
     # A wider side has Welch's error. Of that, 12 rests on the baseline and 16 on its own seeds.
-    wide = Difference.between(before, spread(99, 10, 4))
+    wide = MeanDifference.between(before, spread(99, 10, 4))
     assert astuple(wide) == pytest.approx((-1, 28**0.5, 28**2 / (12**2 / 11 + 16**2 / 3)))
     for n, m, is_lent in ((10, 9, True), (9, 4, False), (12, 12, False)):
         assert (
-            Difference.between(spread(0, 6, n), spread(0, 0, m)).error > 6 / n**0.5 + 0.1
+            MeanDifference.between(spread(0, 6, n), spread(0, 0, m)).error > 6 / n**0.5 + 0.1
         ) == is_lent
 
 
@@ -88,9 +88,9 @@ def test_a_baseline_saves_seeds_until_the_head_catches_up():
 
 def test_the_drop_that_seeds_would_catch():
     # The same table: 17 a side catch one standard deviation four times in five.
-    difference = Difference.between(spread(0, 1, 17), spread(0, 1, 17))
+    difference = MeanDifference.between(spread(0, 1, 17), spread(0, 1, 17))
     assert difference.detectable(0.025) == pytest.approx(0.99, abs=0.005)
 
 
 def test_without_noise_any_drop_is_certain():
-    assert [Difference(change, 0, 1).p_drop() for change in (-1, 0, 1)] == [0, 1, 1]
+    assert [MeanDifference(change, 0, 1).p_drop() for change in (-1, 0, 1)] == [0, 1, 1]

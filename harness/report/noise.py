@@ -1,4 +1,4 @@
-"""The audit of a baseline: a table, what stands out, the TOML to paste, and a figure."""
+"""The noise analysis of a baseline: a table, what stands out, the TOML to paste, and a figure."""
 
 import json
 import math
@@ -9,8 +9,8 @@ from rich.console import Console
 
 from harness.base.files import write_atomically
 from harness.base.text import counted, number, percent, shorten, shorten_apart, wrap
-from harness.judging.audit import Audit, CaseAudit, Cost
 from harness.judging.inference import MOST_SEEDS
+from harness.judging.noise import CaseNoise, Cost, NoiseAnalysis
 from harness.judging.scores import FINAL
 from harness.report import sections
 from harness.report.drawing import MUTED, Canvas, draw_seeds_and_mean, house_style, label_ticks
@@ -26,50 +26,53 @@ MAX_PANELS, COLUMNS = 18, 3
 WIDTH, HEADER, PANEL_HEIGHT, FOOTER = 10.5, 1.1, 2.55, 0.45
 
 
-def print_audit(audit: Audit, console: Console) -> None:
+def print_noise_analysis(analysis: NoiseAnalysis, console: Console) -> None:
     columns = (
         *("Case", "Seeds", "Final score", "Learned", "Repeats", "Spread", "Two peaks"),
-        *("To pass", f"To catch a {audit.drop:.0%} drop"),
+        *("To pass", f"To catch a {analysis.drop:.0%} drop"),
     )
     blocks: list[sections.Block] = [
-        f"\nBaseline: {audit.label}",
-        sections.Table(columns, list(map(_row, audit.cases))),
+        f"\nBaseline: {analysis.label}",
+        sections.TableBlock(columns, list(map(_row, analysis.cases))),
         "Spread is the standard deviation over seeds. The last two columns give the head's runs "
         "that settle a case at its own margin nine times in ten, and their time one after another. "
         "The whole suite can take fewer, if its mean is gated, and never under eight. A check "
         "often stops sooner; past the size of the baseline, it runs the base too.",
-        headline(audit),
-        *(note.text for note in audit.notes),
+        headline(analysis),
+        *(note.text for note in analysis.notes),
     ]
     for block in blocks:
         print_block(block, console)
-    if audit.to_pass:
-        console.print(f"{HEADINGS[audit.is_followed]}:\n")
-        console.print("\n".join(toml_lines(audit)), soft_wrap=True)
+    if analysis.to_pass:
+        console.print(f"{HEADINGS[analysis.is_followed]}:\n")
+        console.print("\n".join(toml_lines(analysis)), soft_wrap=True)
 
 
-def headline(audit: Audit) -> str:
-    if not audit.to_pass:
-        return "No case has two different finished seeds, so there is nothing to audit yet."
-    advised = f"A pass takes {cost_text(audit.to_pass, 'about ')}"
-    if audit.is_followed or audit.to_pass == audit.to_pass_now:
+def headline(analysis: NoiseAnalysis) -> str:
+    if not analysis.to_pass:
+        return "No case has two different finished seeds, so there is nothing to analyze yet."
+    advised = f"A pass takes {cost_text(analysis.to_pass, 'about ')}"
+    if analysis.is_followed or analysis.to_pass == analysis.to_pass_now:
         return f"{advised}."
-    if not audit.to_pass_now:
+    if not analysis.to_pass_now:
         return f"{advised} as recommended. As it is, every case is watched and nothing passes."
-    now = cost_text(audit.to_pass_now, "about ")
+    now = cost_text(analysis.to_pass_now, "about ")
     return f"{advised} as recommended, and {now} as the suite is."
 
 
-def toml_lines(audit: Audit) -> list[str]:
-    lines = [f"gate = {_quoted(audit.gate)}", f"watch = [{', '.join(map(_quoted, audit.watch))}]"]
+def toml_lines(analysis: NoiseAnalysis) -> list[str]:
+    lines = [
+        f"gate = {_quoted(analysis.gate)}",
+        f"watch = [{', '.join(map(_quoted, analysis.watch))}]",
+    ]
     lines += [
         f"score_ranges.{_quoted(case)} = [{low:.12g}, {high:.12g}]"
-        for case, (low, high) in audit.score_ranges.items()
+        for case, (low, high) in analysis.score_ranges.items()
     ]
     return lines
 
 
-def spread_text(case: CaseAudit) -> str:
+def spread_text(case: CaseNoise) -> str:
     return "{} (area {})".format(*map(percent, case.spreads)) if case.spreads else "-"
 
 
@@ -87,7 +90,7 @@ def cost_text(cost: Cost | None, hedge: str = "") -> str:
     return f"{runs} ({minutes} min)"
 
 
-def _row(case: CaseAudit) -> list[str]:
+def _row(case: CaseNoise) -> list[str]:
     runs, peaks = case.runs, "no" if case.spreads else "-"
     if case.peaks:
         low, high, low_seeds = case.peaks
@@ -112,30 +115,30 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def write_audit(audit: Audit, folder: Path) -> Path:
+def write_noise_figure(analysis: NoiseAnalysis, folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with house_style():
-        write_atomically(folder / "baseline.png", _draw(audit).png())
+        write_atomically(folder / "baseline.png", _draw(analysis).png())
     return folder / "baseline.png"
 
 
-def _draw(audit: Audit) -> Canvas:
-    cases = sorted(audit.cases, key=lambda case: -max(case.spreads, default=math.inf))
+def _draw(analysis: NoiseAnalysis) -> Canvas:
+    cases = sorted(analysis.cases, key=lambda case: -max(case.spreads, default=math.inf))
     shown = cases[:MAX_PANELS]
     columns = min(COLUMNS, len(shown))
     height = HEADER + PANEL_HEIGHT * math.ceil(len(shown) / columns) + FOOTER
     canvas = Canvas(WIDTH, height, dpi=110)
-    canvas.text(0.25, 0.18, f"Baseline: {shorten(audit.label, 65)}", size=14, weight="bold")
-    canvas.text(0.25, 0.52, "\n".join(wrap(headline(audit), 120, 2)), size=10.5)
+    canvas.text(0.25, 0.18, f"Baseline: {shorten(analysis.label, 65)}", size=14, weight="bold")
+    canvas.text(0.25, 0.52, "\n".join(wrap(headline(analysis), 120, 2)), size=10.5)
 
     width = (WIDTH - 0.25) / columns
     names = shorten_apart([case.name for case in shown], int(10 * width))
     for position, (case, name) in enumerate(zip(shown, names, strict=True)):
         row, column = divmod(position, columns)
         left, top = 0.25 + column * width, HEADER + row * PANEL_HEIGHT
-        colour = COLOURS["inconclusive" if case.case in audit.watch else "pass"]
+        colour = COLOURS["inconclusive" if case.case in analysis.watch else "pass"]
         canvas.text(left, top, name, weight="bold")
-        canvas.text(left, top + 0.2, _caption(case, audit), color=MUTED, size=8.5)
+        canvas.text(left, top + 0.2, _caption(case, analysis), color=MUTED, size=8.5)
         _draw_seeds(canvas, case, (left + 0.5, top + 0.75), width - 0.8, colour)
 
     footer = "Widest spread first. Thin lines are seeds, by step; dots are their final scores."
@@ -145,9 +148,9 @@ def _draw(audit: Audit) -> Canvas:
     return canvas
 
 
-def _caption(case: CaseAudit, audit: Audit) -> str:
+def _caption(case: CaseNoise, analysis: NoiseAnalysis) -> str:
     remarks = {
-        "watch it": case.case in audit.watch,
+        "watch it": case.case in analysis.watch,
         f"{len(case.runs.failed)} failed": case.runs.failed,
         "no learning": case.learned is False,
         "two peaks": case.peaks,
@@ -159,12 +162,12 @@ def _caption(case: CaseAudit, audit: Audit) -> str:
     lines = [shorten(facts, 55)]
     if case.to_pass:
         lines.append(f"To pass alone: {cost_text(case.to_pass)}")
-        lines.append(f"To catch a {audit.drop:.0%} drop: {cost_text(case.to_catch)}")
+        lines.append(f"To catch a {analysis.drop:.0%} drop: {cost_text(case.to_catch)}")
     return "\n".join(lines)
 
 
 def _draw_seeds(
-    canvas: Canvas, case: CaseAudit, corner: tuple[float, float], width: float, colour: str
+    canvas: Canvas, case: CaseNoise, corner: tuple[float, float], width: float, colour: str
 ) -> None:
     (left, top), height, strip = corner, PANEL_HEIGHT - 1.15, 0.35
     if not len(case.runs.scores):

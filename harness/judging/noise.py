@@ -15,13 +15,13 @@ from harness.base.runs import Run, Side
 from harness.base.suite import Gate, Policy
 from harness.judging.cost import DEFAULT_MAX_SEEDS, cases_to_watch, seeds_to_catch, seeds_to_pass
 from harness.judging.evidence import CaseEvidence, SideRuns, gather_evidence
-from harness.judging.inference import Difference
+from harness.judging.inference import MeanDifference
 from harness.judging.rounds import SEEDS_AT_EACH_LOOK, policy_for_rounds
 from harness.judging.scores import FINAL, MAIN, Scores, start_and_end
 from harness.judging.sides import row_name
 from harness.judging.verdict import FEWEST_HEAD_SEEDS
 
-AUDITED_DROP = 0.2
+REFERENCE_DROP = 0.2
 ENOUGH_BASELINE = 20
 SEPARATION = 6  # standard deviations; evenly spread scores reach 3.5, and normal ones 2.7
 SMALLEST_GAP = 0.2  # of the larger mean
@@ -44,7 +44,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class CaseAudit:
+class CaseNoise:
     """One case in one metric. What too few finished seeds cannot tell is None."""
 
     name: str
@@ -60,9 +60,9 @@ class CaseAudit:
 
 
 @dataclass(frozen=True)
-class Audit:
+class NoiseAnalysis:
     label: str
-    cases: Sequence[CaseAudit]
+    cases: Sequence[CaseNoise]
     policy: Policy
     drop: float  # the one that `to_catch` is about
     gate: Gate  # these two are recommended
@@ -78,26 +78,26 @@ class Audit:
 
 
 class _Row(NamedTuple):
-    audit: CaseAudit
+    analysis: CaseNoise
     scores: Scores  # against themselves, under the recommended score range
     present_range: float | None
 
 
-def audit_baseline(side: Side, repeats: Mapping[str, bool], policy: Policy) -> Audit:
+def analyze_noise(side: Side, repeats: Mapping[str, bool], policy: Policy) -> NoiseAnalysis:
     """`repeats` says, by case, whether a rerun of one seed repeated exactly."""
     policy = policy_for_rounds(policy, DEFAULT_MAX_SEEDS)
     by_case = side.by_case()
     seconds = {case: _mean_seconds(runs) for case, runs in by_case.items()}
     rows = [
-        _audit_row(side, case, runs, metric, repeats.get(case))
+        _analyze_row(side, case, runs, metric, repeats.get(case))
         for case, runs in by_case.items()
         for position, metric in enumerate(side.metrics[case])
         if not (position and metric.timing)  # a check times its own fresh runs
     ]
-    usable = {row.audit.name: row for row in rows if row.scores.testable}
+    usable = {row.analysis.name: row for row in rows if row.scores.testable}
     now = {
         name: replace(
-            row.scores, score_range=row.present_range, watched=row.audit.case in policy.watch
+            row.scores, score_range=row.present_range, watched=row.analysis.case in policy.watch
         )
         for name, row in usable.items()
     }
@@ -112,11 +112,11 @@ def audit_baseline(side: Side, repeats: Mapping[str, bool], policy: Policy) -> A
     has_gate = gate == policy.gate or costs["each"] == costs["suite"]
     has_ranges = not any(case.score_range for case in cases)
     can_pass_now = any(not env.watched for env in now.values())
-    return Audit(
+    return NoiseAnalysis(
         label=side.label,
         cases=cases,
         policy=policy,
-        drop=AUDITED_DROP,
+        drop=REFERENCE_DROP,
         gate=policy.gate if has_gate else gate,
         watch=watch,
         is_followed=has_gate and has_ranges and set(watch) == set(policy.watch),
@@ -126,18 +126,18 @@ def audit_baseline(side: Side, repeats: Mapping[str, bool], policy: Policy) -> A
     )
 
 
-def _audit_row(
+def _analyze_row(
     side: Side, case: str, runs: list[Run], metric: Metric, repeats: bool | None
 ) -> _Row:
     metrics, keys = side.metrics[case], (metric.key, metric.key)
     found = gather_evidence(runs, runs, keys, metric.with_(timing=False), in_rounds=False)
     takes_range = metric == ranged_metric(metrics)
-    audit = CaseAudit(row_name(case, metric, len(metrics)), case, found.before, repeats)
+    analysis = CaseNoise(row_name(case, metric, len(metrics)), case, found.before, repeats)
     if len(found.before.scores) > 1:
         learned = _learned(found)
         needs_range = takes_range and not metric.score_range and _needs_range(found, learned)
-        audit = replace(
-            audit,
+        analysis = replace(
+            analysis,
             learned=learned,
             peaks=two_peaks(found.before.scores[:, FINAL]),
             score_range=_range_seen(found.before.curves) if needs_range else None,
@@ -146,13 +146,13 @@ def _audit_row(
     scores = Scores(
         oriented,
         oriented,
-        score_range=metric.with_(score_range=audit.score_range).range_width,
+        score_range=metric.with_(score_range=analysis.score_range).range_width,
         margin=metric.margin,
         group=MAIN if metric is metrics[0] else metric.key,
-        near_zero=found.near_zero and not audit.score_range,
+        near_zero=found.near_zero and not analysis.score_range,
         case=case,
     )
-    return _Row(audit, scores, metric.range_width)
+    return _Row(analysis, scores, metric.range_width)
 
 
 def _learned(found: CaseEvidence) -> bool | None:
@@ -160,7 +160,7 @@ def _learned(found: CaseEvidence) -> bool | None:
     if not found.span or found.span[0] == found.span[1] or found.metric.timing:
         return None
     starts, ends = found.metric.sign * start_and_end(found.before.curves)
-    return not found.learned_nothing and Difference.between(ends, starts).p_drop() < 0.05
+    return not found.learned_nothing and MeanDifference.between(ends, starts).p_drop() < 0.05
 
 
 def _needs_range(found: CaseEvidence, learned: bool | None) -> bool:
@@ -186,18 +186,18 @@ def _mean_seconds(runs: list[Run]) -> float | None:
 
 def _with_costs(
     row: _Row, rows: int, policy: Policy, seconds: Mapping[str, float | None]
-) -> CaseAudit:
-    audit, scores = row.audit, row.scores
+) -> CaseNoise:
+    analysis, scores = row.analysis, row.scores
     if not scores.testable or not scores.scales.all():
-        return audit
-    to_pass = seeds_to_pass({audit.name: scores}, replace(policy, gate="each"))[audit.name]
-    to_catch = seeds_to_catch(scores, AUDITED_DROP, rows, policy)
+        return analysis
+    to_pass = seeds_to_pass({analysis.name: scores}, replace(policy, gate="each"))[analysis.name]
+    to_catch = seeds_to_catch(scores, REFERENCE_DROP, rows, policy)
     fewest = FEWEST_HEAD_SEEDS if rows == 1 else SEEDS_AT_EACH_LOOK[0]
     return replace(
-        audit,
+        analysis,
         spreads=tuple(scores.spreads),
-        to_pass=_cost({audit.case: max(to_pass, fewest)}, seconds),
-        to_catch=_cost({audit.case: max(to_catch, SEEDS_AT_EACH_LOOK[0])}, seconds),
+        to_pass=_cost({analysis.case: max(to_pass, fewest)}, seconds),
+        to_catch=_cost({analysis.case: max(to_catch, SEEDS_AT_EACH_LOOK[0])}, seconds),
     )
 
 
@@ -219,7 +219,7 @@ def _cost(seeds: Mapping[str, int], seconds: Mapping[str, float | None]) -> Cost
     return Cost(sum(seeds.values()), None if math.isnan(minutes) else minutes, most)
 
 
-def _notes(cases: Sequence[CaseAudit], to_pass: Cost) -> list[Note]:
+def _notes(cases: Sequence[CaseNoise], to_pass: Cost) -> list[Note]:
     names = {
         notes.baseline_failed: [case.name for case in cases if case.runs.failed],
         notes.seed_ignored: [case.name for case in cases if case.runs.copies],

@@ -1,4 +1,4 @@
-"""The audit of a baseline, and how it is shown."""
+"""The noise analysis of a baseline, and how it is shown."""
 
 import io
 import sys
@@ -12,10 +12,10 @@ from rich.console import Console
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
 from harness.base.suite import Policy, Suite
-from harness.judging.audit import audit_baseline, two_peaks
+from harness.judging.noise import analyze_noise, two_peaks
 from harness.judging.policy import policy_for
 from harness.judging.sameness import is_clock
-from harness.report.audit import print_audit, write_audit
+from harness.report.noise import print_noise_analysis, write_noise_figure
 from tests.harness.made_up import RETURN, spread
 
 if sys.version_info >= (3, 11):
@@ -37,18 +37,18 @@ def baseline(finals, starts=None, metrics=(RETURN,), **keys):
     return Side("main", runs, dict.fromkeys(finals, metrics), policy=Policy(**keys))
 
 
-def audited(side, repeats=None):
-    return audit_baseline(side, repeats or {}, policy_for(side, side))
+def analyzed(side, repeats=None):
+    return analyze_noise(side, repeats or {}, policy_for(side, side))
 
 
-def printed(audit):
+def printed(analysis):
     console = Console(file=io.StringIO(), width=10_000, markup=False)
-    print_audit(audit, console)
+    print_noise_analysis(analysis, console)
     return console.file.getvalue()
 
 
-def recommended(audit):
-    return tomllib.loads(printed(audit).rpartition(":\n\n")[2])
+def recommended(analysis):
+    return tomllib.loads(printed(analysis).rpartition(":\n\n")[2])
 
 
 def deviations(*values, seeds=20):
@@ -61,8 +61,8 @@ def deviations(*values, seeds=20):
 
 
 def test_each_case_by_hand():
-    audit = audited(baseline(deviations(1, 8)), {"A": True, "B": False})
-    a, b = audit.cases
+    analysis = analyzed(baseline(deviations(1, 8)), {"A": True, "B": False})
+    a, b = analysis.cases
     assert (a.learned, a.repeats, a.peaks, a.to_pass.runs, a.to_catch.runs) == (
         True,
         True,
@@ -73,10 +73,12 @@ def test_each_case_by_hand():
     # With 14 against 20, (2.35 + 1.28) * 8 * sqrt(1/14 + 1/20) is 10.1; with 15 it is 9.9.
     assert (b.spreads[0], b.to_pass.runs, b.to_pass.minutes) == (pytest.approx(0.08), 15, 15)
     assert b.to_catch.runs == 5
-    assert [note.kind for note in audit.notes] == ["baseline_does_not_repeat"]
+    assert [note.kind for note in analysis.notes] == ["baseline_does_not_repeat"]
     # Both must clear at once, so B needs 24 a side: (2.32 + 1.96) * 8 * sqrt(2/24) is 9.9.
-    assert (audit.gate, audit.to_pass_now.runs, audit.to_pass.runs) == ("suite", 3 + 24, 8)
-    assert "about 8 runs (8.0 min) as recommended, and about 27 runs (27 min) as" in printed(audit)
+    assert (analysis.gate, analysis.to_pass_now.runs, analysis.to_pass.runs) == ("suite", 3 + 24, 8)
+    assert "about 8 runs (8.0 min) as recommended, and about 27 runs (27 min) as" in printed(
+        analysis
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,17 +94,17 @@ def test_each_case_by_hand():
     ],
 )
 def test_the_recommended_lines_are_a_suite_and_then_followed(spreads, gate, watch):
-    audit = audited(baseline(deviations(*spreads)))
-    assert recommended(audit) == {"gate": gate, "watch": watch}
-    Suite(**recommended(audit))
-    assert audit.is_followed == (gate == "each" and not watch)
-    assert audited(baseline(deviations(*spreads), gate=gate, watch=watch)).is_followed
+    analysis = analyzed(baseline(deviations(*spreads)))
+    assert recommended(analysis) == {"gate": gate, "watch": watch}
+    Suite(**recommended(analysis))
+    assert analysis.is_followed == (gate == "each" and not watch)
+    assert analyzed(baseline(deviations(*spreads), gate=gate, watch=watch)).is_followed
 
 
 def test_a_pass_beyond_the_default_seeds_is_said():
-    assert "A pass needs more than `check`'s default" in printed(audited(baseline(deviations(30))))
+    assert "A pass needs more than `check`'s default" in printed(analyzed(baseline(deviations(30))))
     assert "over 1,000 runs" in printed(
-        audited(baseline(deviations(40) | {"A": spread(1, 0.4, 20) ** 9}))
+        analyzed(baseline(deviations(40) | {"A": spread(1, 0.4, 20) ** 9}))
     )
 
 
@@ -110,12 +112,12 @@ def test_a_range_is_recommended_where_a_percentage_means_nothing():
     name = 'Pong "v5".x'
     finals = {name: spread(0.1, 1, 20), "far": spread(1050, 2, 20), "fine": spread(-100, 2, 20)}
     side = baseline(finals, starts={name: -21, "far": 1000, "fine": -500})
-    audit = audited(side)
-    assert recommended(audit)["score_ranges"] == {name: [-21, 2], "far": [1000, 1054]}
-    assert audit.cases[0].spreads[0] == pytest.approx(1 / 23)
-    assert (audit.watch, audit.is_followed) == ([], False)
+    analysis = analyzed(side)
+    assert recommended(analysis)["score_ranges"] == {name: [-21, 2], "far": [1000, 1054]}
+    assert analysis.cases[0].spreads[0] == pytest.approx(1 / 23)
+    assert (analysis.watch, analysis.is_followed) == ([], False)
     ranged = replace(side, metrics=dict.fromkeys(finals, (RETURN.with_(score_range=(-500, 1100)),)))
-    assert audited(ranged).score_ranges == {}
+    assert analyzed(ranged).score_ranges == {}
 
 
 def test_what_did_not_learn():
@@ -123,16 +125,16 @@ def test_what_did_not_learn():
         "noise": spread(104, 20, 20)
     }
     side = baseline(finals, starts={"flat": 100, "noise": 100, "falls": 200})
-    assert [case.learned for case in audited(side).cases] == [False, False, False]
+    assert [case.learned for case in analyzed(side).cases] == [False, False, False]
     loss = replace(side, metrics=dict.fromkeys(finals, (RETURN.with_(goal="min"),)))
-    assert [case.learned for case in audited(loss).cases] == [False, False, True]
+    assert [case.learned for case in analyzed(loss).cases] == [False, False, True]
 
 
 def test_every_metric_but_a_timing_has_a_row():
     metrics = RETURN, Metric(key="loss", goal="min"), Metric(key="SPS", timing=True)
-    audit = audited(baseline(deviations(1), metrics=metrics))
-    assert [case.name for case in audit.cases] == ["A (r)", "A (loss)"]
-    assert audit.to_pass.runs == 8
+    analysis = analyzed(baseline(deviations(1), metrics=metrics))
+    assert [case.name for case in analysis.cases] == ["A (r)", "A (loss)"]
+    assert analysis.to_pass.runs == 8
 
 
 def test_two_peaks_are_seldom_seen_in_one():
@@ -148,13 +150,13 @@ def test_a_baseline_with_little_in_it_is_still_shown(tmp_path):
     side = baseline({"$one$": [5.0], "zero": [0.0] * 3, "few": [90.0, 100, 120]})
     untimed = [replace(run, seconds=None) for run in side.runs]
     side = replace(side, metrics={**side.metrics, "dead": (RETURN,)})
-    audit = audited(replace(side, runs=[*untimed, Run("dead", 1, failure="crashed")]))
-    text = printed(audit)
+    analysis = analyzed(replace(side, runs=[*untimed, Run("dead", 1, failure="crashed")]))
+    text = printed(analysis)
     assert "Seeds of the base failed on dead" in text
     assert "under 20 seeds" in text
     assert " min)" not in text
-    assert matplotlib.image.imread(write_audit(audit, tmp_path / "new")).std() > 0
-    assert "nothing to audit yet" in printed(audited(baseline({"A": [1.0]})))
+    assert matplotlib.image.imread(write_noise_figure(analysis, tmp_path / "new")).std() > 0
+    assert "nothing to analyze yet" in printed(analyzed(baseline({"A": [1.0]})))
 
 
 @pytest.mark.parametrize(
