@@ -35,7 +35,7 @@ from harness.judging.policy import policy_for
 from harness.judging.sameness import within_spread
 from harness.judging.scores import FINAL, final_score
 from harness.judging.sides import judge
-from harness.planning.reuse import WITNESSES
+from harness.planning.reuse import VERIFICATION_SEEDS
 from harness.planning.seeds import choose_seeds
 
 BASELINE = 40
@@ -296,7 +296,7 @@ def hardware(pools: list[Pool], trials: int, rng: Rng) -> Table:
                 seeds, others = np.split(rng.permutation(len(curves)).tolist(), [MAX_SEEDS])
                 stored = {seed: source[case][seed] for seed in seeds}
                 known = {s: final_score(c, c.steps[0], c.steps[-1]) for s, c in stored.items()}
-                again = choose_seeds({case: known}, {case: ()}, {case: WITNESSES}, 0)[case]
+                again = choose_seeds({case: known}, {case: ()}, {case: VERIFICATION_SEEDS}, 0)[case]
                 kept.append(within_spread(stored, {seed: curves[seed] for seed in again}))
                 base[case] = [(source[case] if kept[-1] else curves)[seed] for seed in seeds]
                 head[case] = [curves[seed] for seed in others[:MAX_SEEDS]]

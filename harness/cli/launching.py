@@ -111,7 +111,7 @@ def run_launch(args: Namespace) -> int:
         # CleanRL's launcher takes --no-auto-tag to mean that no git is needed.
         nameless = args.no_auto_tag and not args.tag and not checkout.snapshot.describe
         tags = ["untagged"] if nameless else args.tag
-        sweep = Sweep(checkout, tracking_from(args), tags=tags, fills_a_name=True)
+        sweep = Sweep(checkout, tracking_from(args), tags=tags, is_launch=True)
         runs = launch(sweep, progress)
     failed = sum(not run.succeeded for run in runs)
     print(

@@ -11,7 +11,7 @@ from harness.base.suite import Suite
 from harness.diagnosis.untested import notes_on_reuse
 from harness.judging.noise import NoiseAnalysis, analyze_noise
 from harness.judging.policy import policy_for
-from harness.planning.reuse import WITNESSES, Selection, plan_runs
+from harness.planning.reuse import VERIFICATION_SEEDS, Selection, plan_runs
 from harness.planning.seeds import failed_beside, slots_that_test
 from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
@@ -70,7 +70,9 @@ def fill_baseline(
 
 def _tests(sweep: Sweep) -> list[CaseSeed]:
     selection = sweep.select()
-    return slots_that_test(selection, list(sweep.cases), sweep.final_scores(selection), WITNESSES)
+    return slots_that_test(
+        selection, list(sweep.cases), sweep.final_scores(selection), VERIFICATION_SEEDS
+    )
 
 
 class FirstSeedFailed(UserError):

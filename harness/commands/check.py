@@ -39,7 +39,7 @@ from harness.judging.result import Result
 from harness.judging.rounds import Rounds, SeedCounts, looks
 from harness.judging.sides import judge_computation
 from harness.planning.hardware import cases_on_different_gpus, gpu_models
-from harness.planning.reuse import WITNESSES, Selection, witnesses_for_each
+from harness.planning.reuse import VERIFICATION_SEEDS, Selection, witnesses_for_each
 from harness.planning.seeds import RoundPlan, plan_round, slots_to_follow
 from harness.report.content import Report, describe
 from harness.running.driver import Progress, run_sweeps
@@ -232,7 +232,9 @@ def _tell_rounding_from_change(
         choose_slots=lambda cases: plan_lockstep(
             versions, cases, replace(effort, max_seeds=max_seeds)
         ),
-        has_time_for=lambda cases: _has_time_for(versions, dict.fromkeys(cases, WITNESSES), effort),
+        has_time_for=lambda cases: _has_time_for(
+            versions, dict.fromkeys(cases, VERIFICATION_SEEDS), effort
+        ),
     )
 
 

@@ -205,7 +205,7 @@ def notes_on_changed_inputs(base: Selection, checkout: Checkout) -> list[Note]:
     for found in base.candidates:
         trace = Trace.named(found.runs[found.good_seeds[0]].fingerprint.trace, checkout.store)
         is_lost = found in base.stale_baselines() or _was_refuted_now(found, base)
-        if trace and is_lost and not found.only_rounds:
+        if trace and is_lost and not found.differs_only_by_rounding:
             names = {name for kind, name in found.changes if kind == "file"}
             edited |= (names & trace.files.keys()) - trace.wrote.keys()
             seeds = max(seeds, len(found.runs))

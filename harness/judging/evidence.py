@@ -12,7 +12,7 @@ import numpy as np
 from harness.base import notes
 from harness.base.metrics import Metric, missing_metric
 from harness.base.notes import Note
-from harness.base.runs import Curve, SeriesEnd, Run
+from harness.base.runs import Curve, Run, SeriesEnd
 from harness.base.text import number
 from harness.judging.inference import MeanDifference
 from harness.judging.sameness import equal, is_clock, is_copy, likeness

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from harness.store.record import DECIDES_ARITHMETIC, Doubt, RunRecord
+from harness.store.record import DECIDES_ARITHMETIC, FingerprintMismatch, RunRecord
 
 
 def unknown_hardware(expected: Collection[str]) -> list[str]:
@@ -19,11 +19,11 @@ def hardware_in_use(
     return {name: {str(m[name]) for m in machines if name in m} for name in aspects}
 
 
-def hardware_doubts(run: RunRecord, in_use: Mapping[str, set[str]]) -> list[Doubt]:
+def hardware_doubts(run: RunRecord, in_use: Mapping[str, set[str]]) -> list[FingerprintMismatch]:
     """Return the ways in which a run's machine is unlike every machine in use."""
     hardware = run.fingerprint.hardware
     return [
-        Doubt("hardware", name, str(hardware[name]))
+        FingerprintMismatch("hardware", name, str(hardware[name]))
         for name, values in in_use.items()
         if values and name in hardware and str(hardware[name]) not in values
     ]

@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from harness.base.runs import DIRTY, CaseSeed
-from harness.store.record import ACTIVE, Doubt, RunRecord, RunSpec, latest_attempts
+from harness.store.record import ACTIVE, FingerprintMismatch, RunRecord, RunSpec, latest_attempts
 
-WITNESSES = 3  # different seeds in all, on which `identical` and carrying runs over must rest
+VERIFICATION_SEEDS = (
+    3  # different seeds in all, on which `identical` and carrying runs over must rest
+)
 FEWEST_TO_KEEP = 5  # stored seeds, for there to be a spread
 MOST_CANDIDATES = 10  # of each case; each costs the reading of a few logs
 
@@ -23,7 +25,7 @@ class Target:
     began: str  # a run that was created after this is new
     # `launch` fills in a name, whatever has changed since. Other commands take any run that
     # leaves no doubt that it would come out the same today.
-    fills_a_name: bool = False
+    is_launch: bool = False
     tags: Sequence[str] = ()
     environment_hash: str | None = None
     fresh: bool = False  # only new runs count
@@ -39,11 +41,13 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Stock:
+class CacheState:
     """What the store holds, and what was found out about it. All is by run id."""
 
     records: Sequence[RunRecord]  # of the target's cases, named and scored as it has them
-    doubts: Mapping[str, tuple[Doubt, ...]] = field(default_factory=dict)  # of the fingerprint
+    doubts: Mapping[str, tuple[FingerprintMismatch, ...]] = field(
+        default_factory=dict
+    )  # of the fingerprint
     repeats: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # old and new run
     within_spread: Mapping[Retries, bool] = field(default_factory=dict)
     started_here: Collection[str] = ()  # so under today's conditions, whatever their traces say
@@ -55,11 +59,13 @@ class Candidate:
     """Stored runs of one case that the same doubts hang over."""
 
     case: str
-    doubts: tuple[Doubt, ...]
+    doubts: tuple[FingerprintMismatch, ...]
     runs: Mapping[int, RunRecord]  # by seed
     retried: Mapping[int, tuple[str, str]]  # by seed: its run, and one that is beyond doubt
     is_baseline: bool  # which stands until `baseline` has been run again
-    only_rounds: bool  # today's runs would be the same computation, rounded in another way
+    differs_only_by_rounding: (
+        bool  # today's runs would be the same computation, rounded in another way
+    )
     repeats: bool | None = None  # None until enough of them have been tried
     within_spread: bool | None = None  # likewise: whether the retried seeds score as these do
 
@@ -68,7 +74,10 @@ class Candidate:
         """Though they do not repeat. Other rounding is like another seed."""
         is_enough = len(self.good_seeds) >= FEWEST_TO_KEEP
         return (
-            self.only_rounds and is_enough and not self.repeats and self.within_spread is not False
+            self.differs_only_by_rounding
+            and is_enough
+            and not self.repeats
+            and self.within_spread is not False
         )
 
     @property
@@ -159,7 +168,7 @@ class RunPlan:
         return [*self.starts, *(slot for slot, run in self.keeps.items() if run.status in ACTIVE)]
 
 
-def select(target: Target, stock: Stock) -> Selection:
+def select(target: Target, stock: CacheState) -> Selection:
     ours = [
         run
         for run in stock.records
@@ -172,7 +181,7 @@ def select(target: Target, stock: Stock) -> Selection:
         r for r in attempts if r.created > target.began
     )
     counting = {run.id for run in attempts}
-    others = [] if target.fills_a_name else [run for run in ours if run.id not in counting]
+    others = [] if target.is_launch else [run for run in ours if run.id not in counting]
     candidates = _candidates(others, own, target, stock)
     carried = {
         run.slot: run
@@ -201,29 +210,31 @@ def plan_runs(selection: Selection, slots: Iterable[CaseSeed], retry: bool = Fal
 
 
 def witnesses_for_each(cases: int) -> int:
-    return math.ceil(WITNESSES / cases)
+    return math.ceil(VERIFICATION_SEEDS / cases)
 
 
-def _counts(run: RunRecord, target: Target, stock: Stock) -> bool:
+def _counts(run: RunRecord, target: Target, stock: CacheState) -> bool:
     has_our_code = run.spec.version == target.specs[run.case].version
-    if not target.fills_a_name:
+    if not target.is_launch:
         return (run.id in stock.started_here and has_our_code) or not _doubts(run, target, stock)
     if target.tags:
         return has_our_code and set(target.tags) <= set(run.tags)
     return has_our_code and run.fingerprint.environment_hash in (None, target.environment_hash)
 
 
-def _doubts(run: RunRecord, target: Target, stock: Stock) -> tuple[Doubt, ...]:
+def _doubts(run: RunRecord, target: Target, stock: CacheState) -> tuple[FingerprintMismatch, ...]:
     """Runs with equal doubts ran under the same conditions, so a few can speak for all."""
     spec, wanted, found = run.spec, target.specs[run.case], []
     # Only a trace can say that the run read none of the ignored files that differ.
     is_same_code = run.succeeded and run.fingerprint.trace and spec.code_hash == wanted.code_hash
     if spec.tree_hash != wanted.tree_hash and not is_same_code:
-        found.append(Doubt("code", spec.describe or "", spec.code_hash or spec.tree_hash))
+        found.append(
+            FingerprintMismatch("code", spec.describe or "", spec.code_hash or spec.tree_hash)
+        )
     if spec.scripts != wanted.scripts:
-        found.append(Doubt("file", "a script outside git", spec.scripts))
+        found.append(FingerprintMismatch("file", "a script outside git", spec.scripts))
     doubts = (*found, *stock.doubts.get(run.id, ()))
-    return tuple(d for d in doubts if not (target.one_run_suffices and d.only_rounds))
+    return tuple(d for d in doubts if not (target.one_run_suffices and d.differs_only_by_rounding))
 
 
 def _may_take(spec: RunSpec, wanted: RunSpec, target: Target) -> bool:
@@ -237,7 +248,7 @@ def _may_take(spec: RunSpec, wanted: RunSpec, target: Target) -> bool:
 
 
 def _candidates(
-    others: list[RunRecord], own: Mapping[CaseSeed, RunRecord], target: Target, stock: Stock
+    others: list[RunRecord], own: Mapping[CaseSeed, RunRecord], target: Target, stock: CacheState
 ) -> list[Candidate]:
     by_doubts, failures = defaultdict(list), defaultdict(list)
     for run in others:
@@ -257,7 +268,9 @@ def _candidates(
             if run.succeeded and run.slot in own and own[run.slot].succeeded
         }
         if (named := stock.baselines.get(case)) is None:
-            is_baseline = len(latest) >= max(WITNESSES, sum(name == case for name, _ in own))
+            is_baseline = len(latest) >= max(
+                VERIFICATION_SEEDS, sum(name == case for name, _ in own)
+            )
         else:
             is_baseline = 2 * sum(run.id in named for run in runs) >= len(named)
         found = Candidate(
@@ -272,12 +285,14 @@ def _candidates(
     return [replace(found, repeats=_repeats(found, best, target, stock)) for found in best]
 
 
-def _only_rounds(runs: list[RunRecord], doubts: Sequence[Doubt], target: Target) -> bool:
+def _only_rounds(
+    runs: list[RunRecord], doubts: Sequence[FingerprintMismatch], target: Target
+) -> bool:
     """They may already have been shown to hold for this code: by repeating, or by lockstep."""
     tree = target.specs[runs[0].case].tree_hash
     if any(tree in run.reused_for for run in runs):
         doubts = [d for d in doubts if d.kind != "code" and d.name not in target.tracked]
-    return all(doubt.only_rounds for doubt in doubts)
+    return all(doubt.differs_only_by_rounding for doubt in doubts)
 
 
 def _promise(candidate: Candidate) -> tuple[int, bool, str]:
@@ -286,14 +301,14 @@ def _promise(candidate: Candidate) -> tuple[int, bool, str]:
 
 
 def _repeats(
-    candidate: Candidate, everyone: list[Candidate], target: Target, stock: Stock
+    candidate: Candidate, everyone: list[Candidate], target: Target, stock: CacheState
 ) -> bool | None:
     outcomes = [stock.repeats.get(pair) for pair in candidate.retried.values()]
     if False in outcomes:
         return False
     if not outcomes or None in outcomes:
         return None
-    if candidate.is_cosmetic or len(outcomes) >= min(WITNESSES, len(candidate.good_seeds)):
+    if candidate.is_cosmetic or len(outcomes) >= min(VERIFICATION_SEEDS, len(candidate.good_seeds)):
         return True
     # Other cases' seeds count too, where they have come through the same change.
     seeds = {
@@ -304,4 +319,4 @@ def _repeats(
         if stock.repeats.get(pair)
     }
     has_its_share = len(outcomes) >= witnesses_for_each(len(target.specs))
-    return (has_its_share and len(seeds) >= WITNESSES) or None
+    return (has_its_share and len(seeds) >= VERIFICATION_SEEDS) or None

@@ -89,7 +89,7 @@ class _Driver:
         self.was_cancelled = False
         self.largest_batch = sweep.suite.seeds_per_batch
         # Threads change the arithmetic, so their number does not follow what is left to run.
-        self.threads = self.executor.threads(slots if sweep.target.fills_a_name else None)
+        self.threads = self.executor.threads(slots if sweep.target.is_launch else None)
 
     def add(self, run: RunRecord, sweep: Sweep, retries: int, alone: bool = False) -> None:
         if run.succeeded:

@@ -18,11 +18,11 @@ from harness.judging.sameness import equal, likeness, within_spread
 from harness.judging.scores import final_score
 from harness.planning.hardware import hardware_doubts, hardware_in_use, unknown_hardware
 from harness.planning.reuse import (
-    WITNESSES,
+    VERIFICATION_SEEDS,
+    CacheState,
     Candidate,
     Retries,
     Selection,
-    Stock,
     Target,
     plan_runs,
     select,
@@ -36,8 +36,8 @@ from harness.sources.choice import choose_curves, read_curves
 from harness.sources.options import ReadOptions
 from harness.sources.stored import side_from_attempts, with_logs_read
 from harness.store.record import (
-    Doubt,
     Fingerprint,
+    FingerprintMismatch,
     Inputs,
     Outcome,
     RunRecord,
@@ -94,7 +94,7 @@ class Sweep:
         self.trace = functools.cache(lambda name: Trace.named(name, self.store))
         self._variables = variable_states()
         self._over: dict[str, RunRecord] = {}  # as `_as_ours` found them
-        self._doubts: dict[tuple[str, bool], tuple[Doubt, ...]] = {}
+        self._doubts: dict[tuple[str, bool], tuple[FingerprintMismatch, ...]] = {}
         self._repeats: dict[tuple[str, str], bool] = {}
         self._within_spread: dict[Retries, bool] = {}
         self._scores: dict[str, float] = {}
@@ -109,9 +109,11 @@ class Sweep:
     def select(self) -> Selection:
         """The runs that count now."""
         records = self.records()
-        doubts = {} if self.target.fills_a_name else self._doubts_by_run(records)
+        doubts = {} if self.target.is_launch else self._doubts_by_run(records)
         baselines = {case: self.store.baseline_of(spec) for case, spec in self.target.specs.items()}
-        stock = Stock(records, doubts, self._repeats, self._within_spread, self.started, baselines)
+        stock = CacheState(
+            records, doubts, self._repeats, self._within_spread, self.started, baselines
+        )
         by_id = {run.id: run for run in records}
         for candidate in select(self.target, stock).candidates:
             for pair in candidate.retried.values():
@@ -121,13 +123,15 @@ class Sweep:
             is_due = (
                 candidate.may_be_kept
                 and candidate.within_spread is None
-                and len(again) >= WITNESSES
+                and len(again) >= VERIFICATION_SEEDS
             )
             if is_due and not all(self._repeats[pair] for pair in candidate.retries):
                 self._within_spread[candidate.retries] = self._scores_alike(candidate, again)
         return select(self.target, stock)
 
-    def _doubts_by_run(self, records: list[RunRecord]) -> dict[str, tuple[Doubt, ...]]:
+    def _doubts_by_run(
+        self, records: list[RunRecord]
+    ) -> dict[str, tuple[FingerprintMismatch, ...]]:
         """Return why each run may not repeat today. On Slurm, only runs can tell the hardware."""
         aspects = unknown_hardware(self.fingerprint.hardware)
         others = self.other_side.records() if aspects and self.other_side else []
@@ -208,14 +212,14 @@ class Sweep:
             self.target.environment_hash,
         )
 
-    def doubts(self, run: RunRecord) -> tuple[Doubt, ...]:
+    def doubts(self, run: RunRecord) -> tuple[FingerprintMismatch, ...]:
         """How its fingerprint differs from today's."""
         key = repr(run.fingerprint), run.status == "finished"
         if key not in self._doubts:
             trace = self.trace(run.fingerprint.trace)
             found = run.fingerprint.differences(self.fingerprint, self._inputs(trace))
             if run.status == "finished" and not (trace and trace.is_complete):
-                found.append(Doubt("untraced"))
+                found.append(FingerprintMismatch("untraced"))
             syntax = trace.syntax if trace else {}
             self._doubts[key] = tuple(
                 doubt._replace(is_cosmetic=True)
@@ -225,7 +229,10 @@ class Sweep:
                 for doubt in found
             )
         has_moved = run.handle is None and run.outcome.started and self.suite.executor != "local"
-        return (*self._doubts[key], *[Doubt("hardware", "executor")] * bool(has_moved))
+        return (
+            *self._doubts[key],
+            *[FingerprintMismatch("hardware", "executor")] * bool(has_moved),
+        )
 
     def _inputs(self, trace: Trace | None) -> tuple[Inputs, Inputs]:
         """As a run found them, and as it would today."""

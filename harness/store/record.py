@@ -93,7 +93,7 @@ class RunSpec:
         return (self.command, self.tree_hash, self.directory, self.scripts, *variables)
 
 
-class Doubt(NamedTuple):
+class FingerprintMismatch(NamedTuple):
     """A difference for which a stored run may not be what its command would give today."""
 
     kind: Literal["code", "setup", "packages", "hardware", "variable", "file", "untraced"]
@@ -102,7 +102,7 @@ class Doubt(NamedTuple):
     is_cosmetic: bool = False  # it leaves the syntax tree of all that the run loaded as it was
 
     @property
-    def only_rounds(self) -> bool:
+    def differs_only_by_rounding(self) -> bool:
         """Whether this difference changes nothing but rounding, and so acts like another seed."""
         return self.kind in ("hardware", "variable") and self.name in ONLY_ROUND
 
@@ -121,27 +121,35 @@ class Fingerprint:
     environment_hash: str | None = None  # with --tag, since the variables may be what differs
     trace: str | None = None  # the blob that names its inputs
 
-    def differences(self, other: "Fingerprint", inputs: tuple[Inputs, Inputs]) -> list[Doubt]:
+    def differences(
+        self, other: "Fingerprint", inputs: tuple[Inputs, Inputs]
+    ) -> list[FingerprintMismatch]:
         """With what this one had. What only one of them has recorded is no difference."""
-        found = [Doubt("setup", was=self.setup)] if self.setup != other.setup else []
+        found = [FingerprintMismatch("setup", was=self.setup)] if self.setup != other.setup else []
         found += [
-            Doubt("packages", name, str(self.packages.get(name)))
+            FingerprintMismatch("packages", name, str(self.packages.get(name)))
             for name in sorted(self.packages | other.packages)
             if str(self.packages.get(name)) != str(other.packages.get(name))
         ]
         if self.imports and other.imports and self.imports != other.imports:
-            found.append(Doubt("packages", "the folders on Python's path", self.imports))
+            found.append(
+                FingerprintMismatch("packages", "the folders on Python's path", self.imports)
+            )
         found += [
-            Doubt("hardware", name, str(self.hardware[name]))
+            FingerprintMismatch("hardware", name, str(self.hardware[name]))
             for name in DECIDES_ARITHMETIC
             if name in self.hardware.keys() & other.hardware.keys()
             if self.hardware[name] != other.hardware[name]
         ]
         if self.environment_hash and other.environment_hash not in (None, self.environment_hash):
-            found.append(Doubt("variable", "those of a launch with --tag", self.environment_hash))
+            found.append(
+                FingerprintMismatch(
+                    "variable", "those of a launch with --tag", self.environment_hash
+                )
+            )
         ours, theirs = inputs
         differing = (key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key])
-        return found + [Doubt(*key, ours[key]) for key in sorted(differing)]
+        return found + [FingerprintMismatch(*key, ours[key]) for key in sorted(differing)]
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 from harness.planning.hardware import cases_on_different_gpus
-from harness.planning.reuse import Stock, Target, plan_runs, select
+from harness.planning.reuse import CacheState, Target, plan_runs, select
 from harness.planning.seeds import plan_round
-from harness.store.record import Doubt, Fingerprint, Outcome, RunRecord, RunSpec
+from harness.store.record import Fingerprint, FingerprintMismatch, Outcome, RunRecord, RunSpec
 
 BEGAN, NEW = "5", "9"
 SPEC = RunSpec("train", "A", 0, tree_hash="tree", code_hash="code", describe="v2", commit="c2")
 OTHER_COMMIT = dict(tree_hash="old", code_hash="old", describe="v1", commit="c1")
-UPGRADE = (Doubt("packages", "torch", "2.0"),)
+UPGRADE = (FingerprintMismatch("packages", "torch", "2.0"),)
 IDS = itertools.count()
 
 
@@ -47,30 +47,30 @@ def target(cases="A", **wishes):
         (run(), {"renewed_cases": ["A"]}, False),
         (run(), {"renewed_slots": [("A", 1)]}, False),
         (run(), {"lowest_seed": 2}, False),
-        (run(), {"fills_a_name": True}, True),
-        (run(tree_hash="with other docs"), {"fills_a_name": True}, False),
-        (run(environment_hash="other"), {"fills_a_name": True}, False),
-        (run(), {"fills_a_name": True, "tags": ["mine"]}, False),
-        (run(tags=["mine"], environment_hash="x"), {"fills_a_name": True, "tags": ["mine"]}, True),
+        (run(), {"is_launch": True}, True),
+        (run(tree_hash="with other docs"), {"is_launch": True}, False),
+        (run(environment_hash="other"), {"is_launch": True}, False),
+        (run(), {"is_launch": True, "tags": ["mine"]}, False),
+        (run(tags=["mine"], environment_hash="x"), {"is_launch": True, "tags": ["mine"]}, True),
     ],
 )
 def test_which_run_is_reused(record, wishes, is_reused):
-    plan = plan_runs(select(target(**wishes), Stock([record])), [("A", 1)])
+    plan = plan_runs(select(target(**wishes), CacheState([record])), [("A", 1)])
     assert (plan.starts, plan.keeps) == (
         ([], {("A", 1): record}) if is_reused else ([("A", 1)], {})
     )
 
 
 def test_a_doubt_stops_a_check_but_not_a_launch_nor_a_run_of_this_process():
-    stock = Stock([record := run()], {record.id: UPGRADE})
+    stock = CacheState([record := run()], {record.id: UPGRADE})
     assert not select(target(), stock).runs
-    assert select(target(fills_a_name=True), stock).runs
+    assert select(target(is_launch=True), stock).runs
     assert select(target(), replace(stock, started_here=[record.id])).runs
 
 
 def test_a_new_failure_is_not_hidden_by_an_old_success():
     records = [run(), failed := run(status="crashed", created=NEW)]
-    assert select(target(), Stock(records)).runs == {("A", 1): failed}
+    assert select(target(), CacheState(records)).runs == {("A", 1): failed}
 
 
 def carried(retried, doubts=UPGRADE, old=None, **wishes):
@@ -78,7 +78,7 @@ def carried(retried, doubts=UPGRADE, old=None, **wishes):
     cases = sorted({case for case, _ in retried})
     stored = {(c, s): run(s, env_id=c, **old or {}) for c in cases for s in range(1, 6)}
     again = {(case, seed): run(seed, env_id=case, created=NEW) for case, seed in retried}
-    stock = Stock(
+    stock = CacheState(
         [*stored.values(), *again.values()],
         {record.id: doubts for record in stored.values()},
         {(stored[slot].id, again[slot].id): repeats for slot, repeats in retried.items()},
@@ -97,7 +97,11 @@ THREE = {("A", 1): True, ("A", 2): True, ("A", 3): True}
         ({("A", 1): True, ("A", 2): True}, {}, False),
         ({("A", 1): True, ("B", 2): True, ("C", 3): True}, {}, True),
         ({("A", 1): True, ("B", 1): True, ("C", 1): True}, {}, False),
-        ({("A", 1): True}, {"doubts": (Doubt("file", "a.py", is_cosmetic=True),)}, True),
+        (
+            {("A", 1): True},
+            {"doubts": (FingerprintMismatch("file", "a.py", is_cosmetic=True),)},
+            True,
+        ),
         (THREE, {"old": OTHER_COMMIT}, False),
         (THREE, {"old": OTHER_COMMIT, "borrows": True}, True),
         (THREE, {"old": OTHER_COMMIT, "borrows": True, "under_test": ["c1"]}, False),
@@ -117,7 +121,7 @@ def first_round(base, head=None, counts=None, witnesses=3, doubts=()):
             run(s, "crashed" if v is None else "finished", env_id=c) for (c, s), v in side.items()
         ]
         scores |= {record.id: value for record, value in zip(runs, side.values(), strict=True)}
-        stock = Stock(runs, {record.id: doubts for record in runs if side is base})
+        stock = CacheState(runs, {record.id: doubts for record in runs if side is base})
         sides.append(select(target(counts), stock))
     return plan_round(*sides, counts, scores, 1, witnesses)
 
@@ -158,8 +162,8 @@ def test_cases_get_different_seeds(stored):
     assert len({seed for _, seed in starts}) == len(starts) == 15
 
 
-OTHER_CPU = (Doubt("hardware", "cpu", "other"),)
-EDITED = (*OTHER_CPU, Doubt("file", "train.py"))
+OTHER_CPU = (FingerprintMismatch("hardware", "cpu", "other"),)
+EDITED = (*OTHER_CPU, FingerprintMismatch("file", "train.py"))
 
 
 def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), old=None, **wishes):
@@ -167,7 +171,7 @@ def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), ol
     stored = {seed: run(seed, **old or {}) for _, seed in STORED}
     again, heads = ({seed: run(seed, created=NEW) for seed in retried} for _ in range(2))
     pairs = tuple((stored[seed].id, again[seed].id) for seed in retried)
-    stock = Stock(
+    stock = CacheState(
         [*stored.values(), *again.values()],
         {record.id: doubts for record in stored.values()},
         dict.fromkeys(pairs, False),
@@ -176,7 +180,7 @@ def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), ol
     scores = {stored[seed].id: score for (_, seed), score in STORED.items()}
     scores |= {r.id: 0.5 for r in again.values()} | {r.id: head for r in heads.values()}
     base = select(target(borrows=True, tracked=["train.py"], **wishes), stock)
-    plan = plan_round(base, select(target(), Stock([*heads.values()])), {"A": 3}, scores, 1)
+    plan = plan_round(base, select(target(), CacheState([*heads.values()])), {"A": 3}, scores, 1)
     return plan.base.starts, [s for s, r in stored.items() if r in plan.base.keeps.values()]
 
 
@@ -187,8 +191,12 @@ def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), ol
         (dict(head=0.5), [], []),  # so that the sides can be identical
         (dict(within=False), [], []),
         (dict(within=None, retried=[4]), [2, 3], []),
-        (dict(doubts=(Doubt("variable", "ATEN_CPU_CAPABILITY"),)), [], [1, 2, 3, 4, 5]),
-        (dict(doubts=(*OTHER_CPU, Doubt("hardware", "visible_gpus"))), [], []),
+        (
+            dict(doubts=(FingerprintMismatch("variable", "ATEN_CPU_CAPABILITY"),)),
+            [],
+            [1, 2, 3, 4, 5],
+        ),
+        (dict(doubts=(*OTHER_CPU, FingerprintMismatch("hardware", "visible_gpus"))), [], []),
         (dict(doubts=OTHER_CPU + UPGRADE), [], []),
         (dict(doubts=EDITED, old=OTHER_COMMIT), [], []),
         (dict(doubts=EDITED, old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], [1, 2, 3, 4, 5]),
