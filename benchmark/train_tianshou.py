@@ -26,7 +26,9 @@ def make_algorithm(name: str, env: Any) -> Any:
     optimizer = AdamOptimizerFactory(lr=1e-3)
     if name == "dqn":
         model = Net(state_shape=shape, action_shape=actions, hidden_sizes=[64, 64])
-        policy = DiscreteQLearningPolicy(model=model, action_space=env.action_space, eps_training=0.1)
+        policy = DiscreteQLearningPolicy(
+            model=model, action_space=env.action_space, eps_training=0.1
+        )
         return DQN(policy=policy, optim=optimizer, n_step_return_horizon=3, target_update_freq=50)
     actor_body, critic_body = (Net(state_shape=shape, hidden_sizes=[64, 64]) for _ in range(2))
     actor = DiscreteActor(preprocess_net=actor_body, action_shape=actions, softmax_output=False)
@@ -69,7 +71,9 @@ def main() -> None:
         show_progress=False,
     )
     if args.algorithm == "dqn":
-        settings |= dict(collection_step_num_env_steps=16, update_step_num_gradient_steps_per_sample=0.125)
+        settings |= dict(
+            collection_step_num_env_steps=16, update_step_num_gradient_steps_per_sample=0.125
+        )
         algorithm.run_training(OffPolicyTrainerParams(**settings))
     else:
         settings |= dict(collection_step_num_env_steps=256, update_step_num_repetitions=4)
