@@ -20,7 +20,7 @@ from harness.judging.policy import policy_for
 from harness.judging.result import History, Point
 from harness.judging.scores import final_score, shared_steps
 from harness.judging.sides import judge
-from harness.sources.agreement import noting_packages
+from harness.sources.agreement import with_package_note
 from harness.sources.choice import read_curves
 from harness.sources.options import ReadOptions
 from harness.sources.stored import by_packages, side_from_attempts
@@ -60,7 +60,7 @@ def history(
     for run in runs:
         by_tree[run.spec.tree_hash].append(run)
     judged = {name: choice.applied_to(case.metrics) for name, case in cases.items()}
-    read = partial(read_curves, judged=judged, user_named=bool(choice.keys))
+    read = partial(read_curves, metrics_by_case=judged, user_named=bool(choice.keys))
     sides = {}
     for commit in log:
         if all(run.is_trial for run in by_tree[commit.tree]):
@@ -92,7 +92,7 @@ def history(
     moves = _moves(sides, list(cases), policy)
     result = None
     if baseline or len(sides) > 1:
-        result = judge(oldest, noting_packages(oldest, newest), policy)
+        result = judge(oldest, with_package_note(oldest, newest), policy)
         if not baseline and len(sides) > 2 and result.verdict in ("inconclusive", "broken"):
             noted.append(notes.oldest_is_the_baseline(oldest=oldest.label))
     return History(

@@ -20,7 +20,7 @@ from harness.base.suite_file import load_suite
 from harness.base.text import listing
 from harness.running.driver import Progress, run_sweeps
 from harness.running.sweep import Sweep
-from harness.sources.formats.known import LIKE_A_RETURN, StepQuestion
+from harness.sources.formats.common import LIKE_A_RETURN, AmbiguousStepError
 from harness.sources.formats.printed import advise_on_printed
 from harness.sources.logs import RunLogs
 from harness.sources.options import ReadOptions
@@ -70,7 +70,7 @@ def survey_run(
     candidates = list(dict.fromkeys(filter(None, [usual, *alike])))
     key = metric or next(iter(candidates), "")
     problem, origin = curves.problems.get(key), curves.origins.get(key)
-    steps = list(problem.candidates) if isinstance(problem, StepQuestion) else []
+    steps = list(problem.candidates) if isinstance(problem, AmbiguousStepError) else []
     return Survey(
         [file.path.relative_to(folder) for file in files],
         keys,

@@ -28,7 +28,7 @@ from harness.base.git import Repository
 from harness.base.runs import check_tag
 from harness.base.suite_file import find_suite, load_suite
 from harness.judging.sameness import equal
-from harness.sources.formats.known import EVENTS, MLFLOW, LogFile
+from harness.sources.formats.common import EVENTS, MLFLOW, LogFile
 from harness.sources.logs import find_logs
 from harness.sources.options import ReadOptions
 from harness.sources.stored import read_config, stored_series, with_logs_read
@@ -288,7 +288,7 @@ def _without_secrets(path: Path) -> bytes | None:
     data = path.read_bytes()
     if (clean := redacted(data)) == data or b"\0" not in data:
         return clean
-    if not re.search(EVENTS.path, path.name):
+    if not re.search(EVENTS.path_regex, path.name):
         return None
     records, start = [], 0
     while start + 8 <= len(data):  # each has its length, its payload, and a checksum of both

@@ -65,7 +65,7 @@ def caller(passes_through: tuple[str, ...] = STANDARD_LIBRARY) -> str:
     return "python"
 
 
-class Log:
+class ProbeLog:
     """Each entry goes out at once, since a process may end without warning."""
 
     def __init__(self) -> None:
@@ -107,7 +107,7 @@ class Log:
 class OwnCopyFinder:
     """However a module of the working tree was found, the run gets its own version of it."""
 
-    def __init__(self, plan: dict[str, Any], log: Log, lines: Watcher) -> None:
+    def __init__(self, plan: dict[str, Any], log: ProbeLog, lines: Watcher) -> None:
         self.plan, self.log, self.lines = plan, log, lines
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -142,7 +142,7 @@ class WatchedStat:
     """`os.stat`, which `exists` goes through and no audit event covers. It is no function, since
     a class that keeps it as an attribute would make a method of it."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: ProbeLog) -> None:
         self.log, self.stat, self.__name__ = log, os.stat, "stat"
 
     def __call__(self, path: Any, **options: Any) -> os.stat_result:
@@ -170,7 +170,7 @@ def is_being_compiled() -> bool:
     return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
 
 
-def watch_variables(log: Log) -> None:
+def watch_variables(log: ProbeLog) -> None:
     kind: Any = type(os.environ)
     get, put, names = kind.__getitem__, kind.__setitem__, kind.__iter__
 
@@ -196,7 +196,7 @@ def watch_variables(log: Log) -> None:
 
 
 def audit_hook(
-    log: Log, plan: dict[str, Any], lines: Watcher
+    log: ProbeLog, plan: dict[str, Any], lines: Watcher
 ) -> Callable[[str, tuple[Any, ...]], None]:
     def on_open(path: Any, mode: object, flags: int) -> None:
         if not flags & (os.O_WRONLY | os.O_TRUNC):
@@ -252,7 +252,7 @@ def audit_hook(
 def install() -> None:
     with open(os.path.join(HERE, "plan"), "rb") as file:
         plan = marshal.load(file)
-    log = Log()
+    log = ProbeLog()
     lines = watcher_for(plan["lines"], log.add)
     sys.meta_path.insert(0, OwnCopyFinder(plan, log, lines))
     watch_variables(log)

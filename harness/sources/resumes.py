@@ -1,4 +1,4 @@
-"""One curve from a run whose steps go back, because it was resumed or begun again."""
+"""Builds one curve from a run whose steps go backwards because it was resumed or restarted."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,93 +6,115 @@ from typing import NamedTuple
 import numpy as np
 
 from harness.base.suite import Restarts
-from harness.sources.formats.known import Points, continued
+from harness.sources.formats.common import Points, continuous_clock
 
-MUCH = 0.1  # of a run's steps
-OTHER_LEVEL = 0.2  # a difference between two means, as a share of the larger
+LARGE_FRACTION = 0.1  # A stretch of steps is significant if it exceeds this fraction of the run.
+LEVEL_TOLERANCE = 0.2  # Two means differ if they are further apart than this share of the larger.
 
 
 class Restart(NamedTuple):
-    """A step counter that went back so far that much of the run was discarded."""
+    """A point where the step counter went back so far that much of the run was discarded."""
 
-    reached: float
+    reached: float  # The last step before the counter went back.
     went_back_to: float
 
 
-def join(
-    parts: Sequence[Points], restarts: Restarts | None, has_one_clock: bool
+def join_attempts(
+    segments: Sequence[Points], restarts: Restarts | None, has_absolute_times: bool
 ) -> tuple[Points, Restart | None]:
-    """Later points replace the steps that they repeat. The result is in the order of its steps."""
-    if len(parts) == 1 and (parts[0].steps[1:] >= parts[0].steps[:-1]).all():
-        return parts[0], None
-    whole = concatenated(parts)
-    if whole.times is not None and not has_one_clock:
-        whole = whole._replace(times=continued(whole.times))
-    starts, offset = [], 0  # of each attempt but the first
-    for part in parts:
-        starts += [offset, *(offset + _resumptions(part.steps))]
-        offset += len(part.steps)
-    attempts = np.array(starts[1:], int)
+    """Join the segments of one series into a curve sorted by step.
 
-    steps = whole.steps
-    reached, went_back_to = steps[attempts - 1], steps[attempts]
-    is_new_counter = (went_back_to < reached) & (
-        went_back_to - steps[0] <= MUCH * (reached - steps[0])
-    )
+    An attempt is a stretch of points that ends where the steps go back, or where a segment ends.
+    A later attempt replaces the steps that it repeats. With `restarts="continue"`, an attempt
+    whose counter starts again is appended instead.
+
+    Also returns the largest restart that discarded many points without the user having said so.
+    """
+    if len(segments) == 1 and (segments[0].steps[1:] >= segments[0].steps[:-1]).all():
+        return segments[0], None
+    points = concatenate_points(segments)
+    if points.times is not None and not has_absolute_times:
+        points = points._replace(times=continuous_clock(points.times))
+    start_indices, offset = [], 0
+    for segment in segments:
+        start_indices += [offset, *(offset + _resume_indices(segment.steps))]
+        offset += len(segment.steps)
+    later_starts = np.array(start_indices[1:], int)  # Where each attempt but the first begins.
+
+    steps = points.steps
+    reached, went_back_to = steps[later_starts - 1], steps[later_starts]
+    is_near_start = went_back_to - steps[0] <= LARGE_FRACTION * (reached - steps[0])
+    is_counter_reset = (went_back_to < reached) & is_near_start
     if restarts == "continue":
-        carried = np.zeros(len(steps))
-        carried[attempts] = reached * is_new_counter
-        steps = steps + carried.cumsum()
+        carried_steps = np.zeros(len(steps))
+        carried_steps[later_starts] = reached * is_counter_reset
+        steps = steps + carried_steps.cumsum()
 
-    repeated_from = np.full(len(steps), np.inf)
-    repeated_from[attempts - 1] = steps[attempts]
+    # A point is kept only if every later attempt starts after its step.
+    next_attempt_step = np.full(len(steps), np.inf)
+    next_attempt_step[later_starts - 1] = steps[later_starts]
     if restarts == "continue":
-        repeated_from[attempts[is_new_counter] - 1] = np.inf
-    kept = np.flatnonzero(steps < np.minimum.accumulate(repeated_from[::-1])[::-1])
-    joined = in_order(whole._replace(steps=steps), kept)
+        next_attempt_step[later_starts[is_counter_reset] - 1] = np.inf
+    first_replaced_step = np.minimum.accumulate(next_attempt_step[::-1])[::-1]
+    kept = np.flatnonzero(steps < first_replaced_step)
+    joined = sorted_by_step(points._replace(steps=steps), kept)
 
-    end = joined.steps[-1]
-    is_doubtful = (is_new_counter & (reached > MUCH * end)) | (reached > (1 + MUCH) * end)
-    if restarts or not is_doubtful.any():
+    last_step = joined.steps[-1]
+    discards_long_attempt = is_counter_reset & (reached > LARGE_FRACTION * last_step)
+    discards_the_end = reached > (1 + LARGE_FRACTION) * last_step
+    is_suspicious = discards_long_attempt | discards_the_end
+    if restarts or not is_suspicious.any():
         return joined, None
-    worst = np.argmax(reached * is_doubtful)
+    worst = np.argmax(reached * is_suspicious)
     return joined, Restart(float(reached[worst]), float(went_back_to[worst]))
 
 
-def concatenated(parts: Sequence[Points]) -> Points:
-    clocks = [part.times for part in parts if part.times is not None]
-    return parts[-1]._replace(
-        steps=np.concatenate([part.steps for part in parts]),
-        values=np.concatenate([part.values for part in parts]),
-        times=np.concatenate(clocks) if len(clocks) == len(parts) else None,
+def concatenate_points(segments: Sequence[Points]) -> Points:
+    """Return the segments end to end. The result has times only if every segment has them."""
+    times = [segment.times for segment in segments if segment.times is not None]
+    return segments[-1]._replace(
+        steps=np.concatenate([segment.steps for segment in segments]),
+        values=np.concatenate([segment.values for segment in segments]),
+        times=np.concatenate(times) if len(times) == len(segments) else None,
     )
 
 
-def in_order(points: Points, kept: np.ndarray | None = None) -> Points:
-    kept = np.arange(len(points.steps)) if kept is None else kept
-    kept = kept[np.argsort(points.steps[kept], kind="stable")]
-    times = None if points.times is None else points.times[kept]
-    return points._replace(steps=points.steps[kept], values=points.values[kept], times=times)
+def sorted_by_step(points: Points, indices: np.ndarray | None = None) -> Points:
+    """Return the points, or only those at `indices`, in a stable order of increasing step."""
+    indices = np.arange(len(points.steps)) if indices is None else indices
+    order = indices[np.argsort(points.steps[indices], kind="stable")]
+    times = None if points.times is None else points.times[order]
+    return points._replace(steps=points.steps[order], values=points.values[order], times=times)
 
 
-def _resumptions(steps: np.ndarray) -> np.ndarray:
-    """Where the steps go back and stay there. One point out of place is only late.
+def _resume_indices(steps: np.ndarray) -> np.ndarray:
+    """Return the indices at which the steps go back and stay back, as they do after a resume.
 
-    Steps that fill an even grid, each once, repeat nothing.
+    A single point out of place was only logged late. Steps that cover an evenly spaced grid once
+    each repeat nothing, whatever their order.
     """
     intervals = np.diff(np.sort(steps))
-    if is_unordered(steps) or intervals.min(initial=np.inf) == intervals.max(initial=0) > 0:
+    is_even_grid = intervals.min(initial=np.inf) == intervals.max(initial=0) > 0
+    if is_unordered(steps) or is_even_grid:
         return np.empty(0, int)
-    two_before, before, here, after = steps[:-3], steps[1:-2], steps[2:-1], steps[3:]
-    return np.flatnonzero((here < before) & (here <= two_before) & (after <= before)) + 2
+    two_back, previous, current, following = steps[:-3], steps[1:-2], steps[2:-1], steps[3:]
+    stays_back = (current < previous) & (current <= two_back) & (following <= previous)
+    return np.flatnonzero(stays_back) + 2
 
 
 def is_unordered(steps: np.ndarray, may_repeat: bool = False) -> bool:
-    """As when workers log in any order, or a spreadsheet was sorted by another column."""
-    falls = int((np.diff(steps) < 0).sum())
-    return falls > max(2, len(steps) / 5) and (may_repeat or len(np.unique(steps)) > len(steps) / 2)
+    """Return whether the steps decrease too often for resumes to explain it.
+
+    This happens when workers log in any order, or a spreadsheet is sorted by another column.
+    Unless `may_repeat` is set, most of the steps must also be distinct.
+    """
+    decreases = int((np.diff(steps) < 0).sum())
+    if decreases <= max(2, len(steps) / 5):
+        return False
+    return may_repeat or len(np.unique(steps)) > len(steps) / 2
 
 
-def differ_in_level(first: np.ndarray, second: np.ndarray) -> bool:
+def means_differ(first: np.ndarray, second: np.ndarray) -> bool:
+    """Return whether two sets of values have means too far apart to come from one run."""
     means = first.mean(), second.mean()
-    return bool(abs(means[0] - means[1]) > OTHER_LEVEL * max(map(abs, means)))
+    return bool(abs(means[0] - means[1]) > LEVEL_TOLERANCE * max(map(abs, means)))

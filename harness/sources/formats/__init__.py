@@ -1,1 +1,1 @@
-"""One module for each format of log."""
+"""Readers for each log format. `common.py` lists the formats and the types that readers return."""

@@ -7,36 +7,36 @@ import numpy as np
 
 from harness.base.errors import UserError
 from harness.base.metrics import LOWER_IS_BETTER, words_of
-from harness.sources.formats.known import (
+from harness.sources.formats.common import (
     LIKE_A_RETURN,
     ROWS,
-    Log,
+    AmbiguousStepError,
+    ParsedLog,
     Points,
-    StepQuestion,
-    require_small,
+    require_size_limit,
 )
 from harness.sources.options import ReadOptions
-from harness.sources.paths import telling_part
+from harness.sources.paths import without_generic_words
 
 
-def read_array(paths: list[Path], options: ReadOptions) -> list[Log]:
+def read_array(paths: list[Path], options: ReadOptions) -> list[ParsedLog]:
     """Read each array as one series, whose step is the position in the array, counted from 1."""
     logs = []
     for path in paths:
         if options.step_key not in (None, ROWS):
-            raise StepQuestion(
+            raise AmbiguousStepError(
                 f"{path} holds only scores, so it has no column {options.step_key!r} for the "
                 "step. Leave out --step-key for this side."
             )
         values = _load_scores(path)
         points = Points(np.arange(1.0, len(values) + 1), values, step_key=ROWS)
-        logs.append(Log(path, dict.fromkeys(_metric_keys(path.stem), points)))
+        logs.append(ParsedLog(path, dict.fromkeys(_metric_keys(path.stem), points)))
     return logs
 
 
 def _load_scores(path: Path) -> np.ndarray:
     """Return the file's numbers as a one-dimensional array, or raise if it holds anything else."""
-    require_small(path)
+    require_size_limit(path)
     try:
         # A memory map cannot hold Python objects, so nothing is ever unpickled.
         array = np.lib.format.open_memmap(path, mode="r")
@@ -67,5 +67,5 @@ def _metric_keys(stem: str) -> list[str]:
     loss_words = [word for word in words_of(stem) if LOWER_IS_BETTER.search(word)]
     if names_a_run:
         return loss_words[-1:] or ["value"]
-    is_score = not loss_words and (LIKE_A_RETURN.search(stem) or not telling_part(stem))
+    is_score = not loss_words and (LIKE_A_RETURN.search(stem) or not without_generic_words(stem))
     return [stem, "value"] if is_score else [stem]

@@ -1,4 +1,7 @@
-"""A table as logs: which run each row is of, which column is the step, and the other series."""
+"""Interprets a table: which run each row belongs to, and which columns are steps or metrics.
+
+Throughout this module, `rows` is an array of row positions in the table's frame.
+"""
 
 import contextlib
 import functools
@@ -14,245 +17,328 @@ import pandas as pd
 from harness.base.errors import UserError
 from harness.base.metrics import fold
 from harness.base.text import listing
-from harness.sources.formats import known
-from harness.sources.formats.known import ROWS, Log, Part, Points, Question, StepQuestion, among
-from harness.sources.formats.table import Table
-from harness.sources.options import REPEATS_ARE_SEEDS, ReadOptions, matches, narrowed
-from harness.sources.paths import NAME_KEYS, gym_id
-from harness.sources.resumes import differ_in_level, is_unordered
-
-UNIX_TIMES_FROM = 1e9
-NOT_A_COUNTER = re.compile(
-    rf"{known.LIKE_A_RETURN.pattern}|len|size|fps|sps|loss|seed|rate|num (steps|paths) total", re.I
+from harness.sources.formats import common
+from harness.sources.formats.common import (
+    ROWS,
+    AmbiguityError,
+    AmbiguousStepError,
+    FilePart,
+    ParsedLog,
+    Points,
+    counts_iterations,
+    matching_columns,
 )
-MAY_BE_A_LENGTH = re.compile(r"(^|/)((time)?steps|frames)$", re.I)  # of each episode
-LABELS = (*NAME_KEYS, "lr", "learning_rate", "gamma")
-# These tell apart the episodes, workers or attempts of one run.
-WITHIN_A_RUN = re.compile(
+from harness.sources.formats.table import LogTable
+from harness.sources.options import REPEATS_ARE_SEEDS, ReadOptions, matches_filter, with_filter
+from harness.sources.paths import EXPERIMENT_KEYS, gym_id
+from harness.sources.resumes import is_unordered, means_differ
+
+MIN_UNIX_TIME = 1e9  # Larger times are Unix times, and smaller ones are elapsed seconds.
+NEVER_A_STEP = re.compile(
+    rf"{common.LIKE_A_RETURN.pattern}|len|size|fps|sps|loss|seed|rate|num (steps|paths) total", re.I
+)
+MAY_BE_EPISODE_LENGTH = re.compile(r"(^|/)((time)?steps|frames)$", re.I)
+EXPERIMENT_COLUMNS = (*EXPERIMENT_KEYS, "lr", "learning_rate", "gamma")
+# Columns that tell apart the episodes, workers or attempts of a single run.
+WITHIN_RUN_COLUMN = re.compile(
     r"^(episode|ep|worker|actor|rank|env)([\W_]?(id|idx|index|num|number))?$"
     r"|^(seed|pid|hostname|node_ip|attempt|experiment_id|done)$|len(gth)?$",
     re.I,
 )
 
 
-def _chosen_rows(table: Table, options: ReadOptions) -> np.ndarray:
-    is_chosen = np.ones(len(table.frame), bool)
-    for name, wanted in options.where:
-        if column := table.find(name):
-            cells = table.frame[column]
-            matching = [cell for cell in cells.unique() if matches(name, cell, wanted)]
-            is_chosen &= cells.isin(matching).to_numpy()
-    return np.flatnonzero(is_chosen)
+def table_to_log(
+    table: LogTable,
+    options: ReadOptions,
+    rows: np.ndarray | None = None,
+    label_columns: Collection[str] = (),
+) -> ParsedLog:
+    """Turn one run's rows into a series for each metric column.
 
-
-def as_log(
-    table: Table, options: ReadOptions, rows: np.ndarray | None = None, labels: Collection[str] = ()
-) -> Log:
-    """`labels` are the columns that say which run a row is of, in a table of results."""
-    rows = _chosen_rows(table, options) if rows is None else rows
-    log, clock = Log(Path(table.origin)), _clock(table, rows) if options.wall_time else None
-    keys = [column for column in table.columns if column not in labels]
-    axes: dict[bytes, Points] = {}  # most columns fill the same rows
+    `label_columns` are the env and seed columns of a result table, which are not metrics.
+    """
+    rows = _filtered_rows(table, options) if rows is None else rows
+    log = ParsedLog(Path(table.origin))
+    times = _elapsed_times(table, rows) if options.wall_time else None
+    keys = [column for column in table.columns if column not in label_columns]
+    # Most columns fill the same rows, so the step axis is worked out once for each set of rows.
+    axes: dict[bytes, Points] = {}
     for key in keys:
         try:
-            values, filled = (part[rows] for part in table.numbers(key))
-            is_score = bool(labels) and fold(key) == "value"
-            if not filled.any() and not is_score:
+            values, is_filled = (array[rows] for array in table.numbers(key))
+            is_score = bool(label_columns) and fold(key) == "value"
+            if not is_filled.any() and not is_score:
                 continue
-            if not (axis := axes.get(filled.tobytes())):
-                step_key, counters = _step_column(table, rows[filled | ~filled.any()], key, options)
-                steps = _steps(table, step_key, rows, filled)
-                _refuse_mixed_runs(table, rows[filled], step_key, labels, options.side)
+            if not (axis := axes.get(is_filled.tobytes())):
+                key_rows = rows[is_filled] if is_filled.any() else rows
+                step_key, counters = _choose_step_column(table, key_rows, key, options)
+                steps = _step_values(table, step_key, rows, is_filled)
+                _refuse_mixed_runs(table, rows[is_filled], step_key, label_columns, options.side)
                 axis = Points(steps, values, None, step_key, counters)
-                if options.step_key or not known.is_count(step_key):  # others depend on the key
-                    axes[filled.tobytes()] = axis
+                # Falling back to iterations depends on the key, so that choice is not reused.
+                if options.step_key or not counts_iterations(step_key):
+                    axes[is_filled.tobytes()] = axis
             if key == axis.step_key:
                 continue
-            kept = filled if filled[-1] else filled | _saved_nans(axis.steps, filled, is_score)
-            if labels:
-                _refuse_interleaved_runs(table, axis.steps[filled], values[filled], keys)
+            is_kept = is_filled
+            if not is_filled[-1]:
+                is_kept = is_filled | _trailing_nan_rows(axis.steps, is_filled, is_score)
+            if label_columns:
+                _refuse_unlabelled_runs(table, axis.steps[is_filled], values[is_filled], keys)
         except UserError as error:
             log.problems[key] = error
         else:
-            points = axis.steps[kept], values[kept], None if clock is None else clock[kept]
-            log.series[key] = Points(*points, axis.step_key, axis.counters, not filled[kept].all())
+            log.series[key] = axis._replace(
+                steps=axis.steps[is_kept],
+                values=values[is_kept],
+                times=None if times is None else times[is_kept],
+                ends_empty=not is_filled[is_kept].all(),
+            )
     return log
 
 
-def _steps(table: Table, step_key: str, rows: np.ndarray, filled: np.ndarray) -> np.ndarray:
+def _filtered_rows(table: LogTable, options: ReadOptions) -> np.ndarray:
+    """Return the rows that satisfy those of the side's filters that name a column."""
+    is_selected = np.ones(len(table.frame), bool)
+    for name, wanted in options.where:
+        if column := table.find_column(name):
+            cells = table.frame[column]
+            matching = [cell for cell in cells.unique() if matches_filter(name, cell, wanted)]
+            is_selected &= cells.isin(matching).to_numpy()
+    return np.flatnonzero(is_selected)
+
+
+def _step_values(
+    table: LogTable, step_key: str, rows: np.ndarray, is_filled: np.ndarray
+) -> np.ndarray:
+    """Return the step of each row, and raise if a row has a value but no step."""
     if step_key == ROWS:
-        is_counted = filled if table.is_sparse else np.ones(len(rows))
+        is_counted = is_filled if table.is_sparse else np.ones(len(rows))
         return is_counted.cumsum(dtype=float)
-    steps = table.numbers(step_key, whole=True)[0][rows]
-    if (bad := filled & ~np.isfinite(steps)).any():
-        advice = "and every value needs a step. Correct or delete that row, or use --step-key."
-        raise table.refuse(step_key, table.frame[step_key].iloc[rows[bad]], advice)
+    steps = table.numbers(step_key, integers=True).values[rows]
+    if (lacks_step := is_filled & ~np.isfinite(steps)).any():
+        problem = "but every value needs a step. Correct or delete that row, or use --step-key."
+        raise table.cell_error(step_key, table.frame[step_key].iloc[rows[lacks_step]], problem)
     return steps
 
 
-def _saved_nans(steps: np.ndarray, filled: np.ndarray, is_score: bool) -> np.ndarray:
-    """pandas saves NaN as an empty cell, so a regular column that ends in those has diverged."""
-    present = np.flatnonzero(filled)
-    if not len(present):
+def _trailing_nan_rows(steps: np.ndarray, is_filled: np.ndarray, is_score: bool) -> np.ndarray:
+    """Return a mask of the empty cells at the end of a column that really stand for NaN.
+
+    pandas saves NaN as an empty cell. A column that was filled regularly, and then stays empty
+    for much longer than its usual gap, has therefore diverged.
+    """
+    filled_rows = np.flatnonzero(is_filled)
+    if not len(filled_rows):
         return np.isfinite(steps)
-    trailing = (np.arange(len(steps)) > present[-1]) & (steps > steps[present].max())
-    if is_score or not trailing.any():
-        return trailing
-    if len(present) < 3:
-        return np.zeros_like(trailing)
-    gaps = np.diff(present)
-    is_regular = gaps.max() <= 2 * np.median(gaps)
-    step_gap = np.median(np.diff(np.unique(steps[present]), prepend=0))
-    is_overdue = steps[trailing].max() - steps[present].max() > 1.5 * step_gap
-    return trailing & (is_overdue and trailing.sum() >= (2 if is_regular else 5) * gaps.max())
+    last_filled_step = steps[filled_rows].max()
+    is_trailing = (np.arange(len(steps)) > filled_rows[-1]) & (steps > last_filled_step)
+    if is_score or not is_trailing.any():
+        return is_trailing
+    if len(filled_rows) < 3:
+        return np.zeros_like(is_trailing)
+    row_gaps = np.diff(filled_rows)
+    is_regular = row_gaps.max() <= 2 * np.median(row_gaps)
+    usual_step_gap = np.median(np.diff(np.unique(steps[filled_rows]), prepend=0))
+    is_overdue = steps[is_trailing].max() - last_filled_step > 1.5 * usual_step_gap
+    has_enough_rows = is_trailing.sum() >= (2 if is_regular else 5) * row_gaps.max()
+    return is_trailing & (is_overdue and has_enough_rows)
 
 
-def _clock(table: Table, rows: np.ndarray) -> np.ndarray | None:
-    """Seconds since the run began. A row without a time has that of its neighbours."""
-    for column in among(table.columns, known.TIME_KEYS):
+def _elapsed_times(table: LogTable, rows: np.ndarray) -> np.ndarray | None:
+    """Return each row's seconds since the run began, interpolating gaps, or None if unrecorded."""
+    for column in matching_columns(table.columns, common.TIME_KEYS):
         with contextlib.suppress(UserError):
-            times = table.numbers(column)[0][rows]
-            named = np.flatnonzero(np.isfinite(times))
-            if len(named) and (np.diff(times[named]) < 0).sum() <= len(named) / 5:
-                times = times[named]
-                times = (
-                    times - times.min() if times[0] > UNIX_TIMES_FROM else known.continued(times)
-                )
-                return np.interp(np.arange(len(rows)), named, times)
+            cells = table.numbers(column).values[rows]
+            timed_rows = np.flatnonzero(np.isfinite(cells))
+            times = cells[timed_rows]
+            # A column that often decreases holds the duration of each iteration, and is no clock.
+            if len(times) and (np.diff(times) < 0).sum() <= len(times) / 5:
+                is_unix_time = times[0] > MIN_UNIX_TIME
+                elapsed = times - times.min() if is_unix_time else common.continuous_clock(times)
+                return np.interp(np.arange(len(rows)), timed_rows, elapsed)
     return None
 
 
-# The step
+# Choosing the step column
 
 
-def _step_column(
-    table: Table, rows: np.ndarray, key: str, options: ReadOptions
+def _choose_step_column(
+    table: LogTable, rows: np.ndarray, key: str, options: ReadOptions
 ) -> tuple[str, dict[str, float]]:
-    """For the values of `key`, which are in these rows. Also returns their `Points.counters`."""
-    steps, counts, others = _candidates(tuple(table.columns))
-    for column in steps if not options.step_key else ():
-        table.numbers(column, whole=True)  # raises for a step that is no number
-    cells = {column: _cells(table, column, rows) for column in (*steps, *counts)}
-    named = [c for c in cells if len(cells[c]) and not _is_setting(c, cells[c])]
-    falls = {column: (np.diff(cells[column]) < 0).sum() for column in named}
-    usable = [c for c in named if _counts_up(cells[c])]
-    usable = usable or [c for c in named if _is_shuffled(c, cells[c])]
-    if any(not falls[column] for column in usable):  # so these are no resumes
-        usable = [c for c in usable if falls[c] < 2]
-    is_fine = {c: 2 * np.count_nonzero(np.diff(cells[c])) >= len(rows) - 1 for c in usable}
-    counters = {c: float(cells[c].max()) for c in usable if is_fine[c] or c == usable[0]}
+    """Return the step column for the metric `key`, whose values are in these rows.
+
+    Also returns every column that could be the step, with its maximum. Raises if the choice
+    would be a guess.
+    """
+    step_columns, iteration_columns, other_columns = _columns_by_name(tuple(table.columns))
+    if not options.step_key:
+        for column in step_columns:
+            table.numbers(column, integers=True)  # This raises if a step is not a number.
+    values = {name: _finite_values(table, name, rows) for name in step_columns + iteration_columns}
+    named = [name for name in values if len(values[name]) and not _is_budget(name, values[name])]
+    usable = _columns_that_count_up({name: values[name] for name in named})
+    counters = {}
+    for name in usable:
+        changes_often = 2 * np.count_nonzero(np.diff(values[name])) >= len(rows) - 1
+        if changes_often or name == usable[0]:
+            counters[name] = float(values[name].max())
 
     if options.step_key:
-        if not (asked := table.find(options.step_key)) and options.step_key != ROWS:
-            raise StepQuestion(
+        requested = table.find_column(options.step_key)
+        if not requested and options.step_key != ROWS:
+            raise AmbiguousStepError(
                 f"{table.origin} has no column {options.step_key!r} for the step. Name another "
-                f"with --step-key: {listing([*usable, *others], 40)}."
+                f"with --step-key: {listing([*usable, *other_columns], 40)}."
             )
-        return asked or ROWS, counters
+        return requested or ROWS, counters
     if options.shared_step in counters:
         return options.shared_step, counters
-    if usable and usable[0] in steps:
+    if usable and usable[0] in step_columns:
         return usable[0], counters
-    unknown = [c for c in others if c != key and _could_count(_cells(table, c, rows), bool(usable))]
-    doubtful = [c for c in named if c not in usable and (c in steps or not usable)]
-    if not unknown and not doubtful:
+    # Before falling back to iterations or rows, ask if any other column might be the real step.
+    unrecognized = [
+        name
+        for name in other_columns
+        if name != key and _could_be_step(_finite_values(table, name, rows), bool(usable))
+    ]
+    irregular = [n for n in named if n not in usable and (n in step_columns or not usable)]
+    if not unrecognized and not irregular:
         return next(iter(usable), ROWS), counters
-    candidates = (*unknown, *usable, *doubtful)
-    answers = [*candidates[:6], *([] if usable else [ROWS])]
-    raise StepQuestion(
+    candidates = (*unrecognized, *usable, *irregular)
+    suggestions = [*candidates[:6], *([] if usable else [ROWS])]
+    raise AmbiguousStepError(
         f"Cannot tell which column of {table.origin} is the step. Add one of: "
-        f"{listing(f'--step-key {shlex.quote(name)}' for name in answers)}. "
-        "In a suite, that is `step_key`.",
-        (*candidates, ROWS) if candidates == tuple(doubtful) else candidates,
+        f"{listing(f'--step-key {shlex.quote(name)}' for name in suggestions)}. "
+        "In a suite, set `step_key`.",
+        candidates if unrecognized or usable else (*candidates, ROWS),
     )
 
 
 @functools.lru_cache(maxsize=16)
-def _candidates(columns: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
-    steps, counters = among(columns, known.STEP_KEYS), among(columns, known.COUNTER_KEYS)
-    named = {*steps, *counters, *among(columns, known.TIME_KEYS)}
-    others = [c for c in columns if c not in named and not NOT_A_COUNTER.search(c)]
-    return steps, counters, others
+def _columns_by_name(columns: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
+    """Return the columns named like steps, those named like iterations, and other candidates."""
+    steps = matching_columns(columns, common.STEP_KEYS)
+    iterations = matching_columns(columns, common.ITERATION_KEYS)
+    recognized = {*steps, *iterations, *matching_columns(columns, common.TIME_KEYS)}
+    others = [name for name in columns if name not in recognized and not NEVER_A_STEP.search(name)]
+    return steps, iterations, others
 
 
-def _cells(table: Table, column: str, rows: np.ndarray) -> np.ndarray:
+def _columns_that_count_up(values: dict[str, np.ndarray]) -> list[str]:
+    """Return the names of those columns whose values behave like a step counter."""
+    usable = [name for name in values if _counts_up(values[name])]
+    usable = usable or [name for name in values if _are_shuffled_steps(name, values[name])]
+    decreases = {name: (np.diff(values[name]) < 0).sum() for name in usable}
+    # If one counter never decreases, the run was not resumed, so a counter that keeps resetting
+    # counts within an epoch or an episode.
+    if 0 in decreases.values():
+        return [name for name in usable if decreases[name] < 2]
+    return usable
+
+
+def _finite_values(table: LogTable, column: str, rows: np.ndarray) -> np.ndarray:
+    """Return a column's finite values in these rows, or nothing if the column is not numeric."""
     with contextlib.suppress(UserError):
-        cells = table.numbers(column, whole=True)[0][rows]
-        return cells[np.isfinite(cells)]
+        values = table.numbers(column, integers=True).values[rows]
+        return values[np.isfinite(values)]
     return np.empty(0)
 
 
-def _is_setting(column: str, cells: np.ndarray) -> bool:
-    """Such as a budget of `total_steps`. A constant `step` may be that of a final evaluation."""
-    is_constant = len(cells) > 1 and not np.ptp(cells)
-    return is_constant and (known.is_count(column) or "total" in column.lower())
+def _is_budget(column: str, values: np.ndarray) -> bool:
+    """Return whether a column is a constant setting, such as `total_steps` or `epochs`.
+
+    A constant `step` does not count, because it may be the step of a final evaluation.
+    """
+    is_constant = len(values) > 1 and not np.ptp(values)
+    return is_constant and (counts_iterations(column) or "total" in column.lower())
 
 
-def _counts_up(cells: np.ndarray) -> bool:
-    """The lengths of episodes may rise too, but they also fall, or stay at their limit."""
-    changes = np.diff(cells)
-    stands_still = (cells == cells[-1]).sum() > max(2, 0.6 * len(cells))
-    rises = (changes > 0).sum() > (changes < 0).sum()
-    return rises and not stands_still and not is_unordered(cells, may_repeat=True)
+def _counts_up(values: np.ndarray) -> bool:
+    """Return whether values rise like a counter.
+
+    Episode lengths may rise too, but they also often fall, or stay at the time limit.
+    """
+    changes = np.diff(values)
+    is_stuck = (values == values[-1]).sum() > max(2, 0.6 * len(values))
+    mostly_rises = (changes > 0).sum() > (changes < 0).sum()
+    return mostly_rises and not is_stuck and not is_unordered(values, may_repeat=True)
 
 
-def _is_shuffled(column: str, cells: np.ndarray) -> bool:
-    """Whether these are steps, in a table that is sorted by something else."""
-    distinct = len(np.unique(cells))
-    is_step = distinct == len(cells) or (distinct > 1 and not MAY_BE_A_LENGTH.search(column))
-    return is_step and (known.is_count(column) or bool((cells == cells.round()).all()))
+def _are_shuffled_steps(column: str, values: np.ndarray) -> bool:
+    """Return whether values could be the steps of a table that is sorted by another column."""
+    distinct = len(np.unique(values))
+    may_repeat = distinct > 1 and not MAY_BE_EPISODE_LENGTH.search(column)
+    are_integers = bool((values == values.round()).all())
+    return (distinct == len(values) or may_repeat) and (counts_iterations(column) or are_integers)
 
 
-def _could_count(cells: np.ndarray, must_be_whole: bool) -> bool:
-    """Of a column with an unknown name. One that only numbers the rows adds nothing."""
-    changes = np.diff(cells)
-    if (changes == 1).all() or cells.min() < 0:
+def _could_be_step(values: np.ndarray, must_be_integers: bool) -> bool:
+    """Return whether a column with an unrecognized name behaves like a step counter.
+
+    A column that only numbers the rows is rejected, since it says no more than the rows do.
+    """
+    changes = np.diff(values)
+    if (changes == 1).all() or values.min() < 0:
         return False
-    rises = (changes > 0).sum() > 0.4 * len(changes) and (changes < 0).sum() <= len(cells) // 10
-    is_even = len(cells) > 5 and np.allclose(changes[1:-1], np.median(changes), rtol=0.05)
-    return bool(rises and ((cells == cells.round()).all() or (is_even and not must_be_whole)))
+    rises_often = (changes > 0).sum() > 0.4 * len(changes)
+    rarely_falls = (changes < 0).sum() <= len(values) // 10
+    are_integers = (values == values.round()).all()
+    is_even = len(values) > 5 and np.allclose(changes[1:-1], np.median(changes), rtol=0.05)
+    return bool(
+        rises_often and rarely_falls and (are_integers or (is_even and not must_be_integers))
+    )
 
 
-# The runs
+# Splitting a table into runs
 
 
-def split_runs(table: Table, options: ReadOptions, is_whole_side: bool) -> list[Part] | None:
-    """None if nothing tells runs apart."""
-    if known.seed_columns(table.columns):
+def split_runs(table: LogTable, options: ReadOptions, is_whole_side: bool) -> list[FilePart] | None:
+    """Return one part for each env and seed in a table, or None if no column tells runs apart.
+
+    `is_whole_side` says that the table is all of a side, so it must have a seed and a step.
+    """
+    if common.seed_columns(table.columns):
         seed_tables = _table_for_each_seed(table, options)
         return [part for one in seed_tables for part in split_runs(one, options, True) or ()]
-    env_column, by_repeats = _env_column(table, is_whole_side), REPEATS_ARE_SEEDS in options.where
-    seed_column = None if by_repeats else _seed_column(table, is_whole_side)
+    repeats_are_seeds = REPEATS_ARE_SEEDS in options.where
+    env_column = _find_env_column(table, is_whole_side)
+    seed_column = None if repeats_are_seeds else _find_seed_column(table, is_whole_side)
+    has_seeds = bool(seed_column or repeats_are_seeds)
     if is_whole_side:
-        _require_columns(table, options, bool(seed_column or by_repeats))
-    labels, rows = list(filter(None, [env_column, seed_column])), _chosen_rows(table, options)
-    if not len(rows) or not (labels or by_repeats):
-        return None if len(rows) or table.frame.empty else []
+        _require_result_columns(table, options, has_seeds)
+    label_columns = list(filter(None, [env_column, seed_column]))
+    rows = _filtered_rows(table, options)
+    if not len(rows):  # If filters removed every row, the table contributes no runs.
+        return None if table.frame.empty else []
+    if not env_column and not has_seeds:
+        return None
     zeros = np.zeros(len(table.frame), int)
-    env_ids, envs = _envs(table, env_column) if env_column else ([None], zeros)
-    seeds = _seeds(table, seed_column) if seed_column else zeros.copy()
-    for env in np.unique(envs[rows]) if by_repeats else ():
-        ours = rows[envs[rows] == env]
-        seeds[ours] = _repeats(table, ours, options)
-    rows = rows[np.lexsort((seeds[rows], envs[rows]))]
-    starts = np.flatnonzero((np.diff(envs[rows]) != 0) | (np.diff(seeds[rows]) != 0)) + 1
+    env_ids, env_codes = _parse_envs(table, env_column) if env_column else ([None], zeros)
+    seeds = _parse_seeds(table, seed_column) if seed_column else zeros.copy()
+    if repeats_are_seeds:
+        for code in np.unique(env_codes[rows]):
+            env_rows = rows[env_codes[rows] == code]
+            seeds[env_rows] = _number_repeated_runs(table, env_rows, options)
+    rows = rows[np.lexsort((seeds[rows], env_codes[rows]))]
+    starts_new_run = (np.diff(env_codes[rows]) != 0) | (np.diff(seeds[rows]) != 0)
     parts = []
-    for ours in np.split(rows, starts):
-        read = functools.partial(as_log, table, rows=ours, labels=labels)
-        seed = int(seeds[ours[0]]) if seed_column or by_repeats else None
-        parts.append(Part(read, env_ids[envs[ours[0]]], seed))
+    for run_rows in np.split(rows, np.flatnonzero(starts_new_run) + 1):
+        read = functools.partial(table_to_log, table, rows=run_rows, label_columns=label_columns)
+        seed = int(seeds[run_rows[0]]) if has_seeds else None
+        parts.append(FilePart(read, env_ids[env_codes[run_rows[0]]], seed))
     return parts
 
 
-def _table_for_each_seed(table: Table, options: ReadOptions) -> Iterator[Table]:
+def _table_for_each_seed(table: LogTable, options: ReadOptions) -> Iterator[LogTable]:
     """Split a table with a column for each seed into ordinary tables with a `seed` column."""
-    labels = known.seed_columns(table.columns)
+    labels = common.seed_columns(table.columns)
     if repeated := [name for name in labels if table.frame[name].ndim > 1]:
         raise UserError(f"{table.origin} has several columns called {repeated[0]!r}. Keep one.")
     # A column such as `Mean` is no seed's metric, so only those that place a row are kept.
-    placing_keys = [*known.AXIS_KEYS, *known.TIME_KEYS, *known.ENV_KEYS, *LABELS]
+    placing_keys = [*common.AXIS_KEYS, *common.TIME_KEYS, *common.ENV_KEYS, *EXPERIMENT_COLUMNS]
     placing_keys += [options.step_key or "", *(name for name, _ in options.where)]
-    wanted = {table.columns[0], *among(table.columns, placing_keys)}
+    wanted = {table.columns[0], *matching_columns(table.columns, placing_keys)}
     shared = [name for name in table.columns if name in wanted and name not in labels]
     runs: dict[tuple[str | None, int], dict[str, str]] = {}
     for name, (seed, rest) in labels.items():
@@ -269,46 +355,54 @@ def _table_for_each_seed(table: Table, options: ReadOptions) -> Iterator[Table]:
         yield replace(table, frame=frame, original_names=original_names, _parsed={})
 
 
-def _repeats(table: Table, rows: np.ndarray, options: ReadOptions) -> np.ndarray:
-    """For each row, the number of its run. Runs follow one another, or take turns."""
-    step_key, _ = _step_column(table, rows, "", options)
-    steps = _steps(table, step_key, rows, np.ones(len(rows), bool))
+def _number_repeated_runs(table: LogTable, rows: np.ndarray, options: ReadOptions) -> np.ndarray:
+    """Return the number of each row's run, in a table whose runs have no seed column.
+
+    The runs either follow one another, or are interleaved with one row each at every step.
+    """
+    step_key, _ = _choose_step_column(table, rows, "", options)
+    steps = _step_values(table, step_key, rows, np.ones(len(rows), bool))
     _refuse_mixed_runs(table, rows, step_key, [step_key], options.side)
-    if np.diff(steps).all():
+    are_consecutive = np.diff(steps).all()
+    if are_consecutive:
         return np.cumsum(np.diff(steps, prepend=np.inf) < 0)
     return pd.Series(steps).groupby(steps).cumcount().to_numpy() + 1
 
 
-def _env_column(table: Table, is_whole_side: bool) -> str | None:
-    for column in filter(None, map(table.find, known.ENV_KEYS)):
+def _find_env_column(table: LogTable, is_whole_side: bool) -> str | None:
+    """Return the column that names each row's environment, if there is one."""
+    for column in filter(None, map(table.find_column, common.ENV_KEYS)):
         names = pd.Series(table.frame[column].unique()).dropna().astype(str)
-        is_index = names.str.fullmatch(r"[\d.]+").all()  # of a vector env
-        if not is_index or (is_whole_side and fold(column) == "envid"):
+        is_vector_env_index = names.str.fullmatch(r"[\d.]+").all()
+        if not is_vector_env_index or (is_whole_side and fold(column) == "envid"):
             return column
     return None
 
 
-def _seed_column(table: Table, is_whole_side: bool) -> str | None:
-    column = table.find(*known.SEED_KEYS)
-    if not column:
-        column = table.find(*known.REPEAT_KEYS)
-        is_number = column and table.frame[column].astype(str).str.fullmatch(r"\d+").all()
-        column = column if is_number and table.frame[column].duplicated().any() else None
-    if column and not is_whole_side and not _labels_runs(table, column):
+def _find_seed_column(table: LogTable, is_whole_side: bool) -> str | None:
+    """Return the column that gives the seed or the number of each row's run, if there is one."""
+    column = table.find_column(*common.SEED_KEYS)
+    if not column and (repeat_column := table.find_column(*common.REPEAT_KEYS)):
+        cells = table.frame[repeat_column]
+        if cells.astype(str).str.fullmatch(r"\d+").all() and cells.duplicated().any():
+            column = repeat_column
+    if column and not is_whole_side and not _seeds_identify_runs(table, column):
         return None
     return column
 
 
-def _labels_runs(table: Table, column: str) -> bool:
-    """In one run's log, a seed that changes from row to row is that of each episode."""
-    rows, seeds = len(table.frame), table.frame[column].nunique()
-    counters = among(table.columns, known.AXIS_KEYS)
-    steps = max((table.frame[counter].nunique() for counter in counters), default=rows)
-    return bool(seeds) and not (rows >= 10 and seeds > rows / 2 and steps > rows / 4)
+def _seeds_identify_runs(table: LogTable, column: str) -> bool:
+    """Return whether a seed column labels runs. If it changes on most rows, it labels episodes."""
+    row_count, seed_count = len(table.frame), table.frame[column].nunique()
+    axis_columns = matching_columns(table.columns, common.AXIS_KEYS)
+    step_count = max((table.frame[name].nunique() for name in axis_columns), default=row_count)
+    labels_episodes = row_count >= 10 and seed_count > row_count / 2 and step_count > row_count / 4
+    return bool(seed_count) and not labels_episodes
 
 
-def _require_columns(table: Table, options: ReadOptions, has_seed: bool) -> None:
-    has_step = options.step_key or among(table.columns, known.AXIS_KEYS)
+def _require_result_columns(table: LogTable, options: ReadOptions, has_seed: bool) -> None:
+    """Raise unless a result table has a seed, a step and at least one row."""
+    has_step = options.step_key or matching_columns(table.columns, common.AXIS_KEYS)
     if missing := [name for name, has in (("seed", has_seed), ("step", has_step)) if not has]:
         advice = "" if has_step else " Name the step with --step-key."
         raise UserError(
@@ -319,84 +413,106 @@ def _require_columns(table: Table, options: ReadOptions, has_seed: bool) -> None
         raise UserError(f"{table.origin} has a header and no rows. Export it again.")
 
 
-def _envs(table: Table, column: str) -> tuple[list[str | None], np.ndarray]:
+def _parse_envs(table: LogTable, column: str) -> tuple[list[str | None], np.ndarray]:
+    """Return the distinct environment ids in a column, and each row's index into them."""
     codes, names = pd.factorize(table.frame[column])
-    totals = [code for code, name in enumerate(names) if str(name).lower() in ("total", "sum")]
-    _refuse_rows(table, column, codes < 0, "and every row needs one.")
-    _refuse_rows(table, column, np.isin(codes, totals), "which looks like a spreadsheet's sum.")
-    env_ids, merged = np.unique([str(name).strip() for name in names], return_inverse=True)
-    return env_ids.tolist(), merged[codes]
+    total_codes = [code for code, name in enumerate(names) if str(name).lower() in ("total", "sum")]
+    _refuse_rows(table, column, codes < 0, "but every row needs an environment.")
+    _refuse_rows(
+        table, column, np.isin(codes, total_codes), "which looks like a spreadsheet's sum."
+    )
+    env_ids, stripped_codes = np.unique([str(name).strip() for name in names], return_inverse=True)
+    return env_ids.tolist(), stripped_codes[codes]
 
 
-def _seeds(table: Table, column: str) -> np.ndarray:
-    seeds, _ = table.numbers(column, whole=True)
-    is_whole = np.isfinite(seeds) & (seeds == np.round(seeds))
-    _refuse_rows(table, column, ~is_whole, "not a whole number.")
+def _parse_seeds(table: LogTable, column: str) -> np.ndarray:
+    """Return each row's seed, and raise if one is not a whole number."""
+    seeds = table.numbers(column, integers=True).values
+    is_integer = np.isfinite(seeds) & (seeds == np.round(seeds))
+    _refuse_rows(table, column, ~is_integer, "which is not a whole number.")
     return seeds
 
 
-def _refuse_rows(table: Table, column: str, bad: np.ndarray, problem: str) -> None:
-    if bad.any():
-        raise table.refuse(column, table.frame[column][bad], f"{problem} Correct or drop the row.")
+def _refuse_rows(table: LogTable, column: str, is_bad: np.ndarray, problem: str) -> None:
+    """Raise an error about the first row that `is_bad` marks, if there is one."""
+    if is_bad.any():
+        bad_cells = table.frame[column][is_bad]
+        raise table.cell_error(column, bad_cells, f"{problem} Correct or delete the row.")
+
+
+# Detecting several runs under one seed
 
 
 def _refuse_mixed_runs(
-    table: Table, rows: np.ndarray, step_key: str, labels: Collection[str], side: str
+    table: LogTable, rows: np.ndarray, step_key: str, label_columns: Collection[str], side: str
 ) -> None:
-    """Any other column may tell runs apart. In a table of results, any of text does."""
-    steps = np.arange(len(rows)) if step_key == ROWS else _cells(table, step_key, rows)
-    steps_repeat, is_results = (np.diff(steps) <= 0).any(), bool(labels)
-    for column in (column for column in table.columns if column not in (step_key, *labels)):
-        is_label = is_results and column.lower() in LABELS
-        if not (is_label or steps_repeat) or WITHIN_A_RUN.search(column):
+    """Raise if another column, such as `lr`, divides one seed's rows into several runs.
+
+    Its values must each cover the same steps, in blocks or interleaved. In a result table, any
+    arrangement is enough for a column of text or an experiment column.
+    """
+    steps = np.arange(len(rows)) if step_key == ROWS else _finite_values(table, step_key, rows)
+    steps_repeat, is_result_table = (np.diff(steps) <= 0).any(), bool(label_columns)
+    for column in table.columns:
+        if column in (step_key, *label_columns):
+            continue
+        names_experiment = is_result_table and column.lower() in EXPERIMENT_COLUMNS
+        if not (names_experiment or steps_repeat) or WITHIN_RUN_COLUMN.search(column):
             continue
         cells = table.frame[column].iloc[rows]
-        if known.LIKE_A_RETURN.search(column) or cells.ndim > 1:
+        if common.LIKE_A_RETURN.search(column) or cells.ndim > 1:
             continue
-        codes, kinds = pd.factorize(cells, use_na_sentinel=False)
-        if not 1 < len(kinds) <= len(rows) // 2 or not _cover_the_same_steps(codes, steps):
+        codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+        if not 1 < len(distinct) <= len(rows) // 2 or not _groups_overlap_in_steps(codes, steps):
             continue
-        is_number = pd.api.types.is_numeric_dtype(cells)
-        if is_number and not is_results and cells.nunique() < 2:  # a constant that some rows omit
-            continue
-        is_label |= is_results and not is_number
-        in_blocks = np.count_nonzero(np.diff(codes)) == len(kinds) - 1
-        if is_label or in_blocks or _take_turns(codes, steps):
-            one = narrowed(side, column, cells.dropna().iloc[0])
-            advice = f"Pick one, as in {one}." if side else "Keep the rows of one."
-            raise Question(
-                f"{table.origin} holds several runs of one seed ({column} = {listing(kinds)}), "
+        is_numeric = pd.api.types.is_numeric_dtype(cells)
+        if is_numeric and not is_result_table and cells.nunique() < 2:
+            continue  # The column is a constant that some rows leave out.
+        names_experiment |= is_result_table and not is_numeric
+        is_in_blocks = np.count_nonzero(np.diff(codes)) == len(distinct) - 1
+        if names_experiment or is_in_blocks or _groups_are_interleaved(codes, steps):
+            example = with_filter(side, column, cells.dropna().iloc[0])
+            advice = f"Pick one, as in {example}." if side else "Keep only the rows of one run."
+            raise AmbiguityError(
+                f"{table.origin} holds several runs of one seed ({column} = {listing(distinct)}), "
                 f"which must not be averaged. {advice}"
             )
 
 
-def _cover_the_same_steps(codes: np.ndarray, steps: np.ndarray) -> bool:
+def _groups_overlap_in_steps(codes: np.ndarray, steps: np.ndarray) -> bool:
+    """Return whether all groups of rows share over half of the shortest group's range of steps."""
     spans = pd.Series(steps).groupby(codes).agg(["min", "max"])
-    shared = spans["max"].min() - spans["min"].max()
-    return shared > 0.5 * (spans["max"] - spans["min"]).min()
+    overlap = spans["max"].min() - spans["min"].max()
+    return overlap > 0.5 * (spans["max"] - spans["min"]).min()
 
 
-def _take_turns(codes: np.ndarray, steps: np.ndarray) -> bool:
-    """Whether each kind has the same number of rows at nearly every step."""
-    _, counts = np.unique([steps, codes], axis=1, return_counts=True)
-    usual = np.count_nonzero(counts == np.median(counts))
-    return usual >= 0.8 * len(np.unique(steps)) * (codes.max() + 1)
+def _groups_are_interleaved(codes: np.ndarray, steps: np.ndarray) -> bool:
+    """Return whether every group has the same number of rows at nearly every step."""
+    _, row_counts = np.unique([steps, codes], axis=1, return_counts=True)
+    typical_pairs = np.count_nonzero(row_counts == np.median(row_counts))
+    possible_pairs = len(np.unique(steps)) * (codes.max() + 1)
+    return typical_pairs >= 0.8 * possible_pairs
 
 
-def _refuse_interleaved_runs(
-    table: Table, steps: np.ndarray, values: np.ndarray, columns: list[str]
+def _refuse_unlabelled_runs(
+    table: LogTable, steps: np.ndarray, values: np.ndarray, columns: list[str]
 ) -> None:
-    """Episodes that end together come in any order. Of two runs, the same one is always ahead."""
+    """Raise if the rows that share each step look like two runs that no column tells apart.
+
+    Episodes that end on the same step come in any order. With two runs, the same one is nearly
+    always higher.
+    """
     repeated = np.flatnonzero(steps[1:] == steps[:-1])
-    firsts = repeated[np.diff(repeated, prepend=-2) > 1]
-    if len(firsts) < max(5, 0.8 * len(np.unique(steps))):
+    first_rows = repeated[np.diff(repeated, prepend=-2) > 1]  # The first row of each shared step.
+    if len(first_rows) < max(5, 0.8 * len(np.unique(steps))):
         return
-    first, second = values[firsts], values[firsts + 1]
-    is_always_ahead = abs(np.sign(second - first).mean()) > 0.8
-    are_episodes = any(map(WITHIN_A_RUN.search, columns))
-    if is_always_ahead and differ_in_level(first, second) and not are_episodes:
-        raise Question(
-            f"{table.origin} seems to hold several runs of one seed: each step is there again, at "
-            f"another level ({first[-1]:g} and {second[-1]:g} at step {steps[firsts[-1]]:,.0f}). "
-            "Give each run its own seed or, if they are episodes, add a column `episode`."
+    first, second = values[first_rows], values[first_rows + 1]
+    is_one_always_higher = abs(np.sign(second - first).mean()) > 0.8
+    are_episodes = any(map(WITHIN_RUN_COLUMN.search, columns))
+    if is_one_always_higher and means_differ(first, second) and not are_episodes:
+        raise AmbiguityError(
+            f"{table.origin} seems to hold several runs of one seed: each step appears more than "
+            f"once, with consistently different values ({first[-1]:g} and {second[-1]:g} at step "
+            f"{steps[first_rows[-1]]:,.0f}). Give each run its own seed or, if the rows are "
+            "episodes, add a column `episode`."
         )

@@ -7,31 +7,31 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from harness.base.errors import UserError
-from harness.sources.formats.known import (
+from harness.sources.formats.common import (
     AXIS_KEYS,
     ENV_KEYS,
     LIKE_A_RETURN,
     SEED_KEYS,
     TIME_KEYS,
-    among,
+    matching_columns,
     seed_in_label,
 )
-from harness.sources.paths import ALGORITHM, PLAIN_WORDS, gym_id
+from harness.sources.paths import ALGORITHM, GENERIC_WORDS, gym_id
 from harness.sources.settings import Settings, flattened
 
 Row = dict[str, Any]
 
 SETTINGS_OBJECT = re.compile(r"hyper_?param(eter)?s|h?params|config|cfg|args|settings|metadata")
 # Keys that only group the data, and so name no environment or algorithm.
-CONTAINER_KEY = re.compile(rf"{PLAIN_WORDS}|runs|seeds|trials|data|curves?|envs|tasks", re.I)
+CONTAINER_KEY = re.compile(rf"{GENERIC_WORDS}|runs|seeds|trials|data|curves?|envs|tasks", re.I)
 
 
 class NestedTable(NamedTuple):
     """A table inside a JSON document, and where it is."""
 
     rows: list[Row]
-    keys: tuple[str | int, ...]  # the object keys and list positions that lead to it
-    settings: Settings  # the plain values in the objects around it
+    keys: tuple[str | int, ...]  # The object keys and list positions that lead to it.
+    settings: Settings  # The plain values in the objects around it.
 
 
 class RunLabel(NamedTuple):
@@ -40,7 +40,7 @@ class RunLabel(NamedTuple):
     env_id: str | None
     seed: int | None
     settings: Settings
-    location: str  # equal for the tables of one run
+    location: str  # Equal for all the tables of one run.
 
 
 def find_tables(
@@ -56,7 +56,7 @@ def find_tables(
         if is_list_of_runs(node):
             for position, item in enumerate(node):
                 yield from find_tables(item, (*keys, position), settings)
-        elif not keys or among({name for row in node for name in row}, AXIS_KEYS):
+        elif not keys or matching_columns({name for row in node for name in row}, AXIS_KEYS):
             yield NestedTable(node, keys, settings)
     elif isinstance(node, dict):
         yield from _tables_in_object(node, keys, settings | _settings_in(node))
@@ -100,7 +100,7 @@ def _is_sacred_metric(key: str, value: Any) -> bool:
 
 def _scalar_steps(row: Row) -> tuple[Any, ...]:
     """Return the values of an object's step keys, leaving out any that hold a list or an object."""
-    values = (row[key] for key in among(row, AXIS_KEYS))
+    values = (row[key] for key in matching_columns(row, AXIS_KEYS))
     return tuple(value for value in values if not isinstance(value, list | dict))
 
 
@@ -134,7 +134,7 @@ def _rows_from_columns(lists: Mapping[str, list[Any]]) -> list[Row]:
     """Return the rows of an object whose lists are columns, or nothing if they are not."""
     lists = {key: cells for key, cells in lists.items() if not _is_list_of_records(cells)}
     columns = {key: cells for key, cells in lists.items() if seed_in_label(key) is not None}
-    step_keys = among(lists, AXIS_KEYS)
+    step_keys = matching_columns(lists, AXIS_KEYS)
     # Without steps, only lists named for a seed or a return are known to be curves.
     leading_keys = step_keys or [key for key in lists if LIKE_A_RETURN.search(key)]
     length = len(lists[leading_keys[0]]) if leading_keys else None
@@ -177,7 +177,7 @@ def _settings_in(node: Row) -> Settings:
         if isinstance(value, dict) and SETTINGS_OBJECT.fullmatch(key):
             settings.update(flattened(value))
         elif not isinstance(value, list | dict):
-            is_outcome = LIKE_A_RETURN.search(key) or among([key], TIME_KEYS)
+            is_outcome = LIKE_A_RETURN.search(key) or matching_columns([key], TIME_KEYS)
             settings |= {} if is_outcome else {key: value}
     return settings
 

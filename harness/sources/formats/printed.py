@@ -1,4 +1,4 @@
-"""What a script printed: verl's lines, or any through a pattern with a `step` and a `value`."""
+"""Readers for a script's printed output: verl's console lines, or any lines via a log pattern."""
 
 import re
 import shlex
@@ -11,100 +11,130 @@ import numpy as np
 from harness.base.errors import UserError
 from harness.base.metrics import DEFAULT_METRIC, fold, goal_by_name, usual_return
 from harness.base.suite import LOST_MIDDLE
-from harness.sources.formats.columns import as_log
-from harness.sources.formats.known import (
+from harness.sources.formats.columns import table_to_log
+from harness.sources.formats.common import (
     AXIS_KEYS,
-    CONSOLE_LINE,
     LIKE_A_RETURN,
-    Log,
+    VERL_LINE,
+    ParsedLog,
     Points,
-    among,
+    matching_columns,
     read_text,
 )
-from harness.sources.formats.table import table_of
+from harness.sources.formats.table import table_from_records
 from harness.sources.options import ReadOptions
 
-COLOURS = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
-THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
-VALUE = r"-?(?:\d[\d.,]*(?:e[-+]?\d+)?|nan|NaN|inf\b)"
-CONSOLE_CELL = re.compile(rf" - ([^\s:][^:]*):(?:np\.\w+\()?({VALUE})")
-NAMED_NUMBER = re.compile(rf"(?<![\w/])([A-Za-z][\w/@]{{0,80}})[^\w\n]{{1,40}}?{VALUE}")
-SAMPLE_CHARACTERS = 2**20
+ANSI_ESCAPE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+NUMBER_WITH_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+PRINTED_NUMBER = r"-?(?:\d[\d.,]*(?:e[-+]?\d+)?|nan|NaN|inf\b)"
+VERL_METRIC = re.compile(rf" - ([^\s:][^:]*):(?:np\.\w+\()?({PRINTED_NUMBER})")
+NAMED_NUMBER = re.compile(rf"(?<![\w/])([A-Za-z][\w/@]{{0,80}})[^\w\n]{{1,40}}?{PRINTED_NUMBER}")
+SAMPLE_CHARACTERS = 2**20  # How much of the end of a file is used to suggest a pattern.
 
 
-def _whole_lines(path: Path) -> str:
-    """A kill can cut the last line short, and its last number with it."""
-    text = COLOURS.sub("", read_text(path, errors="replace"))
-    if LOST_MIDDLE in text:
-        raise UserError(
-            f"{path} grew past 16 MiB and lost its middle. Print less, or log to a file."
-        )
-    return text[: text.rfind("\n") + 1]
-
-
-def read_console(paths: list[Path], options: ReadOptions) -> Iterator[Log]:
+def read_console(paths: list[Path], options: ReadOptions) -> Iterator[ParsedLog]:
+    """Read verl's console lines, which look like `step:10 - key:value - key:value`."""
     for path in paths:
-        lines = re.findall(CONSOLE_LINE, _whole_lines(path))
-        rows = ({"step": step} | dict(CONSOLE_CELL.findall(rest)) for step, rest in lines)
-        yield as_log(table_of(path, dict(enumerate(rows, 1)), options.step_key), options)
+        lines = re.findall(VERL_LINE, _read_complete_lines(path))
+        rows = ({"step": step} | dict(VERL_METRIC.findall(metrics)) for step, metrics in lines)
+        table = table_from_records(path, dict(enumerate(rows, 1)), options.step_key)
+        yield table_to_log(table, options)
 
 
-def read_printed(paths: list[Path], options: ReadOptions) -> list[Log]:
-    logs = [_read_file(path, options) for path in paths]
+def read_printed(paths: list[Path], options: ReadOptions) -> list[ParsedLog]:
+    """Read one run's text files with the user's log pattern, and raise if it matches nothing."""
+    logs = [_read_with_pattern(path, options) for path in paths]
     if not any(log.series or log.problems for log in logs):
-        last = read_text(paths[0], errors="replace").strip().rpartition("\n")[2][-200:]
+        last_line = read_text(paths[0], errors="replace").strip().rpartition("\n")[2][-200:]
         raise UserError(
-            f"log_pattern matches nothing in {paths[0]}, which ends with {last!r}. "
+            f"log_pattern matches nothing in {paths[0]}, which ends with {last_line!r}. "
             + advise_on_printed(paths[0], options.printed_as)
         )
     return logs
 
 
-def _read_file(path: Path, options: ReadOptions) -> Log:
-    """Any other named group is a series of its own."""
-    text = _whole_lines(path)
-    log, found, pattern = Log(path), defaultdict(list), re.compile(str(options.log_pattern), re.M)
-    is_a_group = options.printed_as in pattern.groupindex.keys() - {"value"}
-    value_key = "value" if is_a_group else options.printed_as or DEFAULT_METRIC
+def _read_complete_lines(path: Path) -> str:
+    """Return a file's text without colour codes, or an unfinished line that may cut a number."""
+    text = ANSI_ESCAPE.sub("", read_text(path, errors="replace"))
+    if LOST_MIDDLE in text:
+        raise UserError(
+            f"{path} grew past 16 MiB and lost its middle, so its scores are incomplete. Print "
+            "less, or log to a file."
+        )
+    return text[: text.rfind("\n") + 1]
+
+
+def _read_with_pattern(path: Path, options: ReadOptions) -> ParsedLog:
+    """Return a series for each named group of the log pattern, against its `step` group.
+
+    The `value` group is stored under the scored metric's key, unless another group has that name.
+    """
+    text = _read_complete_lines(path)
+    pattern = re.compile(str(options.log_pattern), re.M)
+    metric_has_own_group = options.printed_as in pattern.groupindex.keys() - {"value"}
+    value_key = "value" if metric_has_own_group else options.printed_as or DEFAULT_METRIC
+    log, points_by_key = ParsedLog(path), defaultdict(list)
     for match in pattern.finditer(text):
         for group, cell in match.groupdict().items():
             key = value_key if group == "value" else group
+            if group == "step" or cell is None or key in log.problems:
+                continue
             try:
-                if group != "step" and cell is not None and key not in log.problems:
-                    found[key].append((_number(match["step"] or ""), _number(cell)))
+                points_by_key[key].append((_parse_number(match["step"] or ""), _parse_number(cell)))
             except ValueError:
                 line = text.count("\n", 0, match.start()) + 1
                 log.problems[key] = UserError(
                     f"{path}, line {line}: log_pattern finds the step {match['step']!r} and the "
-                    f"{group} {cell!r}, and both must be numbers. Narrow its groups."
+                    f"{group} {cell!r}, but both must be numbers. Make its groups match only "
+                    "numbers."
                 )
-    for key in found.keys() - log.problems.keys():
-        log.series[key] = Points(*np.array(found[key]).T)
+    for key in points_by_key.keys() - log.problems.keys():
+        log.series[key] = Points(*np.array(points_by_key[key]).T)
     return log
 
 
-def _number(text: str) -> float:
+def _parse_number(text: str) -> float:
+    """Parse a printed number, which may have thousands separators or punctuation after it."""
     text = text.strip().rstrip(",;.")
-    return float(text.replace(",", "") if THOUSANDS.fullmatch(text) else text)
+    return float(text.replace(",", "") if NUMBER_WITH_THOUSANDS.fullmatch(text) else text)
 
 
 def advise_on_printed(path: Path, metric: str | None) -> str:
-    """With a pattern that is made from the file's own lines, if they name a step and a value."""
-    text = COLOURS.sub("", read_text(path, errors="replace")[-SAMPLE_CHARACTERS:])
-    names = [name for name, count in Counter(NAMED_NUMBER.findall(text)).most_common() if count > 1]
-    steps = among(names, AXIS_KEYS)
+    """Return advice with a --log-pattern built from the file's own lines, or else an example."""
+    text = ANSI_ESCAPE.sub("", read_text(path, errors="replace")[-SAMPLE_CHARACTERS:])
+    name_counts = Counter(NAMED_NUMBER.findall(text))
+    names = [name for name, count in name_counts.most_common() if count > 1]
+    step_names = matching_columns(names, AXIS_KEYS)
 
-    def promise(name: str) -> tuple[object, ...]:
-        is_score = bool(usual_return([name])), bool(LIKE_A_RETURN.search(name))
-        is_loss = goal_by_name(name) == "min"
-        return fold(name) == fold(metric), *is_score, is_loss, bool(re.match("e?val|test", name))
+    def score_likelihood(name: str) -> tuple[bool, ...]:
+        return (
+            fold(name) == fold(metric),
+            bool(usual_return([name])),
+            bool(LIKE_A_RETURN.search(name)),
+            goal_by_name(name) == "min",
+            bool(re.match("e?val|test", name)),
+        )
 
-    flags = r"'step (?P<step>\d+): return (?P<value>\S+)'"
-    if steps and (name := max((n for n in names if n not in steps), key=promise, default=None)):
-        step = rf"(?<![\w/]){steps[0]}\W+?(?P<step>\d[\d.,]*)"
-        value = rf"(?<![\w/]){name}\W+?(?P<value>{VALUE})"
-        pair = sorted((step, value), key=lambda part: [m.start() for m in re.finditer(part, text)])
-        patterns = f"{step}.*?{value}", f"{value}.*?{step}", r"[\s\S]*?".join(pair)
-        if pattern := next((found for found in patterns if re.search(found, text)), None):
-            flags = shlex.join([pattern, *([] if metric else ["--metric", name])])
-    return f"If its scores are printed, describe those lines. Start from: --log-pattern {flags}"
+    value_names = [name for name in names if name not in step_names]
+    arguments = r"'step (?P<step>\d+): return (?P<value>\S+)'"
+    if step_names and value_names:
+        value_name = max(value_names, key=score_likelihood)
+        if pattern := _suggest_pattern(text, step_names[0], value_name):
+            arguments = shlex.join([pattern, *([] if metric else ["--metric", value_name])])
+    return (
+        "If the scores are printed in it, give a regular expression for those lines. "
+        f"Start from: --log-pattern {arguments}"
+    )
+
+
+def _suggest_pattern(text: str, step_name: str, value_name: str) -> str | None:
+    """Return a pattern that finds the named step and value in the text, on one line if possible."""
+    step = rf"(?<![\w/]){step_name}\W+?(?P<step>\d[\d.,]*)"
+    value = rf"(?<![\w/]){value_name}\W+?(?P<value>{PRINTED_NUMBER})"
+
+    def positions(regex: str) -> list[int]:
+        return [match.start() for match in re.finditer(regex, text)]
+
+    across_lines = r"[\s\S]*?".join(sorted((step, value), key=positions))
+    patterns = f"{step}.*?{value}", f"{value}.*?{step}", across_lines
+    return next((pattern for pattern in patterns if re.search(pattern, text)), None)

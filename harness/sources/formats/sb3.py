@@ -1,4 +1,4 @@
-"""Stable-Baselines3's own files: Monitor's row for each episode, and EvalCallback's arrays."""
+"""Readers for Stable-Baselines3's Monitor files and for its EvalCallback's `evaluations.npz`."""
 
 import contextlib
 import os
@@ -13,107 +13,120 @@ import numpy as np
 from harness.base.errors import UserError
 from harness.base.metrics import DEFAULT_METRIC
 from harness.base.text import listing
-from harness.sources.formats.known import (
+from harness.sources.formats.common import (
     EPISODE_LENGTHS,
     MAX_BYTES,
     MONITOR_KEYS,
-    Log,
+    ParsedLog,
     Points,
-    continued,
+    continuous_clock,
 )
-from harness.sources.formats.table import Table, read_table
+from harness.sources.formats.table import LogTable, NumericColumn, read_table
 from harness.sources.options import ReadOptions
 
-ARRAYS = {
+# The array in evaluations.npz that each metric is the mean of.
+EVALUATION_ARRAYS = {
     "eval/mean_reward": "results",
     "eval/mean_ep_length": "ep_lengths",
     "eval/success_rate": "successes",
 }
-UNREADABLE = (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
+ARCHIVE_ERRORS = (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
-def read_monitors(paths: list[Path], options: ReadOptions) -> list[Log]:
-    """Files that differ only by a number are one run's envs. Others give keys such as `eval/r`."""
+def read_monitors(paths: list[Path], options: ReadOptions) -> list[ParsedLog]:
+    """Read one run's Monitor files, which have a row for each episode, as a single log.
+
+    Files whose names differ only by a number are parallel environments, and are merged. Files
+    with other names get prefixed keys, such as `eval/r`.
+    """
     root = os.path.commonpath([path.parent for path in paths])
-    kinds = defaultdict(list)
+    tables_by_prefix = defaultdict(list)
     for path in paths:
-        name = re.sub(r"\d+|(monitor)?\.csv$", "", str(path.relative_to(root)), flags=re.I)
-        if len((table := read_table(path, MONITOR_KEYS)).frame):
-            kinds[name.strip("./_-")].append(table)
-    log = Log(paths[0])
-    for kind, tables in kinds.items():
-        series = _episodes(tables)
-        if kind and len(kinds) > 1:
-            log.series |= {f"{kind}/{key}": points for key, points in series.items()}
+        prefix = re.sub(r"\d+|(monitor)?\.csv$", "", str(path.relative_to(root)), flags=re.I)
+        table = read_table(path, MONITOR_KEYS)
+        if len(table.frame):
+            tables_by_prefix[prefix.strip("./_-")].append(table)
+    log = ParsedLog(paths[0])
+    for prefix, tables in tables_by_prefix.items():
+        series = _merge_episodes(tables)
+        if prefix and len(tables_by_prefix) > 1:
+            log.series |= {f"{prefix}/{key}": points for key, points in series.items()}
         else:
             log.series |= {DEFAULT_METRIC: series["r"]} | series
     return [log]
 
 
-def _episodes(tables: list[Table]) -> dict[str, Points]:
-    """In order of time, so that an episode's step is the sum of the lengths up to its own."""
-    (returns, has_return), (lengths, has_length) = (_joined(tables, key) for key in "rl")
-    starts = [re.search(r"t_start\W+([\d.]+)", table.preamble) for table in tables]
-    first = min((float(start[1]) for start in starts if start), default=0)
-    times = np.concatenate(
-        [
-            continued(_joined([table], "t")[0]) + (float(start[1]) - first if start else 0)
-            for table, start in zip(tables, starts, strict=True)
-        ]
-    )
-    order = np.flatnonzero(has_length)
+def _merge_episodes(tables: list[LogTable]) -> dict[str, Points]:
+    """Return the series of parallel Monitor files, with their episodes in order of time.
+
+    An episode's step is the total length of all episodes up to and including it.
+    """
+    returns, lengths = (_concatenate_column(tables, key) for key in ("r", "l"))
+    start_times = [re.search(r"t_start\W+([\d.]+)", table.preamble) for table in tables]
+    run_start = min((float(start[1]) for start in start_times if start), default=0)
+    times_by_table = []
+    for table, start in zip(tables, start_times, strict=True):
+        delay = float(start[1]) - run_start if start else 0
+        times_by_table.append(continuous_clock(_concatenate_column([table], "t").values) + delay)
+    times = np.concatenate(times_by_table)
+    order = np.flatnonzero(lengths.is_filled)
     if len(tables) > 1:
         order = order[np.argsort(times[order], kind="stable")]
-    steps = lengths[order].cumsum()
+    steps = lengths.values[order].cumsum()
 
-    def points(values: np.ndarray, filled: np.ndarray) -> Points:
-        kept = filled[order]
-        return Points(steps[kept], values[order][kept], times[order][kept], EPISODE_LENGTHS)
+    def to_points(column: NumericColumn) -> Points:
+        is_kept = column.is_filled[order]
+        rows = order[is_kept]
+        return Points(steps[is_kept], column.values[rows], times[rows], EPISODE_LENGTHS)
 
-    series = {"r": points(returns, has_return), "l": points(lengths, has_length)}
-    for key in tables[0].columns[len(MONITOR_KEYS) :]:  # `info_keywords`, such as is_success
+    series = {"r": to_points(returns), "l": to_points(lengths)}
+    for key in tables[0].columns[len(MONITOR_KEYS) :]:  # Monitor's `info_keywords`
         with contextlib.suppress(UserError):
-            series[key] = points(*_joined(tables, key))
+            series[key] = to_points(_concatenate_column(tables, key))
     return series
 
 
-def _joined(tables: list[Table], key: str) -> tuple[np.ndarray, np.ndarray]:
-    parts = []
+def _concatenate_column(tables: list[LogTable], key: str) -> NumericColumn:
+    """Return one column of all the tables end to end, and raise if a table lacks it."""
+    columns = []
     for table in tables:
-        if not (column := table.find(key)):
+        if not (name := table.find_column(key)):
             raise UserError(
-                f"{table.origin} lacks a Monitor file's column {key!r}. It has "
-                f"{listing(table.columns)}. Rename the file if it is another kind of log."
+                f"{table.origin} is named like a Monitor file, but lacks the column {key!r}. It "
+                f"has {listing(table.columns)}. Rename the file if it is another kind of log."
             )
-        parts.append(table.numbers(column, whole=key == "l"))
-    values, filled = zip(*parts, strict=True)
-    return np.concatenate(values), np.concatenate(filled)
+        columns.append(table.numbers(name, integers=key == "l"))
+    values, is_filled = zip(*columns, strict=True)
+    return NumericColumn(np.concatenate(values), np.concatenate(is_filled))
 
 
-def read_evaluations(paths: list[Path], options: ReadOptions) -> list[Log]:
-    return [_evaluations(path) for path in paths]
+def read_evaluations(paths: list[Path], options: ReadOptions) -> list[ParsedLog]:
+    """Read `evaluations.npz` files, averaging over the episodes of each evaluation."""
+    return [_read_evaluation_file(path) for path in paths]
 
 
-def _evaluations(path: Path) -> Log:
-    log = Log(path)
+def _read_evaluation_file(path: Path) -> ParsedLog:
+    """Read one archive. An unreadable array is an error only if its metric is scored."""
+    log = ParsedLog(path)
     try:
         # Unpickling would run whatever code the file holds.
         with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as arrays:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise ValueError("it unpacks to over 2 GiB")
             steps = arrays["timesteps"].astype(float).ravel()
-            for key, name in ARRAYS.items():
+            for key, array_name in EVALUATION_ARRAYS.items():
                 try:
-                    if name in arrays and len(steps):
-                        means = arrays[name].astype(float).reshape(len(steps), -1).mean(1)
+                    if array_name in arrays and len(steps):
+                        means = arrays[array_name].astype(float).reshape(len(steps), -1).mean(1)
                         log.series[key] = Points(steps, means, step_key="timesteps")
-                except UNREADABLE as error:
-                    log.problems[key] = _unreadable(path, error)
-    except UNREADABLE as error:
-        raise _unreadable(path, error) from None
+                except ARCHIVE_ERRORS as error:
+                    log.problems[key] = _archive_error(path, error)
+    except ARCHIVE_ERRORS as error:
+        raise _archive_error(path, error) from None
     return log
 
 
-def _unreadable(path: Path, error: Exception) -> UserError:
+def _archive_error(path: Path, error: Exception) -> UserError:
+    """Return the message for a NumPy error, without NumPy's advice to allow pickles."""
     cause = "it holds pickled objects, which are never loaded" if "pickle" in str(error) else error
     return UserError(f"{path} cannot be read ({cause}). Save it again as arrays of numbers.")

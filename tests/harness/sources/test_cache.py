@@ -12,7 +12,7 @@ def test_the_cache_is_used_until_the_file_changes(monkeypatch):
     path = write_events(Path("logs/1", EVENTS), [(1, 2)])
     first = read("logs", cache=Path("cache"))
     with monkeypatch.context() as patch:
-        patch.setattr(logs, "as_curves", None)
+        patch.setattr(logs, "merge_logs", None)
         assert read("logs", cache=Path("cache")) == first
     write_events(path, [(1, 2), (2, 3)])
     assert read("logs", cache=Path("cache")) == {("env", 1): [[1, 2], [2, 3]]}

@@ -207,7 +207,7 @@ def test_ranges_of_seeds(source):
     logs_in(*(f"PPO_{seed}" for seed in range(1, 13)))
     assert values(source % "1-3") == [1, 2, 3]
     assert values(source % "4,10-12") == [4, 10, 11, 12]
-    assert "no range of seeds" in refusal(source % "3-1")
+    assert "not a valid range of seeds" in refusal(source % "3-1")
 
 
 def test_a_file_that_cannot_be_read_is_named():
