@@ -1,1 +1,1 @@
-"""What every layer shares: suites, runs, errors, files and git."""
+"""Code that every layer shares: suites, runs, errors, files and git."""

@@ -1,4 +1,4 @@
-"""The one error that users see."""
+"""The exception that is shown to users as a plain message, without a traceback."""
 
 import importlib.util
 
@@ -9,9 +9,10 @@ class UserError(Exception):
     exit_status = 2
 
 
-def require_wandb(what: str) -> None:
+def require_wandb(feature: str) -> None:
+    """Raise if the wandb package is missing. `feature` names what needs it, for the message."""
     if not importlib.util.find_spec("wandb"):
         raise UserError(
-            f"{what} needs the wandb package beside curvediff. Install the `wandb` extra of "
-            "curvediff-core, or with pipx: pipx inject curvediff-core wandb"
+            f"{feature} needs the wandb package in curvediff's own environment. Install the "
+            "`wandb` extra of curvediff-core, or with pipx: pipx inject curvediff-core wandb"
         )

@@ -26,10 +26,13 @@ TAKES_NAME_AND_VALUE = re.compile(r"""(?:env|get|setdefault|pop|DEFINE_\w+|confi
 
 
 class Literal(NamedTuple):
+    """A string literal in a statement that defines `name`."""
+
     name: str
-    start: int  # of the text between the quotes
+    start: int  # The position of the text between the quotes.
     end: int
-    is_value: bool  # the name's value or default, rather than just part of the same statement
+    # True if it is the name's value or default, and not just part of the same statement.
+    is_value: bool
 
 
 def named_literals(source: str, is_wanted: Callable[[str], bool]) -> Iterator[Literal]:

@@ -1,4 +1,8 @@
-"""Keeps secrets out of all that we show, store or send: by name, by value and by shape."""
+"""Keep secrets out of everything that curvediff shows, stores or sends.
+
+A secret is recognized by its name (`API_KEY=...`), by a value that was seen earlier, or by the
+format of a well-known kind of token.
+"""
 
 import contextlib
 import dataclasses
@@ -16,14 +20,16 @@ from harness.base.literals import named_literals
 
 Data = TypeVar("Data")
 
-SHORTEST_SECRET = 8  # a shorter value, such as "1" or "true", would match innocent text
-MAX_SECRETS_PER_FILE = 20  # to learn by value; a data file may have thousands of keys
+SHORTEST_SECRET = 8  # A shorter value, such as "1" or "true", would also match harmless text.
+# The most values to remember from one file, which may be data with thousands of keys.
+MAX_SECRETS_PER_FILE = 20
 PASSWORD = re.compile(r"(pass(word|wd|phrase)|_(pass|pwd))$")
 SECRET_NAME = re.compile(
     rf"{PASSWORD.pattern}|(secret|credentials?|token|apikey)$|(^|_)(auth(orization)?|cookie)$"
     r"|_(pat|dsn|webhook(_url)?)$|(api|access|secret|private|licen[cs]e|account|wandb|ssh)_?key$"
     r"|(^|_)(admin|app|auth|client|deploy|encryption|jwt|master|service|session|signing)_key$"
 )
+# Names that end like a secret's, but are common in machine learning.
 NOT_SECRET = re.compile(
     r"(^|_)(eos|bos|pad|unk|sep|cls|mask|stop|start|end|next|last|first|image|special|per|max|min)"
     r"_token$|_(first|second|forward|backward|single|two|multi|low|high)_pass$"
@@ -37,15 +43,15 @@ WORD = re.compile(
 LOOKUP_KEY = re.compile(
     r"(^|_)(metric|step|obs|observation|env|sort|reward|return|score|loss|log|group|label)s?_key$"
 )
+# Placeholders, type names and masks, which stand where a secret would be.
 NOT_A_VALUE = re.compile(
     r"(?i)(none|null|true|false|(secret)?str|bytes|<redacted-\w+>|\(secret \w+\)|[${].*|)", re.S
 )
-NUMBER = re.compile(
-    r"(?i)-?(\d+(\.\d*)?(e[-+]?\d{1,3})?|nan|inf(inity)?)}*"
-)  # it may end a JSON object
+# The braces allow for a number at the end of a JSON object.
+NUMBER = re.compile(r"(?i)-?(\d+(\.\d*)?(e[-+]?\d{1,3})?|nan|inf(inity)?)}*")
 MASK_OF_A_VARIABLE = re.compile(r"\(secret \w{12}\)")
-# In each, the last group is the secret.
-SHAPES = re.compile(
+# Well-known formats of tokens and keys. In each alternative, the last group is the secret.
+TOKEN_FORMATS = re.compile(
     r"\b(?:gh[pousr]_|github_pat_|glpat-|hf_|sk-|xox[abprs]-|wandb_v1_|pypi-|npm_|dapi|AIza)"
     r"((?=[\w-]{0,200}[\dA-Z])[A-Za-z0-9][\w-]{19,})"
     r"|\b(?:AKIA|ASIA)([A-Z0-9]{16})\b"
@@ -57,7 +63,8 @@ SHAPES = re.compile(
     r"|[?&](?i:sig|[\w-]{0,20}signature|key)=([\w%.+/=~-]{8,})"
     r"|(-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]{0,10000})"
 )
-# NAME=value, --name value, and "name": "value". Only the name is consumed, so these may nest.
+# Matches NAME=value, --name value, and "name": "value". Only the name is consumed, so one
+# assignment can be found inside the value of another.
 ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(--)?([A-Za-z][\w.-]{0,80})"""
     r"""(?=["']?\]?(?:\s?[:=](?!=)\s?|:[ \t]{2,40}|(?(1) |(?!)))"""
@@ -65,10 +72,11 @@ ASSIGNMENT = re.compile(
     r"""(?![^\s"'&,;)\]])))"""
 )
 
-_learned: dict[str, str] = {}  # the name of each secret met so far, by its value
+_learned: dict[str, str] = {}  # Maps each secret value seen so far to its name.
 
 
 def is_secret(name: str, value: object) -> bool:
+    """Return whether a variable or setting with this name and value is a secret."""
     if not isinstance(value, str | int) or NOT_A_VALUE.fullmatch(text := str(value)):
         return False
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower().rstrip("_0123456789")
@@ -92,17 +100,17 @@ def reads_as_a_name(text: str) -> bool:
 
 
 def learn(values: Mapping[str, object]) -> dict[str, str]:
-    """Remember the secrets among these variables or settings, and return all that are known."""
+    """Remember the secrets among these variables or settings. Return all secrets so far by name."""
     for name, value in values.items():
         if len(text := str(value)) >= SHORTEST_SECRET and is_secret(name, value):
             _learned.setdefault(text, name)
-        elif isinstance(value, list | tuple):  # such as a saved `sys.argv`
+        elif isinstance(value, list | tuple):  # Such as a saved `sys.argv`.
             learn_from(" ".join(word for word in value if isinstance(word, str)))
     return {name: value for value, name in _learned.items()}
 
 
 def learn_from(text: str) -> None:
-    """Such as a command, or a .env file."""
+    """Remember the secrets that are assigned in a text, such as a command or a .env file."""
     for match in ASSIGNMENT.finditer(text):
         learn({match[2]: match[match.lastindex or 0]})
 
@@ -121,19 +129,24 @@ def learn_from_source(source: str) -> None:
 
 
 def learn_env_files(folders: Iterable[Path]) -> None:
+    """Remember the secrets in the .env files of these folders."""
     for file in (file for folder in folders for file in folder.glob("*.env*")):
         with contextlib.suppress(OSError):
             learn_from(file.read_text(errors="replace").replace(" = ", "="))
 
 
 def known_secrets() -> dict[str, str]:
-    """The name of each, by its value."""
+    """Map each secret value that has been seen, or is in the environment, to its name."""
     return _learned | _in_environment(tuple(os.environ.items()))
 
 
 def redact(text: str) -> str:
-    """A known secret becomes `${ITS_NAME}`, and any other a mask that tells it from the next."""
-    text = SHAPES.sub(_masked_shape, without_known_secrets(text))
+    """Replace the secrets in a text.
+
+    A known secret becomes `${ITS_NAME}`. Any other becomes a mask with a short hash, so that
+    different secrets still look different.
+    """
+    text = TOKEN_FORMATS.sub(_masked_token, without_known_secrets(text))
     spans = [(start, end) for _, start, end in _secret_literals(text)]
     for match in ASSIGNMENT.finditer(text):
         if is_secret(match[2], match[match.lastindex or 0]):
@@ -152,6 +165,7 @@ def written_forms(secret: str) -> list[str]:
 
 
 def without_known_secrets(text: str) -> str:
+    """Replace each known secret with `${ITS_NAME}`, without looking for unknown ones."""
     names = known_secrets()
     for value in sorted(names, key=len, reverse=True):
         for form in written_forms(value):
@@ -160,29 +174,30 @@ def without_known_secrets(text: str) -> str:
 
 
 def reveal(text: str) -> str:
-    """A suite may name a secret of the environment as `${NAME}`."""
+    """Replace each `${NAME}` that refers to a secret environment variable with its value."""
     for value, name in _in_environment(tuple(os.environ.items())).items():
         text = text.replace(f"${{{name}}}", value)
     return text
 
 
 def redact_variable(name: str, value: str) -> str:
-    """As a record has it: two secrets must be as distinct as two other values."""
+    """Return a variable's value as it is stored. A secret becomes a hash that can be compared."""
     return f"(secret {digest(name, value)})" if is_secret(name, value) else redact(value)
 
 
 def redacted(data: Data, keep: type | tuple[type, ...] = ()) -> Data:
-    """A copy, with every text in it redacted. What is of a type to `keep` stays as it is."""
+    """Return a deep copy with every string redacted, except in objects of the `keep` types."""
 
     @functools.cache
-    def text(value: str) -> str:  # a stored hash is long enough to test guesses against
+    # A stored hash is long enough to confirm a guess of the secret, so it is masked again.
+    def redact_text(value: str) -> str:
         return MASK_OF_A_VARIABLE.sub(lambda match: _mask(match[0]), redact(value))
 
     def copy(item: Any) -> Any:
         if isinstance(item, keep):
             return item
         if isinstance(item, str):
-            return text(item)
+            return redact_text(item)
         if isinstance(item, Mapping):
             return {
                 copy(key): _mask(str(value)) if is_secret(str(key), value) else copy(value)
@@ -200,11 +215,13 @@ def redacted(data: Data, keep: type | tuple[type, ...] = ()) -> Data:
 
 @functools.lru_cache(maxsize=1)
 def _in_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    """Map each secret value among the environment variables to its name."""
     return {v: name for name, v in variables if len(v) >= SHORTEST_SECRET and is_secret(name, v)}
 
 
 @functools.lru_cache(maxsize=4096)
 def _may_name_a_secret(name: str) -> bool:
+    """Return whether this name would count as a secret's if its value looked random."""
     return is_secret(name, "a1b2c3d4e5f6g7h8i9")
 
 
@@ -222,6 +239,7 @@ def _mask(secret: str) -> str:
     return f"<redacted-{digest(secret, length=4)}>"
 
 
-def _masked_shape(match: re.Match[str]) -> str:
+def _masked_token(match: re.Match[str]) -> str:
+    """Return a matched token with its secret part masked and its prefix kept."""
     group = match.lastindex or 0
     return match.string[match.start() : match.start(group)] + _mask(match[group])

@@ -1,4 +1,4 @@
-"""Reads a suite from a TOML file and from flags, and words what is wrong with either."""
+"""Load a suite from a TOML file and command-line flags, and explain any mistakes in them."""
 
 import contextlib
 import sys
@@ -26,7 +26,7 @@ SUITE_NAME = "suite.toml"
 
 
 def find_suite() -> Path:
-    """In this folder or one above it, within the repository."""
+    """Return the suite.toml in the current folder, or in a parent folder within the repository."""
     repository = Repository.around(Path.cwd())
     for folder in (Path.cwd(), *Path.cwd().parents):
         if (folder / SUITE_NAME).is_file():
@@ -45,38 +45,44 @@ def load_suite(
     at: str | None = None,
     choice: MetricChoice | None = None,
 ) -> Suite:
-    """The file's keys, overridden by `flags` and `choice`. Slurm's flags are named `slurm_KEY`.
+    """Load a suite file, and override its settings with `flags` and `choice`.
 
-    With the ref `at`, the file is read as that commit has it, if it does.
+    Slurm's flags are named `slurm_KEY`. If `at` is a git ref whose commit has the file, that
+    version of the file is read.
     """
-    given = {name: value for name, value in (flags or {}).items() if value is not None}
-    written = validated(Suite, _read_toml(path, at) if path else {}, lambda k: f"{path}: `{k}`")
-    _refuse_rival_keys(written, path)
-    suite = _overridden(written, given).scored_by(choice or MetricChoice()).read_from(path)
+    flag_values = {name: value for name, value in (flags or {}).items() if value is not None}
+    from_file = validated(Suite, _read_toml(path, at) if path else {}, lambda k: f"{path}: `{k}`")
+    _refuse_conflicting_keys(from_file, path)
+    suite = _with_flags(from_file, flag_values).scored_by(choice or MetricChoice()).read_from(path)
     redaction.learn(suite.variables)
     for text in (suite.setup or "", *(c.command for c in suite.named_commands().values())):
         redaction.learn_from(text)
-    _check_work(suite, path)
-    _check_names(suite, written, path)
+    _check_runs(suite, path)
+    _check_names(suite, from_file, path)
     return suite
 
 
 def acceptances_in(path: Path) -> dict[str, Acceptance]:
-    """None, if the file is no suite."""
+    """Return a file's [accept] table, or an empty one if the file is not a valid suite."""
     with contextlib.suppress(UserError):
         return validated(Suite, {"accept": _read_toml(path, None).get("accept", {})}, str).accept
     return {}
 
 
-def _overridden(suite: Suite, given: Mapping[str, Any]) -> Suite:
-    changes = _from_flags(Suite, given)
-    changes["slurm"] = suite.slurm.model_copy(update=_from_flags(SlurmOptions, given, "slurm_"))
+def _with_flags(suite: Suite, flag_values: Mapping[str, Any]) -> Suite:
+    """Return a copy of the suite with the flags' values in place of its own."""
+    changes = _from_flags(Suite, flag_values)
+    changes["slurm"] = suite.slurm.model_copy(
+        update=_from_flags(SlurmOptions, flag_values, "slurm_")
+    )
     commands = suite.commands
-    if text := changes.get("command"):  # one of [commands] by its name, or another in their place
+    # --command either selects one of [commands] by name, or replaces them all.
+    if text := changes.get("command"):
         commands = {name: command for name, command in commands.items() if name == text}
     changes["commands"] = {}
     for name, command in commands.items():
-        # --env-ids narrows a command that has environments of its own, and may leave it none.
+        # For a command with its own environments, --env-ids only selects among them. If none is
+        # left, the command is dropped.
         env_ids = [e for e in command.env_ids if e in changes.get("env_ids", command.env_ids)]
         step_key = changes.get("step_key", command.step_key)
         if env_ids or not command.env_ids:
@@ -89,12 +95,17 @@ def _overridden(suite: Suite, given: Mapping[str, Any]) -> Suite:
     return suite.model_copy(update=changes)
 
 
-def _refuse_rival_keys(suite: Suite, path: Path | None) -> None:
+def _refuse_conflicting_keys(suite: Suite, path: Path | None) -> None:
+    """Raise if a suite has keys that exclude each other, or a top-level key inside [commands]."""
     for table in (suite, *suite.commands.values()):
-        for one, several in (("command", "commands"), ("metric", "metrics"), ("goal", "metrics")):
-            if getattr(table, one) and getattr(table, several, None):
+        for key, table_name in (
+            ("command", "commands"),
+            ("metric", "metrics"),
+            ("goal", "metrics"),
+        ):
+            if getattr(table, key) and getattr(table, table_name, None):
                 raise UserError(
-                    f"{path} has both `{one}` and [{several}]. Move it into [{several}]."
+                    f"{path} has both `{key}` and [{table_name}]. Move it into [{table_name}]."
                 )
     for name in suite.commands.keys() & Suite.model_fields.keys():
         raise UserError(
@@ -103,32 +114,42 @@ def _refuse_rival_keys(suite: Suite, path: Path | None) -> None:
         )
 
 
-def _from_flags(model: type[Model], given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    values = {key: given[prefix + key] for key in model.model_fields if prefix + key in given}
+def _from_flags(
+    model: type[Model], flag_values: Mapping[str, Any], prefix: str = ""
+) -> dict[str, Any]:
+    """Validate the flags that belong to a model, and return their values by field name."""
+    values = {
+        key: flag_values[prefix + key] for key in model.model_fields if prefix + key in flag_values
+    }
     checked = validated(model, values, lambda key: f"--{prefix}{key}".replace("_", "-"))
     return {key: getattr(checked, key) for key in values}
 
 
-def _check_names(suite: Suite, written: Suite, path: Path | None) -> None:
-    """A table may name what the file has, even if flags leave that out this time."""
-    known = set(written.env_ids)
-    for version in (suite, written):
+def _check_names(suite: Suite, from_file: Suite, path: Path | None) -> None:
+    """Raise if a table refers to an environment or a case that the suite does not have.
+
+    Names from the file stay valid even if flags have deselected them this time.
+    """
+    valid_names = set(from_file.env_ids)
+    for version in (suite, from_file):
         for name, command in version.named_commands().items():
             for env_id in command.env_ids or version.env_ids or suite.env_ids:
-                known |= {env_id, case_name(name, env_id)}
-    keys = {*suite.metrics, *(key for c in written.commands.values() for key in c.metrics)}
-    rows = {f"{name} ({key})" for name in known for key in keys}
+                valid_names |= {env_id, case_name(name, env_id)}
+    metric_keys = {*suite.metrics, *(key for c in from_file.commands.values() for key in c.metrics)}
+    metric_rows = {f"{name} ({key})" for name in valid_names for key in metric_keys}
     for table in ("extra_args", "score_ranges", "watch", "accept"):
-        known |= rows if table == "accept" else set()
-        if strangers := sorted(set(getattr(suite, table)) - known):
+        valid_names |= metric_rows if table == "accept" else set()
+        if unknown_names := sorted(set(getattr(suite, table)) - valid_names):
             raise UserError(
-                f"{path or 'The suite'}: `{table}` has {strangers[0]!r}, which is no env id or "
-                f"case of it. Did you mean {nearest(strangers[0], known)!r}? A key that is meant "
-                "for the whole suite goes above the first [table]."
+                f"{path or 'The suite'}: `{table}` has {unknown_names[0]!r}, which is not one of "
+                "the suite's env ids or cases. Did you mean "
+                f"{nearest(unknown_names[0], valid_names)!r}? A key that is meant for the whole "
+                "suite goes above the first [table]."
             )
 
 
 def _read_toml(path: Path, ref: str | None) -> dict[str, Any]:
+    """Parse a TOML file as it is at a git ref or, failing that, as it is on disk."""
     committed = Repository.required("check").file_at(ref, path) if ref else None
     try:
         return tomllib.loads((committed or path.read_bytes()).decode("utf-8-sig"))
@@ -142,20 +163,25 @@ def _read_toml(path: Path, ref: str | None) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML: {error}. Correct that line.") from error
 
 
-def _check_work(suite: Suite, path: Path | None) -> None:
+def _check_runs(suite: Suite, path: Path | None) -> None:
+    """Raise if the suite has nothing to run, too much to run, or runs that would be identical."""
     commands = suite.named_commands()
     for key in ("command", "env_ids"):
         if not getattr(suite, key) and not all(getattr(c, key) for c in commands.values()):
             raise UserError(
-                f"Nothing says which {key} to run. Pass --{key.replace('_', '-')}, "
-                f"or set `{key}` in {path or 'a suite file'}."
+                f"No {key} was given. Pass --{key.replace('_', '-')}, or set `{key}` in "
+                f"{path or 'a suite file'}."
             )
     for env_id in suite.env_ids:
         if env_id.endswith(".toml") and Path(env_id).is_file():
-            raise UserError(f"--env-ids took {env_id} for an environment. Put the suite first.")
+            raise UserError(
+                f"--env-ids read {env_id} as an environment. Put the suite first, before the flags."
+            )
     cases = suite.cases().values()
     if (runs := len(cases) * suite.num_seeds) > MAX_RUNS:
-        raise UserError(f"That is {runs:,} runs, and a sweep holds {MAX_RUNS:,}. Use fewer seeds.")
+        raise UserError(
+            f"The suite asks for {runs:,} runs, and the limit is {MAX_RUNS:,}. Use fewer seeds."
+        )
     environments = Counter(case.command_name for case in cases)
     for case in cases:
         case.check_batches()

@@ -1,4 +1,4 @@
-"""Numbers, lists and long names, as a reader wants them."""
+"""Formatting of numbers, lists and long names for people to read."""
 
 import difflib
 import itertools
@@ -9,38 +9,41 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    by_folded = {name.casefold(): name for name in known}
+def nearest(word: str, candidates: Iterable[str]) -> str | None:
+    """Return the candidate that is most similar to a word, ignoring case."""
+    by_folded = {name.casefold(): name for name in candidates}
     matches = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.0)
     return by_folded[matches[0]] if matches else None
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:
+    """Join items with commas. Items beyond the limit become "and N more"."""
     names = [str(item) for item in items]
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """As in 1-3, 7."""
+    """Format integers as a list of ranges, such as "1-3, 7"."""
     runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda item: item[1] - item[0])
     spans = ([number for _, number in run] for _, run in runs)
     return listing((f"{s[0]}-{s[-1]}" if len(s) > 1 else s[0] for s in spans), 30)
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a count with its noun, such as "1 run" or "1,200 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def number(value: float, sign: str = "") -> str:
-    """About three digits, and never an exponent for a score of ordinary size."""
+    """Format a number with about three digits, using an exponent only for extreme sizes."""
     if abs(value) >= 1e9 or 0 < abs(value) < 1e-3:
         return _with_exponent(value, sign, digits=3)
     return f"{value:{sign},.0f}" if abs(value) >= 99.95 else f"{value + 0.0:{sign}.3g}"
 
 
 def numbers_apart(first: float, second: float) -> tuple[str, str]:
-    """With the digits that it takes to show their difference, up to seven."""
+    """Format two numbers with enough digits to show their difference, up to seven."""
     gap, size = abs(first - second), max(abs(first), abs(second))
     if not 1e-7 * size < gap < 0.02 * size or size >= 1e9:
         return number(first), number(second)
@@ -50,13 +53,13 @@ def numbers_apart(first: float, second: float) -> tuple[str, str]:
 
 
 def mean_of(scores: Sequence[float]) -> str:
-    """With the digits in which the scores differ."""
+    """Format the mean of some scores, with enough digits to show how the scores differ."""
     mean = sum(scores) / len(scores)
     return numbers_apart(mean, mean + max(scores) - min(scores))[0]
 
 
 def percent(share: float, sign: str = "") -> str:
-    """Two digits, or from 0.1% down, one."""
+    """Format a fraction as a percentage with two digits, or with one digit below 0.1%."""
     if abs(share) < 1e-6:
         return "0%"
     if abs(share) >= 1000:
@@ -68,30 +71,34 @@ def percent(share: float, sign: str = "") -> str:
 
 
 def exact_percent(share: float, sign: str = "") -> str:
-    """For a setting, which is shown as it was given, or a tick."""
+    """Format a fraction as a percentage without rounding, for a setting or an axis tick."""
     return f"{100 * share:{sign}g}%" if abs(share) > 1e-12 else "0%"
 
 
 def _with_exponent(value: float, sign: str, digits: int) -> str:
-    """2.5e-4 and 1e300, as people write them."""
+    """Format a number with a compact exponent, such as 2.5e-4 or 1e300."""
     return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", f"{value:{sign}.{digits - 1}e}")
 
 
 def duration(seconds: float) -> str:
+    """Format a duration in seconds, minutes or hours, whichever is easiest to read."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def shorten(text: str, length: int) -> str:
-    """Names differ at their ends, so it is the middle that goes."""
+    """Shorten text by removing its middle, because similar names usually differ at their ends."""
     if len(text) <= length:
         return text
     return f"{text[: length // 2]}…{text[len(text) - (length - 1) // 2 :]}"
 
 
 def shorten_apart(names: Sequence[str], length: int) -> list[str]:
-    """Like `shorten`, but names that would come out alike keep the place where they part."""
+    """Shorten several names, while keeping them distinguishable.
+
+    Names that `shorten` would make equal keep the part where they first differ.
+    """
     short = [shorten(name, length) for name in names]
 
     def distinct(name: str, shortened: str) -> str:
@@ -105,8 +112,10 @@ def shorten_apart(names: Sequence[str], length: int) -> list[str]:
 
 
 def _shared_start(first: str, second: str) -> int:
+    """Return the length of two strings' common prefix."""
     return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 
 def wrap(text: str, width: int, lines: int) -> list[str]:
+    """Wrap text into at most this many lines, ending with an ellipsis if it was cut."""
     return textwrap.wrap(text, width, max_lines=lines, placeholder=" …", break_on_hyphens=False)

@@ -345,7 +345,7 @@ def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Trans
             if kind == "tag":
                 transfer.notices += _take_tag(store, names)
             else:
-                store.take_baseline(names[-1].name, names[-1].runs, min(names[-1].time, now()))
+                store.import_baseline(names[-1].name, names[-1].runs, min(names[-1].time, now()))
                 for run_id, trees in names[-1].reused_for.items():
                     store.note_reuse(run_id, *trees)
     return transfer

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from harness.store.record import DECIDES_ARITHMETIC, FingerprintMismatch, RunRecord
+from harness.store.record import NUMERIC_HARDWARE_KEYS, FingerprintMismatch, RunRecord
 
 
 def unknown_hardware(expected: Collection[str]) -> list[str]:
     """Return the aspects of the hardware that matter, and that an executor could not predict."""
-    return [name for name in DECIDES_ARITHMETIC if name not in expected]
+    return [name for name in NUMERIC_HARDWARE_KEYS if name not in expected]
 
 
 def hardware_in_use(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.base.suite import LOST_MIDDLE
+from harness.base.suite import LOG_CUT_MARKER
 
 MAX_LOG_BYTES = 16 * 2**20
 KEPT_AT_EACH_END = 2**20
@@ -35,7 +35,7 @@ class CappedLog:
                 end = self.file.read()
                 self.file.seek(KEPT_AT_EACH_END)
                 self.file.truncate()
-                self.file.write(LOST_MIDDLE.encode() + end)
+                self.file.write(LOG_CUT_MARKER.encode() + end)
 
 
 def run_process(

@@ -1,1 +1,1 @@
-"""Stored runs: their manifests, their tags, and the only writer of their status."""
+"""The run store, which keeps each run's manifest and tags. Only it writes a run's status."""

@@ -1,4 +1,4 @@
-"""What in a store is in use, what nothing refers to, and how either is removed."""
+"""Find out which parts of a store are in use, and remove those that are not."""
 
 import contextlib
 import math
@@ -19,13 +19,15 @@ ARTIFACT_SUFFIXES = (
 
 
 class Activity(NamedTuple):
-    """The sweeps that are going on."""
+    """The sweeps that are running now."""
 
-    trees: set[str | None]  # None stands for a sweep that has not yet said which it has
-    since: float  # when the first began
+    # Their git trees. None stands for a sweep that has not recorded its tree yet.
+    trees: set[str | None]
+    since: float  # The Unix time at which the earliest of them began.
 
 
 def activity(store: Store, runs: list[RunRecord]) -> Activity:
+    """Return the code that running sweeps and unfinished runs are using."""
     trees: set[str | None] = {run.spec.tree_hash or "" for run in runs if run.is_under_way}
     since = math.inf
     for lock in filter(is_locked, store.root.glob("code/*/lock")):
@@ -36,50 +38,55 @@ def activity(store: Store, runs: list[RunRecord]) -> Activity:
 
 
 def last_used(store: Store, run: RunRecord) -> float:
-    """A sweep touches the manifest of each run that it reuses."""
+    """Return when a run was last written or reused. Reusing a run touches its manifest."""
     return (store.folder(run.id) / "manifest.json").stat().st_mtime
 
 
 def artifacts_of(store: Store, run: RunRecord) -> list[Path]:
-    """Its checkpoints and videos, which no verdict reads."""
+    """List a run's checkpoints and videos, which are not needed for any verdict."""
     return [file for file in _files(store.folder(run.id)) if file.suffix in ARTIFACT_SUFFIXES]
 
 
 def leftovers(store: Store, kept: list[RunRecord], before: float) -> list[Path]:
-    """What the kept runs do not need. Only right while no sweep is going on."""
+    """List the files and folders that none of the kept runs needs.
+
+    Caches and reports are listed only if they are older than `before`. The result is valid only
+    while no sweep is running.
+    """
     root = store.root
     present = {run.id for run in kept} | store.damaged.keys()
-    # A run that index/all lists is trusted to have its other entries, so that one goes first.
+    # A run that is listed in index/all is assumed to have its other index entries too, so that
+    # entry must be deleted first.
     index = sorted(root.glob("index/*/*"), key=lambda entry: entry.parent.name != "all")
-    found = [entry for entry in index if entry.name not in present]
-    found += [lock.parent for lock in root.glob("code/*/lock")]
-    found += [folder for folder in root.glob("runs/.*") if folder.is_dir()]
+    unused = [entry for entry in index if entry.name not in present]
+    unused += [lock.parent for lock in root.glob("code/*/lock")]
+    unused += [folder for folder in root.glob("runs/.*") if folder.is_dir()]
 
-    if not store.damaged:  # there is no telling what a damaged manifest refers to
+    if not store.damaged:  # A damaged manifest could refer to any blob or Slurm file.
         blobs = {blob for run in kept for blob in (run.spec.diff_blob, run.fingerprint.trace)}
-        found += [blob for blob in root.glob("blobs/*") if blob.name not in blobs]
+        unused += [blob for blob in root.glob("blobs/*") if blob.name not in blobs]
         batches = {run.handle.address.partition("/")[0] for run in kept if run.handle}
         for script in root.glob("slurm/curvediff-*.sh"):
             if script.stem not in batches:
-                found += sorted(script.parent.glob(f"{script.stem}*"), key=script.__eq__)
+                unused += sorted(script.parent.glob(f"{script.stem}*"), key=script.__eq__)
 
-    remade = [*root.glob("cache/curves/*.npz"), *root.glob("checks/*-*")]
-    found += [file for file in remade if file.stat().st_mtime < before]
+    caches = [*root.glob("cache/curves/*.npz"), *root.glob("checks/*-*")]
+    unused += [file for file in caches if file.stat().st_mtime < before]
     for report in (root / name for name in REPORT_FOLDERS):
         times = [file.lstat().st_mtime for file in _files(report)]
         if times and max(times) < before:
-            found.append(report)
-    return found
+            unused.append(report)
+    return unused
 
 
 def withdraw(store: Store, run: RunRecord) -> Path:
-    """Take a run out of the store in one step. Returns the hidden folder that it has become."""
+    """Remove a run from the store atomically, by hiding its folder. Return the new path."""
     hidden = store.folder(f".{run.id}-{os.urandom(4).hex()}")
     return store.folder(run.id).rename(hidden)
 
 
 def disk_usage(path: Path) -> int:
-    """In bytes. What a link points to is not counted, as it is not removed."""
+    """Return the size of a file or folder in bytes, without following links."""
     total = 0
     for file in _files(path) if is_folder(path) else [path]:
         with contextlib.suppress(FileNotFoundError):

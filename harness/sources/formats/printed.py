@@ -10,7 +10,7 @@ import numpy as np
 
 from harness.base.errors import UserError
 from harness.base.metrics import DEFAULT_METRIC, fold, goal_by_name, usual_return
-from harness.base.suite import LOST_MIDDLE
+from harness.base.suite import LOG_CUT_MARKER
 from harness.sources.formats.columns import table_to_log
 from harness.sources.formats.common import (
     AXIS_KEYS,
@@ -56,7 +56,7 @@ def read_printed(paths: list[Path], options: ReadOptions) -> list[ParsedLog]:
 def _read_complete_lines(path: Path) -> str:
     """Return a file's text without colour codes, or an unfinished line that may cut a number."""
     text = ANSI_ESCAPE.sub("", read_text(path, errors="replace"))
-    if LOST_MIDDLE in text:
+    if LOG_CUT_MARKER in text:
         raise UserError(
             f"{path} grew past 16 MiB and lost its middle, so its scores are incomplete. Print "
             "less, or log to a file."
