@@ -1,4 +1,4 @@
-"""The command line: arguments, progress and exit codes."""
+"""The command line: parses arguments, shows progress, and turns results into exit codes."""
 
 import argparse
 import errno
@@ -13,7 +13,7 @@ from harness.base import redaction
 from harness.base.errors import UserError
 
 INTERRUPTED = 130
-ADVICE = {
+OS_ERROR_ADVICE = {
     errno.ENOSPC: "Free some space and run the same command again; finished runs are kept.",
     errno.EDQUOT: "Free some space and run the same command again; finished runs are kept.",
     errno.EROFS: "Make it writable, or choose another place with CURVEDIFF_STORE or --out.",
@@ -24,24 +24,25 @@ EXIT_CODES = """exit status:
   1  regression                        4  broken, or a run of `launch` failed
   2  a usage or input error            5  changed, under --expect same"""
 
-# Each has a module here with `add_NAME_arguments(parser)` and `run_NAME(args)`.
+# Each command's module and summary. The module defines `add_NAME_arguments(parser)` and
+# `run_NAME(args)`.
 COMMANDS = {
     "demo": ("checking", "tell a bug in PPO from a harmless rewrite, in under a minute"),
     "init": ("launching", "try a command once, and write a suite.toml for it"),
-    "baseline": ("checking", "run many seeds of the base once, and measure the noise of the suite"),
+    "baseline": ("checking", "run many seeds of the base once, and measure the suite's noise"),
     "check": ("checking", "run a suite on two versions until there is a verdict"),
-    "launch": ("launching", "run a command across seeds and environments"),
-    "compare": ("comparing", "judge two sets of runs"),
-    "plot": ("comparing", "draw any number of sides, without a verdict"),
-    "bisect": ("checking", "find the commit that brought a regression"),
-    "history": ("comparing", "draw the scores over the commits that have runs"),
-    "runs": ("housekeeping", "list the tags, or the runs of one"),
-    "tag": ("housekeeping", "name a baseline, or move the name; deletes no run"),
+    "launch": ("launching", "run a command on several seeds and environments"),
+    "compare": ("comparing", "compare two sets of existing runs, and give a verdict"),
+    "plot": ("comparing", "plot any number of sets of runs, without a verdict"),
+    "bisect": ("checking", "find the commit that introduced a regression"),
+    "history": ("comparing", "plot the scores of all commits that have runs"),
+    "runs": ("housekeeping", "list the tags, or the runs that have a tag"),
+    "tag": ("housekeeping", "give runs a new tag, or move a tag; no run is deleted"),
     "push": ("housekeeping", "copy finished runs to a folder, S3 or GCS, for a team and its CI"),
-    "pull": ("housekeeping", "fetch the runs that were pushed there"),
-    "gc": ("housekeeping", "show, or delete, the stored runs that nothing needs"),
+    "pull": ("housekeeping", "fetch runs that were pushed to a folder, S3 or GCS"),
+    "gc": ("housekeeping", "list or delete the stored runs that are no longer needed"),
     "cancel": ("housekeeping", "stop unfinished runs, here or on Slurm"),
-    "comment": ("comment", "keep one pull request comment up to date, through gh"),
+    "comment": ("comment", "post or update a pull request comment, using gh"),
 }
 AUTO_TAG_VALUES = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), "--auto-tag"),
@@ -50,7 +51,10 @@ AUTO_TAG_VALUES = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    """The one place that catches errors. Exit 1 is left to mean a regression and nothing else."""
+    """Run a command and return its exit status.
+
+    All errors are caught here, because an uncaught one would exit with 1, which means a regression.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -58,9 +62,9 @@ def main(argv: list[str] | None = None) -> int:
     status = UserError.exit_status
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        outcome = args.run(args)
+        command_status = args.run(args)
         sys.stdout.flush()
-        return outcome
+        return command_status
     except KeyboardInterrupt as interruption:
         print(f"\nInterrupted. {interruption}".rstrip(), file=sys.stderr)
         return INTERRUPTED
@@ -70,9 +74,9 @@ def main(argv: list[str] | None = None) -> int:
     except UserError as error:
         message, status = str(error), error.exit_status
     except OSError as error:
-        place = f": {error.filename}" if error.filename else ""
-        advice = ADVICE.get(error.errno or 0, "Check the path and try again.")
-        message = f"{error.strerror or error}{place}. {advice}"
+        filename = f": {error.filename}" if error.filename else ""
+        advice = OS_ERROR_ADVICE.get(error.errno or 0, "Check the path and try again.")
+        message = f"{error.strerror or error}{filename}. {advice}"
     except Exception as error:
         if os.environ.get("CURVEDIFF_DEBUG"):
             sys.excepthook(type(error), error, error.__traceback__)
@@ -85,23 +89,26 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    plain = argparse.RawDescriptionHelpFormatter
-    about = "A diff for learning curves: did this change make the agent learn worse?"
-    parser = argparse.ArgumentParser("curvediff", None, about, EXIT_CODES, formatter_class=plain)
+    """Parse the arguments. The result's `run` attribute is the chosen command's function."""
+    formatter = argparse.RawDescriptionHelpFormatter
+    description = "A diff for learning curves: did this change make the agent learn worse?"
+    parser = argparse.ArgumentParser(
+        "curvediff", None, description, EXIT_CODES, formatter_class=formatter
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(
-            name, help=summary, description=summary, formatter_class=plain
+            name, help=summary, description=summary, formatter_class=formatter
         )
-        if argv[:1] == [name]:  # only this one is imported, to keep start-up quick
+        if argv[:1] == [name]:  # Import only the chosen command, to keep start-up fast.
             module = importlib.import_module(f"harness.cli.{module_name}")
             getattr(module, f"add_{name}_arguments")(command)
             command.set_defaults(run=getattr(module, f"run_{name}"))
-    return parser.parse_args(_respelled(argv))
+    return parser.parse_args(_normalize_flags(argv))
 
 
-def _respelled(argv: list[str]) -> list[str]:
-    """CleanRL's launcher also takes underscores in flags, and `--auto-tag False`."""
+def _normalize_flags(argv: list[str]) -> list[str]:
+    """Convert the spellings of CleanRL's launcher: underscores in flags, and `--auto-tag False`."""
     words: list[str] = []
     for word in argv:
         word = re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)

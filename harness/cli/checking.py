@@ -1,4 +1,4 @@
-"""The commands that run and judge: baseline, check, bisect and demo."""
+"""The commands that both start runs and judge them: baseline, check, bisect and demo."""
 
 import math
 import tempfile
@@ -37,11 +37,11 @@ from harness.store.store import Store
 def add_baseline_arguments(parser: ArgumentParser) -> None:
     add_suite(parser)
     parser.add_argument(
-        "--ref", help="the commit to run (default: the base that `check` takes)", metavar="REF"
+        "--ref", help="the commit to run (default: the base that `check` would use)", metavar="REF"
     )
     parser.add_argument(
         "--num-seeds",
-        help=f"how many seeds (default: {DEFAULT_SEEDS})",
+        help=f"the number of seeds (default: {DEFAULT_SEEDS})",
         type=int,
         default=DEFAULT_SEEDS,
         metavar="N",
@@ -56,15 +56,15 @@ def run_baseline(args: Namespace) -> int:
     suite, store = suite_from(args), Store.here()
     out = out_folder(args, store, "baseline")
     with SweepProgress(store) as progress:
-        found = fill_baseline(suite, store, args.ref, progress, tracking_from(args), args.fresh)
-    for note in found.notes:
+        baseline = fill_baseline(suite, store, args.ref, progress, tracking_from(args), args.fresh)
+    for note in baseline.notes:
         print(note.text)
-    print(f"{counted(found.new, 'new run')}, and {found.reused:,} reused.")
-    status = report_failures(found.failed)
-    if found.analysis:
-        print(f"Figure: {write_noise_figure(found.analysis, out)}")
+    print(f"{counted(baseline.new, 'new run')}, and {baseline.reused:,} reused.")
+    status = report_failures(baseline.failed)
+    if baseline.analysis:
+        print(f"Figure: {write_noise_figure(baseline.analysis, out)}")
         print("Next, make your change and run: curvediff check")
-        print_noise_analysis(found.analysis, make_console())
+        print_noise_analysis(baseline.analysis, make_console())
     return status
 
 
@@ -73,17 +73,19 @@ def add_check_arguments(parser: ArgumentParser) -> None:
     add_suite(parser)
     parser.add_argument(
         "--base",
-        help="the version before the change; REF... is where the head left REF (default: where it "
-        "left the default branch)",
+        help=(
+            "the version before the change; REF... means the commit where the head branched off "
+            "REF (default: where it branched off the default branch)"
+        ),
         metavar="REF",
     )
     parser.add_argument(
-        "--head", help="the version after it (default: the working tree)", metavar="REF"
+        "--head", help="the version after the change (default: the working tree)", metavar="REF"
     )
     for side in ("base", "head"):
         parser.add_argument(
             f"--{side}-args",
-            help=f"add to the {side}'s commands: --{side}-args=--flag",
+            help=f"arguments to append to the {side}'s commands, as in --{side}-args=--flag",
             default="",
             metavar="TEXT",
         )
@@ -98,11 +100,11 @@ def add_check_arguments(parser: ArgumentParser) -> None:
         type=Path,
         metavar="FILE",
     )
-    for flag, words in (
+    for flag, help_text in (
         ("--strict", "exit 3 rather than 0 if any part of the change was not tested"),
-        ("--dry-run", "list the runs that it would start and reuse"),
+        ("--dry-run", "list the runs that would be started or reused, and start none"),
     ):
-        parser.add_argument(flag, help=words, action="store_true")
+        parser.add_argument(flag, help=help_text, action="store_true")
     add_rounds(parser)
     add_report(parser)
     add_running(parser)
@@ -147,10 +149,10 @@ def run_bisect(args: Namespace) -> int:
     request, store = request._replace(base_suite=args.base_suite), Store.here()
     out = out_folder(args, store)
     with SweepProgress(store) as progress:
-        found = bisect(request, store, _effort_from(args), progress)
-    show(found.report, out, store)
-    print(f"\n{redaction.redact(found.conclusion)}")
-    return exit_status(found.verdict, args)
+        bisection = bisect(request, store, _effort_from(args), progress)
+    show(bisection.report, out, store)
+    print(f"\n{redaction.redact(bisection.conclusion)}")
+    return exit_status(bisection.verdict, args)
 
 
 def add_demo_arguments(parser: ArgumentParser) -> None:
@@ -170,20 +172,34 @@ def run_demo(args: Namespace) -> int:
 
 
 def add_rounds(parser: ArgumentParser) -> None:
+    """Add the flags that control how many seeds are run, and whether lockstep decides."""
     parser.add_argument(
         "--expect",
-        help="no statistics: exit 5 unless both sides compute the same, up to rounding",
+        help=(
+            "use lockstep instead of statistics, and exit 5 unless both versions compute the "
+            "same, up to rounding"
+        ),
         choices=["same"],
         type=str.lower,
     )
     parser.add_argument(
-        "--updates", help="with --expect same, compare only the first N", type=int, metavar="N"
+        "--updates",
+        help="with --expect same, compare only the first N optimizer steps",
+        type=int,
+        metavar="N",
     )
     parser.add_argument(
-        "--max-seeds", help=f"for each side (default: {DEFAULT_MAX_SEEDS})", type=int, metavar="N"
+        "--max-seeds",
+        help=f"the most seeds for each version (default: {DEFAULT_MAX_SEEDS})",
+        type=int,
+        metavar="N",
     )
     parser.add_argument(
-        "--min-seeds", help="even if the first is identical", type=int, default=1, metavar="N"
+        "--min-seeds",
+        help="run at least N seeds, even if the first is identical",
+        type=int,
+        default=1,
+        metavar="N",
     )
     parser.add_argument("--fresh", help="reuse no stored run", action="store_true")
     parser.add_argument(
@@ -192,11 +208,15 @@ def add_rounds(parser: ArgumentParser) -> None:
         action="store_true",
     )
     parser.add_argument(
-        "--time-budget", help="start no round that would overrun it", type=float, metavar="MINUTES"
+        "--time-budget",
+        help="start no new round of seeds that would exceed this time",
+        type=float,
+        metavar="MINUTES",
     )
 
 
 def _effort_from(args: Namespace, strict: bool = False) -> Effort:
+    """Collect the flags that limit how much work a check does."""
     max_seeds = max(DEFAULT_MAX_SEEDS, args.min_seeds) if args.max_seeds is None else args.max_seeds
     deadline = time.monotonic() + 60 * (math.inf if args.time_budget is None else args.time_budget)
     limits = args.min_seeds, max_seeds, args.fresh, strict, deadline
@@ -204,27 +224,31 @@ def _effort_from(args: Namespace, strict: bool = False) -> Effort:
 
 
 def _print_plan(versions: Versions, effort: Effort) -> None:
+    """Print what a check would run and reuse, for --dry-run."""
     if effort.expect:
         slots = plan_lockstep(versions, versions.cases, effort)
         rows = [[case, ranges(s for c, s in slots if c == case)] for case in versions.cases]
         print_table([["CASE", "WOULD FOLLOW SEEDS"], *rows])
         print(f"\nLockstep would start {counted(2 * len(slots), 'run')}, and store none.")
         return
-    first, most = (
+    first_round, last_round = (
         plan_seeds(versions, dict.fromkeys(versions.cases, seeds), effort)
         for seeds in (effort.min_seeds, effort.max_seeds)
     )
     rows = [["SIDE", "CASE", "WOULD START SEEDS", "WOULD REUSE", "IF THOSE REPEAT"]]
     for role, sweep, plan in (
-        ("base", versions.base, first.base),
-        ("head", versions.head, first.head),
+        ("base", versions.base, first_round.base),
+        ("head", versions.head, first_round.head),
     ):
         selection = sweep.select()
         for case in versions.cases:
             starts = {seed for name, seed in plan.pending if name == case}
-            reuses, hopeful = selection.of_case(case).keys() - starts, selection.worth_testing(case)
-            in_doubt = set(hopeful.runs if hopeful else ()) - starts - reuses
-            seeds = (ranges(seeds) or "-" for seeds in (starts, reuses, in_doubt))
+            reuses, candidate = (
+                selection.of_case(case).keys() - starts,
+                selection.worth_testing(case),
+            )
+            unverified = set(candidate.runs if candidate else ()) - starts - reuses
+            seeds = (ranges(seeds) or "-" for seeds in (starts, reuses, unverified))
             rows.append([f"{role} {sweep.label}", case, *seeds])
     print_table(rows)
 
@@ -233,9 +257,9 @@ def _print_plan(versions: Versions, effort: Effort) -> None:
         runs = counted(len(plan.base.pending + plan.head.pending), noun)
         return f"{runs}, in about {duration(seconds)}" if seconds else runs
 
-    print(f"\nThe first round would start {cost(first, 'run')}.")
-    print(f"Up to --max-seeds, there could be {cost(most, 'new run')}.")
-    if seconds_for(versions, most) is None:
-        print("No run of these commands is stored, so there is no estimate of the time.")
+    print(f"\nThe first round would start {cost(first_round, 'run')}.")
+    print(f"Up to --max-seeds, there could be {cost(last_round, 'new run')}.")
+    if seconds_for(versions, last_round) is None:
+        print("The time cannot be estimated, because no run of these commands is stored.")
     for notice in dict.fromkeys(versions.base.checkout.notices + versions.head.checkout.notices):
         print(notice)

@@ -1,4 +1,4 @@
-"""The commands that read runs which exist: compare, plot and history."""
+"""The commands that read existing runs: compare, plot and history."""
 
 import contextlib
 import math
@@ -31,7 +31,7 @@ SIDES = """a side is one of:
   a CSV of env_id,seed,step,value       before.csv
   a folder of logs                      runs/
   a path pattern, in quotes             'logs/run{seed}/progress-{env_id}.csv'
-  some of its seeds, or of its settings 'logs/PPO_{seed:1-3}', 'runs?lr=0.01'
+  a selection of seeds or settings      'logs/PPO_{seed:1-3}', 'runs?lr=0.01'
   runs in Weights & Biases              'wandb://ENTITY/PROJECT?tag=TAG'
   runs in MLflow                        'mlflow.db?experiment=NAME', mlruns/, 'http://HOST?lr=0.01'
 """
@@ -43,35 +43,37 @@ def add_compare_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("after", metavar="AFTER")
     add_report(parser)
     scoring = add_scoring(parser, "gate", "guard", "watch")
-    _add_ranges(scoring, "the scores between which is 100%%", "the before side's score is 100%%")
+    _add_ranges(
+        scoring, "the range of scores that counts as 100%%", "the before side's score is 100%%"
+    )
     add_reading(parser)
     for side in ("before", "after"):
-        own = parser.add_argument_group(f"for the {side} side alone")
-        own.add_argument(
+        group = parser.add_argument_group(f"for the {side} side only")
+        group.add_argument(
             f"--{side}-metric",
-            help="its name for each --metric",
+            help="this side's name for each --metric",
             action="append",
             default=[],
             metavar="KEY",
         )
-        own.add_argument(f"--{side}-step-key", help="its --step-key", metavar="KEY")
-        own.add_argument(f"--{side}-command", help="its --command", metavar="TEXT")
+        group.add_argument("this side's --step-key", help="its --step-key", metavar="KEY")
+        group.add_argument("this side's --command", help="its --command", metavar="TEXT")
 
 
 def run_compare(args: Namespace) -> int:
     store, flags = Store.here(), vars(args)
 
     def source(side: str) -> Source:
-        own = {key: flags[f"{side}_{key}"] or flags[key] for key in ("step_key", "command")}
+        overrides = {key: flags[f"{side}_{key}"] or flags[key] for key in ("step_key", "command")}
         return Source(
-            flags[side], replace(read_options(args, store), **own), flags[f"{side}_metric"]
+            flags[side], replace(read_options(args, store), **overrides), flags[f"{side}_metric"]
         )
 
-    keys = {key: flags[key] for key in ("gate", "guard", "watch")}
-    keys["score_ranges"] = {env: _score_range(*ends) for env, *ends in args.score_range}
+    suite_keys = {key: flags[key] for key in ("gate", "guard", "watch")}
+    suite_keys["score_ranges"] = {env: _score_range(*bounds) for env, *bounds in args.score_range}
     with reading(store) as on_progress:
         report = compare_sources(
-            source("before"), source("after"), choice_from(args), keys, on_progress
+            source("before"), source("after"), choice_from(args), suite_keys, on_progress
         )
     show(report, out_folder(args, store), store)
     return exit_status(report.verdict, args)
@@ -81,7 +83,7 @@ def add_plot_arguments(parser: ArgumentParser) -> None:
     parser.epilog = SIDES
     parser.add_argument("sides", nargs="+", metavar="SIDE")
     parser.add_argument(
-        "--x", help="the curves' axis (default: steps)", choices=("steps", "time"), default="steps"
+        "--x", help="the x axis (default: steps)", choices=("steps", "time"), default="steps"
     )
     parser.add_argument("--labels", help="a name for each side", nargs="+", metavar="NAME")
     add_report(parser, has_verdict=False)
@@ -90,10 +92,11 @@ def add_plot_arguments(parser: ArgumentParser) -> None:
     add_reading(parser)
 
 
-def _add_ranges(group: Any, meaning: str, otherwise: str) -> None:
+def _add_ranges(group: Any, meaning: str, fallback: str) -> None:
+    """Add the --score-range flag, with help that explains its meaning and its default."""
     group.add_argument(
         "--score-range",
-        help=f"{meaning}; may repeat (default: the suite's, or else {otherwise})",
+        help=f"{meaning}; may be repeated (default: the suite's, or else {fallback})",
         nargs=3,
         action="append",
         default=[],
@@ -121,14 +124,14 @@ def _score_range(low: str, high: str) -> tuple[float, float]:
     with contextlib.suppress(ValueError):
         if -math.inf < float(low) < float(high) < math.inf:
             return float(low), float(high)
-    raise UserError(f"A --score-range is two numbers, the lower first, not {low} {high}.")
+    raise UserError(f"--score-range needs two numbers with the lower first, not {low} {high}.")
 
 
 def add_history_arguments(parser: ArgumentParser) -> None:
     add_suite(parser)
     parser.add_argument(
         "--baseline",
-        help="judge the newest against this (default: the tag `baseline`, else the oldest)",
+        help="compare the newest commit with this (default: the tag `baseline`, else the oldest)",
         metavar="NAME",
     )
     add_report(parser)
@@ -137,56 +140,63 @@ def add_history_arguments(parser: ArgumentParser) -> None:
 
 def run_history(args: Namespace) -> int:
     store = Store.here()
-    with contextlib.suppress(UserError):  # without one, it draws the usual commands
+    # Without a suite, `history` chooses the commands from the stored runs.
+    with contextlib.suppress(UserError):
         args.suite = args.suite or find_suite()
     suite = load_suite(args.suite, vars(args)) if args.suite else None
     options = ReadOptions(args.step_key, cache=store.cache, restarts=args.restarts)
     with reading(store):
-        found = history(store, suite, args.baseline, options, choice_from(args))
-    print_table(history_rows(found))
-    print(*(note.text for note in found.notes), sep="\n")
+        timeline = history(store, suite, args.baseline, options, choice_from(args))
+    print_table(history_rows(timeline))
+    print(*(note.text for note in timeline.notes), sep="\n")
     out = out_folder(args, store)
-    judged = describe(found.against_baseline) if found.against_baseline else None
-    write_history(found, judged, out)
-    if judged:
-        show(judged, out, store)
+    report = describe(timeline.against_baseline) if timeline.against_baseline else None
+    write_history(timeline, report, out)
+    if report:
+        show(report, out, store)
     print(f"History: {out / 'history.png'}")
-    return exit_status(judged.verdict, args) if judged else 0
+    return exit_status(report.verdict, args) if report else 0
 
 
 def add_reading(parser: ArgumentParser) -> None:
+    """Add the flags that select runs and say how to read their logs."""
     parser.add_argument(
         "--command",
-        help="only the runs of the command or experiment with this name, or this text",
+        help="use only the runs whose command or experiment has this name, or contains this text",
         metavar="TEXT",
     )
     parser.add_argument(
         "--log-pattern",
-        help="read what was printed, with a regular expression that names `step` and `value`",
+        help=(
+            "read scores from printed output, with a regular expression that has groups named "
+            "`step` and `value`"
+        ),
         metavar="REGEX",
     )
 
 
 def read_options(args: Namespace, store: Store) -> ReadOptions:
-    asked = validated(Suite, {"log_pattern": args.log_pattern}, lambda _: "--log-pattern")
+    """Validate the flags for reading logs, and collect them as `ReadOptions`."""
+    checked = validated(Suite, {"log_pattern": args.log_pattern}, lambda _: "--log-pattern")
     options = ReadOptions(args.step_key, args.command, store.cache, args.restarts)
     metric = next(iter(choice_from(args).keys), None)
-    return replace(options, log_pattern=asked.log_pattern, printed_as=metric)
+    return replace(options, log_pattern=checked.log_pattern, printed_as=metric)
 
 
 @contextlib.contextmanager
 def reading(store: Store) -> Iterator[OnProgress]:
+    """Show progress while runs are read, and yield the callback that updates it."""
     console = make_console()
-    tenths: dict[str, int] = {}
+    last_tenth_shown: dict[str, int] = {}
 
     def on_progress(side: str, done: int, total: int) -> None:
         if console.is_terminal:
             status.update(f"Reading {side}: {done} of {total} runs")
-        elif side.startswith("wandb://") and tenths.get(side) != 10 * done // total:
-            tenths[side] = 10 * done // total
+        elif side.startswith("wandb://") and last_tenth_shown.get(side) != 10 * done // total:
+            last_tenth_shown[side] = 10 * done // total
             print(f"Reading {side}: {done} of {total} runs", file=sys.stderr)
 
-    with contextlib.suppress(OSError):  # a read-only store is only read
+    with contextlib.suppress(OSError):  # A read-only store can still be read.
         store.create()
     status = console.status("Reading")
     with status if console.is_terminal else contextlib.nullcontext():

@@ -1,4 +1,4 @@
-"""The commands that only run: init and launch."""
+"""The commands that start runs without judging them: init and launch."""
 
 import re
 import shlex
@@ -28,17 +28,20 @@ from harness.store.record import RunRecord
 from harness.store.store import Store
 from harness.workspace.checkout import checked_out
 
-USUAL_SUITE = Path(SUITE_NAME)
+DEFAULT_SUITE_PATH = Path(SUITE_NAME)
 
 
 class TrialProgress(SweepProgress):
+    """Shows the progress of the single trial run that `init` makes."""
+
     def planned(self, label: str, to_run: int, reused: int) -> None:
         self.total = to_run
         if to_run:
             self.say("Running one seed, to see what it logs and how long it takes.")
 
     def ended(self, run: RunRecord, retried: bool) -> None:
-        if run.status != "finished":  # a missing metric is no failure before one is chosen
+        # No metric has been chosen yet, so a missing one is not a failure.
+        if run.status != "finished":
             super().ended(run, retried)
 
 
@@ -47,17 +50,21 @@ def add_init_arguments(parser: ArgumentParser) -> None:
         "--out",
         help="the file to write (default: %(default)s)",
         type=Path,
-        default=USUAL_SUITE,
+        default=DEFAULT_SUITE_PATH,
         metavar="SUITE.toml",
     )
     add_keys(parser, Suite, "command", "env_ids", "timeout", "share")
-    parser.add_argument("--setup", help="builds or installs the code first", metavar="TEXT")
+    parser.add_argument(
+        "--setup", help="a command that builds or installs the code first", metavar="TEXT"
+    )
     scoring = add_scoring(parser)
     scoring.add_argument(
         "--log-pattern", help="for a script that only prints its scores", metavar="REGEX"
     )
     scoring.add_argument(
-        "--log-dir", help="where it logs; each run starts with that empty", metavar="DIR"
+        "--log-dir",
+        help="the folder that the script logs to; each run starts with it empty",
+        metavar="DIR",
     )
 
 
@@ -77,7 +84,7 @@ def run_init(args: Namespace) -> int:
         print("  git init && git add -A && git commit    # curvediff compares versions in git")
     elif run.spec.diff_blob:
         print("  git add -A && git commit    # the baseline leaves out uncommitted changes")
-    suite = "" if args.out == USUAL_SUITE else f" {shlex.quote(str(args.out))}"
+    suite = "" if args.out == DEFAULT_SUITE_PATH else f" {shlex.quote(str(args.out))}"
     print(f"  curvediff baseline{suite}    # once: many seeds of the code as it is committed")
     print(f"  curvediff check{suite}       # after each change")
     return 0
@@ -88,7 +95,7 @@ def add_launch_arguments(parser: ArgumentParser) -> None:
     add_keys(parser, Suite, "num_seeds", "seeds_per_batch")
     parser.add_argument(
         "--tag",
-        help="a name besides git's; may be repeated",
+        help="a tag to add besides the git name; may be repeated",
         action="append",
         default=[],
         metavar="NAME",
@@ -97,7 +104,8 @@ def add_launch_arguments(parser: ArgumentParser) -> None:
 
 
 def run_launch(args: Namespace) -> int:
-    # A whole command with its environments needs no suite. One word may be a name in [commands].
+    # A full command with --env-ids needs no suite file. A single word may instead be the name of an
+    # entry in [commands].
     if not (args.env_ids and re.search(r"[\s/]", args.command or "")):
         enter_suite(args)
     suite = suite_from(args, may_only_print=True)
@@ -108,7 +116,7 @@ def run_launch(args: Namespace) -> int:
         return 0
     store = Store.here()
     with checked_out(suite, store) as checkout, SweepProgress(store) as progress:
-        # CleanRL's launcher takes --no-auto-tag to mean that no git is needed.
+        # As in CleanRL's launcher, --no-auto-tag allows launching outside a git repository.
         nameless = args.no_auto_tag and not args.tag and not checkout.snapshot.describe
         tags = ["untagged"] if nameless else args.tag
         sweep = Sweep(checkout, tracking_from(args), tags=tags, is_launch=True)

@@ -1,4 +1,4 @@
-"""What the terminal shows while runs go on: a live bar, or plain lines anywhere else."""
+"""Show the progress of runs: a live bar in a terminal, and plain lines anywhere else."""
 
 import time
 from pathlib import Path
@@ -19,15 +19,19 @@ from harness.store.record import RunRecord
 from harness.store.store import Store
 from harness.store.trace import logs_elsewhere
 
+# The most running runs whose latest output is shown.
 SHOWN_RUNNING = 8
+# The exit status if a run fails.
 RUN_FAILED = 4
 
 
 class SweepProgress(Progress):
+    """Prints the events of a sweep to the console, with secrets redacted."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.console = Console(markup=False, highlight=False, emoji=False)
-        # No refresh thread: the launcher forks.
+        # The launcher forks, which is not safe while a refresh thread is running.
         self.live = Live(console=self.console, auto_refresh=False, transient=True)
         self.total = self.done = 0
         self.warned: set[str] = set()
@@ -56,9 +60,12 @@ class SweepProgress(Progress):
             seeds = f"{len(row.before.good)} and {len(row.after.good)} seeds"
             self.say(f"  {row.name} {row.verdict} at {seeds}{change}")
 
-    def followed(self, found: Computation) -> None:
-        (case, seed), status = found.slots[0], "broken" if found.is_broken else found.status
-        self.say(f"  {case} seed {seed}: {status}, after {counted(found.updates, 'update')}")
+    def followed(self, computation: Computation) -> None:
+        (case, seed), status = (
+            computation.slots[0],
+            "broken" if computation.is_broken else computation.status,
+        )
+        self.say(f"  {case} seed {seed}: {status}, after {counted(computation.updates, 'update')}")
 
     def planned(self, label: str, to_run: int, reused: int) -> None:
         if self.done == self.total:
@@ -82,8 +89,8 @@ class SweepProgress(Progress):
             self.say(f"    | {line}", "dim")
         if run.status == "finished" and (elsewhere := logs_elsewhere(run, self.store)):
             self.say(
-                f"    It wrote {elsewhere[0]}, outside its own folder. Have it log below its "
-                "working directory, or to {run_dir}."
+                f"    It wrote {elsewhere[0]}, outside its own folder. Make the script log below "
+                f"its working directory, or to {{run_dir}}."
             )
         elif run.status == "finished":
             self.say("    Name its metric with --metric.")
@@ -101,19 +108,20 @@ class SweepProgress(Progress):
             status += f", about {duration(elapsed * (self.total / self.done - 1))} left"
         bar = Table.grid(padding=(0, 1))
         bar.add_row(ProgressBar(self.total, self.done, width=30), Text(status))
-        lines = map(self._last_words, runs[:SHOWN_RUNNING])
+        lines = map(self._latest_output, runs[:SHOWN_RUNNING])
         self.live.update(Group(bar, *lines), refresh=True)
 
-    def _last_words(self, run: RunRecord) -> Text:
+    def _latest_output(self, run: RunRecord) -> Text:
+        """Return a one-line display of the last thing that a run printed."""
         last_line = "".join(log_tail(self.store.folder(run.id), 1))
         line = redaction.redact(f"  {run.case} seed {run.seed}: {last_line}")
         return Text(line, "dim", no_wrap=True, overflow="ellipsis")
 
 
 def report_failures(failed: int) -> int:
-    """Returns the exit status of a command that only runs."""
+    """Print how many runs failed, if any, and return the exit status."""
     if failed:
-        print(f"{failed:,} failed or stopped. The same command runs only those again.")
+        print(f"{failed:,} failed or stopped. Repeat the command to run only those again.")
     return RUN_FAILED if failed else 0
 
 
@@ -122,7 +130,7 @@ def time_taken(run: RunRecord) -> str:
 
 
 def print_table(rows: list[list[str]]) -> None:
-    """Never wrapped or cut, so that a tag can be copied and a line can be searched."""
+    """Print aligned columns. Cells are never wrapped or cut, so they can be copied and searched."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(

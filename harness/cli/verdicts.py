@@ -1,4 +1,4 @@
-"""What the commands that end in a verdict share: the report, and the exit status."""
+"""Reporting and exit statuses, for the commands that end in a verdict."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -15,12 +15,15 @@ EXIT_STATUS = {"regression": 1, "inconclusive": 3, "broken": 4, "changed": 5}
 
 
 def add_report(parser: ArgumentParser, has_verdict: bool = True) -> None:
+    """Add --out and, for a command that gives a verdict, --allow-inconclusive."""
     parser.add_argument(
         "--out", help="the report's folder (default: in the store)", type=Path, metavar="DIR"
     )
     if has_verdict:
         parser.add_argument(
-            "--allow-inconclusive", help="exit 0 rather than 3", action="store_true"
+            "exit 0 rather than 3 if the verdict is inconclusive",
+            help="exit 0 rather than 3",
+            action="store_true",
         )
 
 
@@ -31,7 +34,7 @@ def exit_status(verdict: Verdict, args: Namespace) -> int:
 
 
 def out_folder(args: Namespace, store: Store, default: str = "report") -> Path:
-    """Checked first, so that a bad --out does not come to light after hours of training."""
+    """Return the report's folder. It is created now, so that a bad --out fails before training."""
     if args.out and args.out.exists() and not args.out.is_dir():
         raise UserError(f"--out {args.out} is a file. Name a folder.")
     if args.out:
@@ -40,6 +43,7 @@ def out_folder(args: Namespace, store: Store, default: str = "report") -> Path:
 
 
 def show(report: Report, out: Path, store: Store) -> None:
+    """Print a report and write its files. A read-only store only causes a warning."""
     print_report(report, make_console())
     in_store = out.is_relative_to(store.root)
     try:
