@@ -56,8 +56,8 @@ def add_compare_arguments(parser: ArgumentParser) -> None:
             default=[],
             metavar="KEY",
         )
-        group.add_argument("this side's --step-key", help="its --step-key", metavar="KEY")
-        group.add_argument("this side's --command", help="its --command", metavar="TEXT")
+        group.add_argument(f"--{side}-step-key", help="this side's --step-key", metavar="KEY")
+        group.add_argument(f"--{side}-command", help="this side's --command", metavar="TEXT")
 
 
 def run_compare(args: Namespace) -> int:

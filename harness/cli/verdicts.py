@@ -21,8 +21,8 @@ def add_report(parser: ArgumentParser, has_verdict: bool = True) -> None:
     )
     if has_verdict:
         parser.add_argument(
-            "exit 0 rather than 3 if the verdict is inconclusive",
-            help="exit 0 rather than 3",
+            "--allow-inconclusive",
+            help="exit 0 rather than 3 if the verdict is inconclusive",
             action="store_true",
         )
 

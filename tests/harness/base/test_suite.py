@@ -52,7 +52,7 @@ def test_arguments_are_appended_or_filled_in_as_single_words():
         (BASIC + "num_seed = 3", "Did you mean `num_seeds`"),
         (BASIC + "[slurm]\npartiton = 'a'", "Did you mean `partition`"),
         (BASIC + "num_seeds = 0", "1 or more, not 0"),
-        (BASIC + "num_seeds = 1000000", "holds 100,000"),
+        (BASIC + "num_seeds = 1000000", "the limit is 100,000"),
         (BASIC + "margin = 10", "0.1 is 10%"),
         (BASIC + "[score_ranges]\nA = [5, 1]", r"\[lowest, highest\]"),
         (BASIC + "[score_ranges]\na = [1, 5]", "Did you mean 'A'"),

@@ -165,7 +165,7 @@ def test_a_sweep_that_is_about_to_reuse_an_old_run_still_finds_it(project, gc):
         reusable = stored(project, tree_hash=checkout.snapshot.tree_hash)
         adopted, _ = stored(project, tree_hash="e" * 40), stored(project)
         project.store.update(adopted, reused_for=["f" * 40])
-        assert "in use by a sweep" in gc("--yes", "--older-than", "0")
+        assert "in use by a running sweep" in gc("--yes", "--older-than", "0")
         assert ids(project) == {reusable, adopted}
     gc("--yes", "--older-than", "0")
     assert not ids(project)

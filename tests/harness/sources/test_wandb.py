@@ -38,7 +38,7 @@ def test_whole_histories_are_read_past_one_page_and_then_cached(
     server, monkeypatch, tmp_path, padded
 ):
     monkeypatch.setattr("harness.sources.remote.RUNS_PER_PAGE", 2)
-    monkeypatch.setattr("harness.sources.remote.PAGE_ROWS", 1100)
+    monkeypatch.setattr("harness.sources.remote.ROWS_PER_PAGE", 1100)
     server.pad_rows = padded
     seed_runs(server, "t", range(3), points=600)  # the client's samples would be 500
     for _ in range(2):
