@@ -15,12 +15,14 @@ from harness.base.cases import case_name
 from harness.base.errors import UserError
 from harness.base.files import digest
 from harness.base.metrics import RETURN_KEYS, Metrics
-from harness.base.notes import Note
 from harness.base.suite import Policy
 from harness.base.text import listing
 
 if TYPE_CHECKING:
     import numpy as np
+
+    from harness.base.findings import Finding
+
 MAX_TAG_LENGTH = 200
 DIRTY = "-dirty-"  # in the name of uncommitted code, between git's name and a hash
 
@@ -82,7 +84,7 @@ class Side:
     runs: list[Run]
     # By case: what the runs were launched to be scored by, and after the choice, what they are.
     metrics: Mapping[str, Metrics] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    findings: Sequence[Finding] = field(default_factory=list)
     policy: Policy | None = None  # of the suite that launched the runs
     experiment_hash: str | None = None  # for stored runs, a hash of their code and commands
     return_keys: Sequence[str] = RETURN_KEYS

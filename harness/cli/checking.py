@@ -29,6 +29,7 @@ from harness.commands.demo import demo
 from harness.judging.cost import DEFAULT_MAX_SEEDS
 from harness.planning.seeds import RoundPlan
 from harness.report.markdown import render_markdown
+from harness.report.messages import message
 from harness.report.noise import print_noise_analysis, write_noise_figure
 from harness.report.terminal import make_console
 from harness.store.store import Store
@@ -57,8 +58,8 @@ def run_baseline(args: Namespace) -> int:
     out = out_folder(args, store, "baseline")
     with SweepProgress(store) as progress:
         baseline = fill_baseline(suite, store, args.ref, progress, tracking_from(args), args.fresh)
-    for note in baseline.notes:
-        print(note.text)
+    for finding in baseline.findings:
+        print(message(finding))
     print(f"{counted(baseline.new, 'new run')}, and {baseline.reused:,} reused.")
     status = report_failures(baseline.failed)
     if baseline.analysis:

@@ -19,6 +19,7 @@ from harness.cli.verdicts import add_report, exit_status, out_folder, show
 from harness.commands.compare import Source, compare_sources, plot
 from harness.commands.history import history
 from harness.report.content import describe
+from harness.report.messages import message
 from harness.report.overview import overview_notes, overview_tables, write_overview
 from harness.report.terminal import make_console
 from harness.report.timeline import history_rows, write_history
@@ -148,7 +149,7 @@ def run_history(args: Namespace) -> int:
     with reading(store):
         timeline = history(store, suite, args.baseline, options, choice_from(args))
     print_table(history_rows(timeline))
-    print(*(note.text for note in timeline.notes), sep="\n")
+    print(*(message(finding) for finding in timeline.findings), sep="\n")
     out = out_folder(args, store)
     report = describe(timeline.against_baseline) if timeline.against_baseline else None
     write_history(timeline, report, out)

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from harness.base.errors import UserError
+from harness.base.findings import Finding
 from harness.base.git import Repository
-from harness.base.notes import Note
 from harness.base.runs import CaseSeed
 from harness.base.suite import Suite
 from harness.diagnosis.untested import notes_on_reuse
@@ -28,7 +28,7 @@ class Baseline(NamedTuple):
     failed: int
     new: int
     reused: int
-    notes: list[Note]
+    findings: list[Finding]
 
 
 def fill_baseline(

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.findings import BisectionEnded
 from harness.base.git import Repository
 from harness.base.text import counted
 from harness.base.verdicts import ALARMS, PASSES, Verdict
@@ -47,7 +47,7 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
 
     def concluded(verdict: Verdict, conclusion: str, result: Result) -> Bisection:
         return Bisection(
-            verdict, conclusion, describe(result.noting(notes.search_ended(conclusion)))
+            verdict, conclusion, describe(result.with_finding(BisectionEnded(conclusion)))
         )
 
     all_cases = request.suite.cases()

@@ -9,11 +9,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.findings import (
+    AcceptanceExpired,
+    BaseIsAhead,
+    BaseSuiteUnreadable,
+    DifferentGpus,
+    Finding,
+    OnlyIgnoredFiles,
+    RoundsEnded,
+    SameCode,
+    SuiteChanged,
+)
 from harness.base.git import Repository
 from harness.base.metrics import MetricChoice
-from harness.base.notes import Note
 from harness.base.runs import CaseSeed, Side
 from harness.base.suite import Suite
 from harness.base.text import counted
@@ -97,7 +106,7 @@ class Versions:
     change: Change
     cases: list[str]
     first_seed: int
-    notes: list[Note]  # what is known without running
+    findings: list[Finding]  # what is known without running
     base_is_a_guess: bool
     earlier_suite: Suite | None  # the base's own, which the change may not loosen
 
@@ -130,11 +139,9 @@ def checked_out_versions(
             case.require("{seed}")
         change = Change.between(base.snapshot, head.snapshot)
         if ahead := repository.commits_between(tip, commit):
-            known.append(notes.base_is_ahead(str(request.base), len(ahead)))
-        if runs_the_same(base, head) and not any(n.is_a(notes.suite_changed) for n in known):
-            known.append(
-                notes.only_ignored_files(change.files) if change.files else notes.same_code()
-            )
+            known.append(BaseIsAhead(str(request.base), len(ahead)))
+        if runs_the_same(base, head) and not any(isinstance(n, SuiteChanged) for n in known):
+            known.append(OnlyIgnoredFiles(change.files) if change.files else SameCode())
 
         timed = [name for name, case in head.cases.items() if case.is_timed]
         wishes: dict[str, Any] = dict(
@@ -153,7 +160,7 @@ def checked_out_versions(
         accepted = newly_accepted(head.suite_file or "", base.snapshot, head.snapshot)
         after.policy = replace(after.policy, accepted=accepted)
         if spent := sorted(suite.accept.keys() - accepted.keys()):
-            known.append(notes.accepted_earlier(spent))
+            known.append(AcceptanceExpired(spent))
         if runs_the_same(base, head):
             after.started = before.started
         first_seed = max(suite.start_seed, lowest_seed)
@@ -181,7 +188,7 @@ def _expect_same(versions: Versions, effort: Effort, progress: Progress) -> Resu
     found = lockstep.follow(slots, effort.updates, falls_back=True)
     traces = lockstep.traces(0), lockstep.traces(1)
     known = _what_is_known(versions, traces, found.is_broken or not found.is_same, None)
-    before, after = lockstep.side(0), replace(lockstep.side(1), notes=known)
+    before, after = lockstep.side(0), replace(lockstep.side(1), findings=known)
     policy = replace(head.suite.policy, strict=effort.strict)
     return judge_computation(found, before, after, policy)
 
@@ -214,7 +221,7 @@ def _run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Resul
     base.claim()
     head.claim()
     ran_out = effort.max_seeds in rounds.seeds.values() and result.verdict == "inconclusive"
-    return result.noting(notes.rounds_ended(number, not rounds.is_over, effort.max_seeds * ran_out))
+    return result.with_finding(RoundsEnded(number, not rounds.is_over, effort.max_seeds * ran_out))
 
 
 def _tell_rounding_from_change(
@@ -298,7 +305,7 @@ def seconds_for(versions: Versions, plan: RoundPlan) -> float | None:
 
 def _suite_of_the_base(
     request: Request, repository: Repository, commit: str
-) -> tuple[Suite | None, list[Note]]:
+) -> tuple[Suite | None, list[Finding]]:
     """The base's own, and what the check leaves untested of a change to the suite itself."""
     suite = request.suite
     if not suite.path or not repository.file_at(commit, suite.path):
@@ -310,7 +317,7 @@ def _suite_of_the_base(
     except UserError as error:
         if request.base_suite:
             raise UserError(f"The base's own suite cannot be used: {error}") from None
-        return None, [notes.base_suite_unreadable(str(error))]
+        return None, [BaseSuiteUnreadable(str(error))]
 
 
 def _has_time_for(versions: Versions, seeds: SeedCounts, effort: Effort) -> bool:
@@ -379,13 +386,11 @@ def _read(versions: Versions, plan: RoundPlan, upgrade: Upgrade | None) -> tuple
     known = _what_is_known(versions, (traces, head_traces), cut_short, upgrade)
     scores = base.final_scores(selections[0]) | head.final_scores(selections[1])
     if cases := cases_on_different_gpus(old, new, scores):
-        known.append(
-            notes.different_gpus(cases, *(sorted(gpu_models(r, cases)) for r in (old, new)))
-        )
+        known.append(DifferentGpus(cases, *(sorted(gpu_models(r, cases)) for r in (old, new))))
     for sweep, selection, used in zip((base, head), selections, (old, new), strict=True):
         known += notes_on_reuse(sweep.label, selection, {run.id for run in used})
     before, after = choose_curves(
-        base.side(old), replace(head.side(new), notes=known), MetricChoice()
+        base.side(old), replace(head.side(new), findings=known), MetricChoice()
     )
     return before, no_looser_than(versions.earlier_suite, before, after)
 
@@ -395,17 +400,17 @@ def _what_is_known(
     traces: tuple[list[Trace], list[Trace]],
     cut_short: bool,
     upgrade: Upgrade | None,
-) -> list[Note]:
+) -> list[Finding]:
     """Of whether runs with these traces have tried the change."""
     base, head, change = versions.base.checkout, versions.head.checkout, versions.change
-    known = [*versions.notes, *what_was_not_run(base, head, change, traces, cut_short)]
+    known = [*versions.findings, *what_was_not_run(base, head, change, traces, cut_short)]
     if any(name in trace.files for trace in traces[1] for name in change.files):
-        known = [note for note in known if not note.is_a(notes.only_ignored_files)]
+        known = [note for note in known if not isinstance(note, OnlyIgnoredFiles)]
     imported = {name for trace in (*traces[0], *traces[1]) for name in trace.packages or ()}
     installed = upgrade.packages if upgrade else base.packages, head.packages
     known += uninstalled_requirements((base, head), change.files, imported, installed)
-    known += [upgrade.note] if upgrade else []
-    if versions.base_is_a_guess and notes.same_code() in known and not upgrade:
-        known.remove(notes.same_code())
+    known += [upgrade.finding] if upgrade else []
+    if versions.base_is_a_guess and SameCode() in known and not upgrade:
+        known.remove(SameCode())
         return [*known, note_on_no_change(versions.base.select())]
     return known + notes_on_changed_inputs(versions.base.select(), base)

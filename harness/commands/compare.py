@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.findings import CheckDisagrees
 from harness.base.keys import validated
 from harness.base.metrics import MetricChoice, with_score_range
 from harness.base.runs import Side
@@ -46,7 +46,7 @@ def compare_sources(
     hashes = first.experiment_hash, second.experiment_hash
     checked = all(hashes) and Store.here().check_verdict(*hashes)
     if checked and checked != result.verdict:
-        result = result.noting(notes.check_disagrees(verdict=checked))
+        result = result.with_finding(CheckDisagrees(verdict=checked))
     return describe(result)
 
 

@@ -7,12 +7,17 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal
 
-from harness.base import notes
 from harness.base.cases import Case
 from harness.base.errors import UserError
+from harness.base.findings import (
+    DamagedRecord,
+    Finding,
+    HeadHasNoRuns,
+    OldestIsBaseline,
+    OtherCommandsLeftOut,
+)
 from harness.base.git import Commit, Repository
 from harness.base.metrics import MetricChoice
-from harness.base.notes import Note
 from harness.base.runs import Side
 from harness.base.suite import Policy, Suite
 from harness.judging.evidence import sort_runs
@@ -20,7 +25,7 @@ from harness.judging.policy import policy_for
 from harness.judging.result import History, Point
 from harness.judging.scores import final_score, shared_steps
 from harness.judging.sides import judge
-from harness.sources.agreement import with_package_note
+from harness.sources.agreement import with_package_finding
 from harness.sources.choice import read_curves
 from harness.sources.options import ReadOptions
 from harness.sources.stored import by_packages, side_from_attempts
@@ -86,26 +91,26 @@ def history(
             )
         oldest = read(side(baseline, named[0]))
     if log[-1] not in sides:
-        noted.append(notes.head_has_no_runs(newest=newest.label))
-    noted += [notes.damaged(message=message) for message in store.damaged.values()]
+        noted.append(HeadHasNoRuns(newest=newest.label))
+    noted += [DamagedRecord(message=message) for message in store.damaged.values()]
     policy = policy_for(oldest, newest)
     moves = _moves(sides, list(cases), policy)
     result = None
     if baseline or len(sides) > 1:
-        result = judge(oldest, with_package_note(oldest, newest), policy)
+        result = judge(oldest, with_package_finding(oldest, newest), policy)
         if not baseline and len(sides) > 2 and result.verdict in ("inconclusive", "broken"):
-            noted.append(notes.oldest_is_the_baseline(oldest=oldest.label))
+            noted.append(OldestIsBaseline(oldest=oldest.label))
     return History(
         commits=list(sides),
         envs={case: points for case in cases if (points := _points(case, sides, moves))},
         env_ids={name: case.env_id for name, case in cases.items()},
         metrics={case: found[0] for side in sides.values() for case, found in side.metrics.items()},
-        notes=noted,
+        findings=noted,
         against_baseline=result,
     )
 
 
-def _usual_cases(runs: list[RunRecord]) -> tuple[dict[str, Case], list[Note]]:
+def _usual_cases(runs: list[RunRecord]) -> tuple[dict[str, Case], list[Finding]]:
     """Without a suite, each case has the command that was run on the most commits."""
     trees: dict[str, dict[str, set]] = defaultdict(lambda: defaultdict(set))
     for run in runs:
@@ -127,7 +132,7 @@ def _usual_cases(runs: list[RunRecord]) -> tuple[dict[str, Case], list[Note]]:
     named = {(case.env_id, case.command) for case in cases.values() if case.command_name}
     cases = {n: c for n, c in cases.items() if c.command_name or (c.env_id, c.command) not in named}
     others = sum(not run.in_case_among(cases.values()) for run in runs)
-    return cases, [notes.other_commands(runs=others)] if others else []
+    return cases, [OtherCommandsLeftOut(runs=others)] if others else []
 
 
 def _only(side: Side, case: str) -> Side:

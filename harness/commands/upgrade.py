@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness.base import notes
+from harness.base.findings import Finding, StaleBaseline, UpgradeIsToBlame, UpgradeWasJudged
 from harness.base.metrics import MetricChoice
-from harness.base.notes import Note
 from harness.base.verdicts import PASSES
 from harness.judging.result import Result
 from harness.judging.rounds import Rounds
@@ -20,7 +19,7 @@ from harness.sources.choice import choose_curves
 
 class Upgrade(NamedTuple):
     result: Result  # of today's runs of the base, against its stored ones
-    note: Note  # for the check that follows
+    finding: Finding  # for the check that follows
     packages: Mapping[str, str]  # of the stored runs
 
 
@@ -47,17 +46,17 @@ def judge_upgrade(
             run_sweeps([(base, plan.pending)], progress)
             continue
         before = replace(base.side(stored.values()), label=f"{base.label} as stored")
-        after = replace(base.side(plan.keeps.values()), notes=[notes.upgrade_is_to_blame(seeds)])
+        after = replace(base.side(plan.keeps.values()), findings=[UpgradeIsToBlame(seeds)])
         result = rounds.judge(*choose_curves(before, after, MetricChoice()))
 
-    note = notes.upgrade_was_judged(changes, result.verdict)
+    finding: Finding = UpgradeWasJudged(changes, result.verdict)
     # A few stored seeds can seldom rule a drop out, so they stop a pass only if they show one.
     looks_worse = any(
         r.change and -r.sign * r.change.estimate > r.change.margin for r in result.rows
     )
     if result.verdict not in PASSES and (looks_worse or seeds >= FEWEST_HEAD_SEEDS):
-        note = notes.stale_baseline(changes, None, seeds)
-    return Upgrade(result, note, next(iter(stored.values())).fingerprint.packages)
+        finding = StaleBaseline(changes, None, seeds)
+    return Upgrade(result, finding, next(iter(stored.values())).fingerprint.packages)
 
 
 def _was_upgraded(candidate: Candidate, base: Sweep) -> bool:

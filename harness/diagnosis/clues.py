@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from harness.base import notes
 from harness.base.cases import Case, with_seeds
 from harness.base.errors import UserError
+from harness.base.findings import RunsKeptAsSample
 from harness.base.runs import Curve, Run, Side, log_tail
 from harness.diagnosis.differences import (
     Discrepancy,
@@ -85,7 +85,9 @@ def find_clues(result: Result) -> Clues:
     for case, row in main_rows.items():
         before = _read(result.sides[0], case, row.before)
         after = _read(result.sides[1], case, row.after)
-        if not any(note.is_a(notes.kept_as_a_sample) for note in result.notes):  # rounded otherwise
+        if not any(
+            isinstance(note, RunsKeptAsSample) for note in result.findings
+        ):  # rounded otherwise
             first_difference = first_difference or _first_difference(case, before, after)
         if row.verdict == "identical":  # a stored baseline's further seeds would only add noise
             before = {seed: logs for seed, logs in before.items() if seed in after}

@@ -10,8 +10,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from harness.base import notes
-from harness.base.notes import Note
+from harness.base.findings import Finding, RequirementsNotInstalled
 from harness.base.suite import path_matcher
 from harness.base.suite_file import tomllib
 from harness.workspace.checkout import Checkout
@@ -31,7 +30,7 @@ def uninstalled_requirements(
     changed_files: list[str],
     imported: Collection[str],
     installed: tuple[Mapping[str, str], Mapping[str, str]],
-) -> list[Note]:
+) -> list[Finding]:
     """`installed` has the versions that each side's runs had."""
     files = list(filter(path_matcher(DEPENDENCY_FILES), changed_files))
     old, new = (_requirements(side.snapshot.folder, files) for side in checkouts)
@@ -44,7 +43,7 @@ def uninstalled_requirements(
                 _is_met(wanted, has.get(package), package, side) for side, wanted, has in sides
             ):
                 unmet.append(f"{package} {installed[1].get(package)}")
-    return [notes.requirements_not_installed(sorted(unmet))] if unmet else []
+    return [RequirementsNotInstalled(sorted(unmet))] if unmet else []
 
 
 def _is_met(

@@ -5,9 +5,29 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from harness.base import notes
+from harness.base.findings import (
+    BaseIsHead,
+    CasesDropped,
+    Changes,
+    DependencyFilesUnused,
+    FilesNeverLoaded,
+    Finding,
+    NestedRepository,
+    NeverRanWithProbe,
+    PythonNotObserved,
+    RanWithoutProbe,
+    RunsDidNotRepeat,
+    RunsKeptAsSample,
+    RunsOutsideSpread,
+    RunsReused,
+    SharedExtension,
+    SidesSharedFiles,
+    StaleBaseline,
+    SuiteChanged,
+    UnreachedLines,
+    UntrackedInputsChanged,
+)
 from harness.base.git import Repository
-from harness.base.notes import Note
 from harness.base.suite import Suite, path_matcher
 from harness.diagnosis.changes import Change
 from harness.diagnosis.requirements import DEPENDENCY_FILES
@@ -54,11 +74,11 @@ def what_was_not_run(
     change: Change,
     traces: tuple[list[Trace], list[Trace]],
     cut_short: bool,
-) -> list[Note]:
+) -> list[Finding]:
     """`cut_short`: a run failed, and left no record of how far it got."""
     found = _untested_code(base, head, change, *traces)
     if cut_short or _all_without_probe(traces[1]):
-        found = [note for note in found if not note.is_a(notes.never_loaded, notes.unreached_lines)]
+        found = [note for note in found if not isinstance(note, FilesNeverLoaded | UnreachedLines)]
     found += _notes_on_missing_probe(change, traces)
     unverified = _unverified_code(base, head, change.files, traces[0] + traces[1])
     return [*found, *filter(None, [unverified, _shared_extension(head, change, traces[1])])]
@@ -70,14 +90,14 @@ def _all_without_probe(traces: list[Trace]) -> bool:
 
 def _notes_on_missing_probe(
     change: Change, traces: tuple[list[Trace], list[Trace]]
-) -> Iterator[Note]:
+) -> Iterator[Finding]:
     """Yield notes about runs that crashed under the probe, and were repeated without it."""
     is_python_changed = any(name.endswith(".py") for name in change.files)
     for side, side_traces in zip(("base", "head"), traces, strict=True):
         if any(trace.without_probe for trace in side_traces):
-            yield notes.ran_without_probe(side)
+            yield RanWithoutProbe(side)
         if is_python_changed and _all_without_probe(side_traces):
-            yield notes.never_ran_with_probe(side)
+            yield NeverRanWithProbe(side)
 
 
 def _untested_code(
@@ -86,58 +106,59 @@ def _untested_code(
     change: Change,
     before: list[Trace],
     after: list[Trace],
-) -> list[Note]:
+) -> list[Finding]:
     ran = {name for trace in after for name in trace.code}
     loaded = _loaded(after) | (_loaded(before) - head.snapshot.files.keys())
     is_dependency, lines = path_matcher(DEPENDENCY_FILES), change.lines
     left, removed = change.unreached(after), change.unreached_removed(before)
-    noted, never_loaded, dependencies = [], [], []
+    noted: list[Finding] = []
+    never_loaded, dependencies = [], []
     for name in change.files:
         if name in ran and name in left:
             may_have_run = change.may_have_run_unseen(name, after)
-            noted.append(notes.unreached_lines(name, left[name], False, may_have_run))
+            noted.append(UnreachedLines(name, left[name], False, may_have_run))
         elif name in ran and name in removed:
             may_have_run = change.may_have_run_unseen(name, before)
-            noted.append(notes.unreached_lines(name, removed[name], True, may_have_run))
+            noted.append(UnreachedLines(name, removed[name], True, may_have_run))
         elif name in ran or lines.get(name) == [] or head.is_ignored(name):
             continue
         elif is_dependency(name):
             dependencies += [name] if base.packages == head.packages and not head.setup else []
         elif name in lines or name not in loaded:  # to read Python is not to run it
             never_loaded.append(name)
-    noted += [notes.never_loaded(files=never_loaded)] if never_loaded else []
-    noted += [notes.dependencies(files=dependencies)] if dependencies else []
+    noted += [FilesNeverLoaded(files=never_loaded)] if never_loaded else []
+    noted += [DependencyFilesUnused(files=dependencies)] if dependencies else []
     shared = _written_for(before, after) | _written_for(after, before)
     if shared and not runs_the_same(base, head):
         folders = sorted({str(Path(name).parent) for name in shared})
-        noted.append(notes.shared_files(folders=folders, example=min(shared)))
+        noted.append(SidesSharedFiles(folders=folders, example=min(shared)))
     return noted
 
 
-def untested_suite(earlier: Suite, suite: Suite, base_uses_its_own: bool) -> list[Note]:
+def untested_suite(earlier: Suite, suite: Suite, base_uses_its_own: bool) -> list[Finding]:
     old, new, as_earlier = earlier.cases(), suite.cases(), suite.as_run_by(earlier).cases()
     changes = ["variables"] if earlier.variables != suite.variables else []
     if any(as_earlier[name].words != case.words for name, case in new.items()):
         changes.insert(0, "command")
     if earlier.setup != suite.setup:
         changes.append("setup")
-    noted = [notes.suite_changed(changes)] if changes and not base_uses_its_own else []
+    noted = [SuiteChanged(changes)] if changes and not base_uses_its_own else []
     # A single command that only got a name, or another, keeps its cases.
     one_command = len(earlier.named_commands()) == 1
     env_ids = {case.env_id for case in new.values()}
     dropped = [
         n for n, c in old.items() if n not in new and not (one_command and c.env_id in env_ids)
     ]
-    return noted + ([notes.cases_dropped(cases=dropped)] if dropped else [])
+    return noted + ([CasesDropped(cases=dropped)] if dropped else [])
 
 
 def _unverified_code(
     base: Checkout, head: Checkout, changed: list[str], traces: list[Trace]
-) -> Note | None:
+) -> Finding | None:
     """Why it cannot be said that each side ran its own code, if there is such a reason."""
     is_python_changed = any(name.endswith(".py") for name in changed)  # even an ignored one may run
     if is_python_changed and any(t.python_unseen and not t.without_probe for t in traces):
-        return notes.python_unseen()
+        return PythonNotObserved()
     origin = head.snapshot.origin
     for name in sorted({name for trace in traces for name in trace.code}):
         if Path(name).is_absolute() or name in head.snapshot.files or name in base.snapshot.files:
@@ -148,11 +169,11 @@ def _unverified_code(
                 clone, file = Repository(origin / folder), str(origin / name)
                 is_untracked = f"{folder}/" in head.snapshot.clones
                 if is_untracked or clone.ask("status", "--porcelain", "--", file):
-                    return notes.nested_clone(folder=str(folder), is_untracked=is_untracked)
+                    return NestedRepository(folder=str(folder), is_untracked=is_untracked)
     return None
 
 
-def _shared_extension(head: Checkout, change: Change, traces: list[Trace]) -> Note | None:
+def _shared_extension(head: Checkout, change: Change, traces: list[Trace]) -> Finding | None:
     """Its sources changed, and both sides loaded the one build that the working tree has."""
     sources = [Path(name) for name in change.files if COMPILED_SOURCE.search(name)]
     has_code = not all(head.is_ignored(str(path)) for path in sources)
@@ -163,7 +184,7 @@ def _shared_extension(head: Checkout, change: Change, traces: list[Trace]) -> No
         if (
             head.is_local_input(name) and not name.startswith(("/usr/", "/lib"))
         ) or is_installed_copy:
-            return notes.shared_extension(name)
+            return SharedExtension(name)
     return None
 
 
@@ -178,12 +199,12 @@ def _written_for(writers: list[Trace], readers: list[Trace]) -> set[str]:
     }
 
 
-def notes_on_reuse(label: str, side: Selection, used: Collection[str]) -> list[Note]:
+def notes_on_reuse(label: str, side: Selection, used: Collection[str]) -> list[Finding]:
     """What became of the stored runs that were in doubt. `used` are ids."""
-    carried: Counter[notes.Changes] = Counter()
-    refuted: Counter[notes.Changes] = Counter()
-    kept: Counter[notes.Changes] = Counter()
-    strayed: Counter[notes.Changes] = Counter()
+    carried: Counter[Changes] = Counter()
+    refuted: Counter[Changes] = Counter()
+    kept: Counter[Changes] = Counter()
+    strayed: Counter[Changes] = Counter()
     for found in side.candidates:
         if found.repeats or found.may_be_kept:
             runs = sum(run.id in used for run in found.runs.values())
@@ -191,14 +212,14 @@ def notes_on_reuse(label: str, side: Selection, used: Collection[str]) -> list[N
         elif _was_refuted_now(found, side):
             (strayed if found.within_spread is False else refuted)[found.changes] += len(found.runs)
     return [
-        *(notes.kept_as_a_sample(label, runs, changes) for changes, runs in kept.items() if runs),
-        *(notes.outside_the_spread(label, runs, changes) for changes, runs in strayed.items()),
-        *(notes.carried_over(label, runs, changes) for changes, runs in carried.items() if runs),
-        *(notes.not_carried_over(label, runs, changes) for changes, runs in refuted.items()),
+        *(RunsKeptAsSample(label, runs, changes) for changes, runs in kept.items() if runs),
+        *(RunsOutsideSpread(label, runs, changes) for changes, runs in strayed.items()),
+        *(RunsReused(label, runs, changes) for changes, runs in carried.items() if runs),
+        *(RunsDidNotRepeat(label, runs, changes) for changes, runs in refuted.items()),
     ]
 
 
-def notes_on_changed_inputs(base: Selection, checkout: Checkout) -> list[Note]:
+def notes_on_changed_inputs(base: Selection, checkout: Checkout) -> list[Finding]:
     """Edited files outside the code, which may be why the stored runs no longer repeat."""
     edited: set[str] = set()
     seeds = 0
@@ -210,16 +231,16 @@ def notes_on_changed_inputs(base: Selection, checkout: Checkout) -> list[Note]:
             edited |= (names & trace.files.keys()) - trace.wrote.keys()
             seeds = max(seeds, len(found.runs))
     files = sorted(filter(checkout.is_local_input, edited))
-    rebuilt = [notes.shared_extension(name) for name in files if EXTENSION.search(name)]
-    return rebuilt or ([notes.changed_inputs(files, seeds)] if files else [])
+    rebuilt: list[Finding] = [SharedExtension(name) for name in files if EXTENSION.search(name)]
+    return rebuilt or ([UntrackedInputsChanged(files, seeds)] if files else [])
 
 
-def note_on_no_change(base: Selection) -> Note:
+def note_on_no_change(base: Selection) -> Finding:
     """The default base is the head itself. Its stored baseline may show what has changed."""
     for found in base.stale_baselines():
         commit = next(iter(found.runs.values())).spec.commit if found.is_of_other_code else None
-        return notes.stale_baseline(found.changes, commit, len(found.runs))
-    return notes.base_is_the_head()
+        return StaleBaseline(found.changes, commit, len(found.runs))
+    return BaseIsHead()
 
 
 def _was_refuted_now(candidate: Candidate, side: Selection) -> bool:

@@ -5,8 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.base import notes
-from harness.base.notes import Note
+from harness.base.findings import (
+    BaselineWouldHelp,
+    Finding,
+    RareCollapsePossible,
+    SuiteGateWouldHelp,
+    WatchingWouldHelp,
+)
 from harness.base.suite import Policy
 from harness.judging.inference import MOST_SEEDS, seeds_to_resolve, unseen_rate
 from harness.judging.scores import FINAL, MEASURES, Scores
@@ -76,14 +81,14 @@ def advise(
     evidence: Mapping[str, Scores],
     decision: Decision,
     policy: Policy,
-    side_notes: Sequence[Note],
+    side_notes: Sequence[Finding],
     can_store: bool,
-) -> Iterator[Note]:
+) -> Iterator[Finding]:
     """`can_store`: the before side is code, of which `baseline` could run more seeds."""
     fewest = min(map(len, decision.head_seeds.values()), default=0)
     if decision.verdict in ("pass", "improvement") and policy.max_seeds and fewest:
         seeds = different_seeds(decision.head_seeds)
-        yield notes.collapse_unseen(seeds, unseen_rate(seeds), unseen_rate(fewest))
+        yield RareCollapsePossible(seeds, unseen_rate(seeds), unseen_rate(fewest))
 
     gated = {name: env for name, env in evidence.items() if not env.watched}
     changed = {name: env for name, env in gated.items() if env.testable}
@@ -93,7 +98,7 @@ def advise(
     stored = min(len(env.before) for env in changed.values())
     if can_store and stored < decision.seeds_needed * 2 and decision.seeds_needed < MOST_SEEDS:
         wanted = max(DEFAULT_MAX_SEEDS, 2 * stored)
-        yield notes.baseline_would_help(stored=stored, wanted=wanted)
+        yield BaselineWouldHelp(stored=stored, wanted=wanted)
 
     # Asking less of a case that may have fallen would only hide that.
     fallen = {env.case for env in changed.values() if _has_fallen_far(env)}
@@ -101,10 +106,10 @@ def advise(
         by_mean = decide(evidence, replace(policy, gate="suite"), side_notes)
         if not by_mean.blocker and (by_mean.seeds_needed or 0) < decision.seeds_needed:
             passes = by_mean.verdict != "inconclusive"
-            yield notes.suite_gate_would_help(passes=passes, guard=policy.guard)
+            yield SuiteGateWouldHelp(passes=passes, guard=policy.guard)
 
     if noisy := [case for case in cases_to_watch(changed, policy) if case not in fallen]:
-        yield notes.watching_would_help(cases=noisy, already_watched=policy.watch)
+        yield WatchingWouldHelp(cases=noisy, already_watched=policy.watch)
 
 
 def _has_fallen_far(env: Scores) -> bool:

@@ -9,11 +9,25 @@ from typing import Literal
 
 import numpy as np
 
-from harness.base import notes
+from harness.base.findings import (
+    AllSeedsEqual,
+    FailedSeeds,
+    Finding,
+    FlatCurves,
+    HeadEndsSooner,
+    LoggingGap,
+    LostTrainingGain,
+    NoHeadRuns,
+    NoSharedSteps,
+    TooFewSteps,
+    TurnedNan,
+    UnfinishedSeeds,
+    WorseAfterScoredSteps,
+)
 from harness.base.metrics import Metric, missing_metric
-from harness.base.notes import Note
 from harness.base.runs import Curve, Run, SeriesEnd
 from harness.base.text import number
+from harness.judging.blockers import always_blocks
 from harness.judging.inference import MeanDifference
 from harness.judging.sameness import equal, is_clock, is_copy, likeness
 from harness.judging.scores import (
@@ -80,9 +94,9 @@ class CaseEvidence:
     after: SideRuns
     span: tuple[float, float] | None  # the steps that were scored
     metric: Metric
-    failure: Note | None
+    failure: Finding | None
     equal_curves: bool
-    pass_blocker: Note | None  # what, apart from the scores, stands in the way of a pass
+    pass_blocker: Finding | None  # what, apart from the scores, stands in the way of a pass
     differing_metrics: list[str]  # other logged metrics that differ, though the curves are equal
 
     @property
@@ -142,9 +156,9 @@ def gather_evidence(
     if span:
         _score([before, after], *span)
 
-    failure = None if after_runs else notes.missing_after()
+    failure: Finding | None = None if after_runs else NoHeadRuns()
     if after_runs and (before.failed or after.failed):
-        failure = notes.failed_seeds(before=before.failed, after=after.failed)
+        failure = FailedSeeds(before=before.failed, after=after.failed)
     equal_curves, differing, is_telling = _same_curves(before, after, in_rounds), list[str](), True
     if equal_curves:
         seed = min(before.good.keys() & after.good.keys())
@@ -156,19 +170,19 @@ def gather_evidence(
     is_only_flat = is_flat and bool(differing or (in_rounds and not is_telling))
     equal_curves = equal_curves and not is_only_flat
 
-    def obstacles_to_a_pass() -> Iterator[Note]:
+    def obstacles_to_a_pass() -> Iterator[Finding]:
         """Besides the scores. The first is reported."""
         if is_main and not equal_curves:
             yield from _nan_on_one_side(after_runs, before_runs, "after")
             yield from _nan_on_one_side(before_runs, after_runs, "before")
         if not equal_curves and any(s.copies and len(s.good) == 1 for s in (before, after)):
-            yield notes.one_curve()
+            yield AllSeedsEqual()
         if before.awaited or after.awaited:
-            yield notes.unfinished_seeds(before.awaited, after.awaited)
+            yield UnfinishedSeeds(before.awaited, after.awaited)
         if not span:
-            yield notes.no_shared_steps()
+            yield NoSharedSteps()
         if is_only_flat:
-            yield notes.flat_curves(others_differ=bool(differing))
+            yield FlatCurves(others_differ=bool(differing))
         if span and before.good and after.good and not equal_curves:
             old, new = list(before.good.values()), list(after.good.values())
             yield from steps_left_out(old, new, span, metric, budgets)
@@ -180,11 +194,12 @@ def gather_evidence(
                     lost = -change.estimate
                     scale = metric.range_width or abs(before.scores[:, FINAL].mean())
                     is_too_small = lost < metric.margin / 2 * scale
-                    yield notes.lost_what_was_learned(
+                    yield LostTrainingGain(
                         after_runs[0].env_id, gain, lost, is_too_small, can_give_range
                     )
 
     blocker = next(obstacles_to_a_pass(), None)
+    assert not blocker or always_blocks(blocker), "list this finding in PASS_BLOCKERS"
     if equal_curves and in_rounds and span:
         # Beside the mean of a whole baseline, one equal seed would look like a change.
         before.good = {seed: curve for seed, curve in before.good.items() if seed in after.good}
@@ -249,7 +264,7 @@ def ending(curve: Curve, ends_empty: bool) -> SeriesEnd:
     return SeriesEnd(float(curve.steps[first]), ends_empty or not len(numbers))
 
 
-def _nan_on_one_side(runs: list[Run], others: list[Run], side: str) -> Iterator[Note]:
+def _nan_on_one_side(runs: list[Run], others: list[Run], side: str) -> Iterator[Finding]:
     """A trainer can diverge and go on logging a score, such as a loss of 0."""
     for run in runs:
         for key, (step, may_be_unused) in run.endings.items():
@@ -261,7 +276,7 @@ def _nan_on_one_side(runs: list[Run], others: list[Run], side: str) -> Iterator[
                 np.mean([s is not None for s in x or [None]]) for x in (ours, theirs)
             )
             if (theirs or not may_be_unused) and (not their_share or share - their_share >= 0.5):
-                yield notes.turned_nan(key, side, run.seed, step)
+                yield TurnedNan(key, side, run.seed, step)
 
 
 def _mark_early_stops(side: SideRuns, other: SideRuns, same_budget: bool) -> None:
@@ -362,22 +377,22 @@ def median_end(curves: Iterable[Curve]) -> float:
 
 def steps_left_out(
     before: list[Curve], after: list[Curve], span: Span, metric: Metric, budgets: Budgets
-) -> Iterator[Note]:
+) -> Iterator[Finding]:
     start, end = span
     old_end, new_end = median_end(before), median_end(after)
     too_few = not _covers_enough(before, after, span, min(old_end, new_end))
     if too_few or new_end < ENOUGH_BUDGET * old_end:
-        yield notes.too_few_steps(start=start, end=end, of=old_end)
+        yield TooFewSteps(start=start, end=end, total=old_end)
 
     shortest = min(after, key=reach)
     if budgets in ("same", "unclear") and reach(shortest) < (1 - LONGEST_UNSEEN_END) * old_end:
-        yield notes.ends_sooner(before=old_end, after=shortest.steps[-1])
+        yield HeadEndsSooner(before=old_end, after=shortest.steps[-1])
 
     old_gap, new_gap = (
         max(np.diff(c.steps).max(initial=0) for c in side) for side in (before, after)
     )
     if new_gap > LONGEST_GAP * (end - start) > 2 * old_gap:
-        yield notes.gap(steps=new_gap, of=end - start)
+        yield LoggingGap(steps=new_gap, total=end - start)
 
     if max(curve.steps[-1] for curve in after) > end + 0.02 * (end - start):
         has_same_budget = new_end >= FULL_LENGTH * old_end
@@ -386,7 +401,7 @@ def steps_left_out(
         )
         scale = metric.range_width or abs(np.mean([final_score(c, *span) for c in before]))
         if metric.sign * change < -metric.margin / 2 * scale:
-            yield notes.worse_beyond(end=end)
+            yield WorseAfterScoredSteps(end=end)
 
 
 def _covers_enough(before: list[Curve], after: list[Curve], span: Span, usual_end: float) -> bool:

@@ -7,10 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import notes
+from harness.base.findings import (
+    BaselineDoesNotRepeat,
+    BaselineFailed,
+    BaselineIsBimodal,
+    BaselineIsSmall,
+    BaselineLearnedNothing,
+    Finding,
+    PassOutOfReach,
+    SeedIgnored,
+)
 from harness.base.keys import ScoreRange
 from harness.base.metrics import Metric, ranged_metric
-from harness.base.notes import Note
 from harness.base.runs import Run, Side
 from harness.base.suite import Gate, Policy
 from harness.judging.cost import DEFAULT_MAX_SEEDS, cases_to_watch, seeds_to_catch, seeds_to_pass
@@ -70,7 +78,7 @@ class NoiseAnalysis:
     is_followed: bool  # the suite already says all that is recommended
     to_pass_now: Cost | None  # the whole suite, as it is
     to_pass: Cost | None  # as recommended
-    notes: Sequence[Note]
+    findings: Sequence[Finding]
 
     @property
     def score_ranges(self) -> dict[str, ScoreRange]:
@@ -122,7 +130,7 @@ def analyze_noise(side: Side, repeats: Mapping[str, bool], policy: Policy) -> No
         is_followed=has_gate and has_ranges and set(watch) == set(policy.watch),
         to_pass_now=_cost_of_pass(now, policy, seconds) if can_pass_now else None,
         to_pass=costs[gate] if usable else None,
-        notes=[*side.notes, *_notes(cases, costs[gate])],
+        findings=[*side.findings, *_notes(cases, costs[gate])],
     )
 
 
@@ -219,14 +227,14 @@ def _cost(seeds: Mapping[str, int], seconds: Mapping[str, float | None]) -> Cost
     return Cost(sum(seeds.values()), None if math.isnan(minutes) else minutes, most)
 
 
-def _notes(cases: Sequence[CaseNoise], to_pass: Cost) -> list[Note]:
+def _notes(cases: Sequence[CaseNoise], to_pass: Cost) -> list[Finding]:
     names = {
-        notes.baseline_failed: [case.name for case in cases if case.runs.failed],
-        notes.seed_ignored: [case.name for case in cases if case.runs.copies],
-        notes.baseline_learned_nothing: [case.name for case in cases if case.learned is False],
-        notes.baseline_does_not_repeat: [case.case for case in cases if case.repeats is False],
-        notes.baseline_two_peaks: [case.name for case in cases if case.peaks],
-        notes.baseline_small: [
+        BaselineFailed: [case.name for case in cases if case.runs.failed],
+        SeedIgnored: [case.name for case in cases if case.runs.copies],
+        BaselineLearnedNothing: [case.name for case in cases if case.learned is False],
+        BaselineDoesNotRepeat: [case.case for case in cases if case.repeats is False],
+        BaselineIsBimodal: [case.name for case in cases if case.peaks],
+        BaselineIsSmall: [
             case.name
             for case in cases
             if len(case.runs.good) + len(case.runs.failed) + len(case.runs.copies) < ENOUGH_BASELINE
@@ -234,7 +242,7 @@ def _notes(cases: Sequence[CaseNoise], to_pass: Cost) -> list[Note]:
     }
     noted = [make(list(dict.fromkeys(n))) for make, n in names.items() if n]
     if to_pass.most_seeds > DEFAULT_MAX_SEEDS:
-        noted.append(notes.pass_out_of_reach(max_seeds=DEFAULT_MAX_SEEDS))
+        noted.append(PassOutOfReach(max_seeds=DEFAULT_MAX_SEEDS))
     return noted
 
 

@@ -10,10 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.findings import (
+    CasesNotAggregated,
+    FewSeedsForBootstrap,
+    Finding,
+    RunsNotDrawn,
+    ScoredAtShortestRun,
+)
 from harness.base.metrics import Metric
-from harness.base.notes import Note
 from harness.base.runs import Curve, Side
 from harness.base.text import listing
 from harness.judging.evidence import FULL_LENGTH, median_end, sort_runs
@@ -138,7 +143,7 @@ class Overview:
     cases: list[CaseOverview]
     aggregates: Aggregates | None
     is_wall_time: bool  # the curves' steps are seconds
-    notes: list[Note]
+    findings: list[Finding]
 
 
 def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
@@ -149,7 +154,7 @@ def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
             f"There are {len(metrics):,} environments ({listing(metrics, 3)}), and a plot holds "
             f"{MAX_CASES}. Check that the env id is the same for every seed."
         )
-    cases, noted = [], [note for side in sides for note in side.notes]
+    cases, noted = [], [note for side in sides for note in side.findings]
     for case, found in sorted(metrics.items()):
         for position, metric in enumerate(found):
             name = row_name(case, metric, len(found))
@@ -158,11 +163,15 @@ def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
                 good, left_out = _usable_curves(side, case, position, is_wall_time)
                 runs |= {side.label: good} if good else {}
                 if left_out:
-                    noted.append(notes.not_drawn(side=side.label, case=name, runs=left_out))
+                    noted.append(RunsNotDrawn(side=side.label, case=name, runs=left_out))
             if runs:
                 cases.append(_case_overview(name, case, metric, position == 0, runs))
     if not cases:
-        reasons = [note.text for note in noted if note.is_a(notes.not_drawn)]
+        reasons = [
+            f"Left out of {finding.side} on {finding.case}: {listing(finding.runs, 3)}."
+            for finding in noted
+            if isinstance(finding, RunsNotDrawn)
+        ]
         raise UserError(" ".join(["No run has a curve to draw.", *reasons[:2], "Check the sides."]))
 
     shared = [c for c in cases if c.is_main and c.span and len(c.sides) == len(sides)]
@@ -223,16 +232,16 @@ def _aggregate(cases: list[CaseOverview], labels: list[str]) -> Aggregates:
     )
 
 
-def _notes(cases: list[CaseOverview], shared: list[CaseOverview]) -> list[Note]:
-    noted = []
+def _notes(cases: list[CaseOverview], shared: list[CaseOverview]) -> list[Finding]:
+    noted: list[Finding] = []
     seeds = [len(side.seeds) for case in shared for side in case.sides.values()]
     if seeds and min(seeds) < FEWEST_FOR_BOOTSTRAP:
-        noted.append(notes.few_seeds(seeds=min(seeds), enough=FEWEST_FOR_BOOTSTRAP))
+        noted.append(FewSeedsForBootstrap(seeds=min(seeds), enough=FEWEST_FOR_BOOTSTRAP))
     names = {case.name for case in shared}
     if apart := [case.name for case in cases if case.is_main and case.name not in names]:
-        noted.append(notes.not_aggregated(cases=apart))
+        noted.append(CasesNotAggregated(cases=apart))
     if cut := [case.name for case in cases if _is_cut_short(case)]:
-        noted.append(notes.scored_where_shortest_ends(cases=cut))
+        noted.append(ScoredAtShortestRun(cases=cut))
     return noted
 
 

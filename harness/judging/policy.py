@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.base import notes
+from harness.base.findings import StricterSuiteUsed
 from harness.base.metrics import Metric
 from harness.base.runs import Run, Side
 from harness.base.suite import Acceptance, Policy, Suite
@@ -65,5 +65,5 @@ def no_looser_than(earlier: Suite | None, before: Side, after: Side) -> Side:
         case: tuple(stricter(case, *numbered) for numbered in enumerate(found))
         for case, found in after.metrics.items()
     }
-    noted = [notes.judged_by_the_stricter_suite(list(dict.fromkeys(loosened)))] if loosened else []
-    return replace(after, policy=policy, metrics=metrics, notes=[*after.notes, *noted])
+    noted = [StricterSuiteUsed(list(dict.fromkeys(loosened)))] if loosened else []
+    return replace(after, policy=policy, metrics=metrics, findings=[*after.findings, *noted])

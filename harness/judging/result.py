@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from harness.base.findings import Finding
 from harness.base.git import Commit
 from harness.base.metrics import Goal, Metric
-from harness.base.notes import Note, Role
 from harness.base.runs import Side
 from harness.base.suite import Policy
 from harness.base.text import number, percent
 from harness.base.verdicts import Verdict
+from harness.judging.blockers import PASS_BLOCKERS
 from harness.judging.computation import Computation
 from harness.judging.evidence import SideRuns
 from harness.judging.scores import FINAL, MAIN
@@ -67,7 +68,7 @@ class CaseResult:
     seeds_needed: int | None
     detectable_drop: float | None
     could_be_luck: bool
-    problem: Note | None  # why it is broken, or why it cannot pass
+    problem: Finding | None  # why it is broken, or why it cannot pass
     holds_up_pass: bool  # an inconclusive case need not, if it is watched or within the guard
     has_equal_scores: bool
     differing_metrics: Sequence[str]  # logged ones that differ, though these curves are equal
@@ -104,7 +105,7 @@ class Result:
     verdict: Verdict
     rows: Sequence[CaseResult]  # worst first
     means: Sequence[MeanResult]  # the main metric's first
-    notes: Sequence[Note]
+    findings: Sequence[Finding]
     sides: tuple[Side, Side]
     metric: str  # the main one
     policy: Policy
@@ -126,12 +127,10 @@ class Result:
         """The rows, of those not watched, whose own margin is neither shown nor ruled out."""
         return [row.name for row in self.rows if row.verdict == "inconclusive" and not row.watched]
 
-    def notes_of(self, *roles: Role) -> list[Note]:
-        return list(dict.fromkeys(note for note in self.notes if note.role in roles))
-
-    def noting(self, note: Note) -> "Result":
-        assert note.role not in (Role.UNTESTED, Role.BLOCKER), "the verdict has been decided"
-        return replace(self, notes=[*self.notes, note])
+    def with_finding(self, finding: Finding) -> "Result":
+        """Return a copy with one more finding, which must not be one that can block a pass."""
+        assert type(finding) not in PASS_BLOCKERS, "the verdict has already been decided"
+        return replace(self, findings=[*self.findings, finding])
 
 
 @dataclass(frozen=True)
@@ -151,5 +150,5 @@ class History:
     envs: dict[str, list[Point]]
     env_ids: dict[str, str]  # by case
     metrics: dict[str, Metric]  # each case's main one
-    notes: list[Note]
+    findings: list[Finding]
     against_baseline: Result | None  # None if there is only one commit

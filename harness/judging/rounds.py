@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.findings import AllSeedsEqual
 from harness.base.runs import Side
 from harness.base.suite import Policy
 from harness.judging.cost import shares_of_seeds
@@ -91,7 +91,7 @@ def _next_seeds(result: Result, seeds: SeedCounts, look: int) -> SeedCounts:
 
 
 def _can_use_seeds(env: CaseResult) -> bool:
-    ignores_seed = env.problem is not None and env.problem.is_a(notes.one_curve)
+    ignores_seed = env.problem is not None and isinstance(env.problem, AllSeedsEqual)
     return env.verdict != "identical" and bool(env.changes) and not ignores_seed
 
 

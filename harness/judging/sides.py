@@ -7,10 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.findings import (
+    BaselineNearZero,
+    CancelledSeeds,
+    CasesOnlyInHead,
+    CurvesFall,
+    DifferentBudgets,
+    DropAccepted,
+    Finding,
+    LearnedNothing,
+    SeedIgnored,
+    WatchedCases,
+)
 from harness.base.metrics import Goal, Metric, ranged_metric
-from harness.base.notes import Note
 from harness.base.runs import Run, Side
 from harness.base.suite import Acceptance, Policy
 from harness.base.text import listing
@@ -47,7 +57,7 @@ def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) ->
     """
     rows, only_after = _rows(before, after, policy, in_rounds)
     scores = {name: _as_scores(row) for name, row in rows.items()}
-    known = [*before.notes, *after.notes]
+    known = [*before.findings, *after.findings]
     decision = decide(scores, policy, known)
     cases = [
         _result(name, row, scores[name], decision.envs[name], policy) for name, row in rows.items()
@@ -59,7 +69,7 @@ def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) ->
         verdict=decision.verdict,
         rows=sorted(cases, key=_severity),
         means=[_mean(group, mean, rows, policy) for group, mean in decision.means.items()],
-        notes=[*known, *_notes(rows, only_after), *advice],
+        findings=[*known, *_notes(rows, only_after), *advice],
         sides=(before, after),
         metric=(main or cases)[0].metric,
         policy=policy,
@@ -71,7 +81,7 @@ def judge_computation(
     found: Computation, before: Side, after: Side, policy: Policy, rows: Sequence[CaseResult] = ()
 ) -> Result:
     """`rows` are those of any ordinary runs. Their scores differ only as two seeds' would."""
-    known = [*before.notes, *after.notes]
+    known = [*before.findings, *after.findings]
     decision = decide_by_computation(found, policy, known)
     if decision.verdict == "identical" and rows:
         decision = replace(decision, verdict="pass")
@@ -235,7 +245,7 @@ def _severity(env: CaseResult) -> tuple[int, float, str]:
     return WORST_FIRST.index(env.verdict), gain, env.name
 
 
-def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
+def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Finding]:
     budgets, names = defaultdict(list), defaultdict(list)
     for name, row in rows.items():
         found = row.evidence
@@ -247,12 +257,10 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
                 budgets[tuple(float(f"{end:.2g}") for end in ends)].append(name)
         goal_is_doubtful = found.metric.goal_is_default and found.both_get_worse
         kinds = {
-            notes.seed_ignored: bool(found.before.copies or found.after.copies),
-            notes.cancelled_seeds: bool(found.before.given_up or found.after.given_up),
-            notes.curves_fall: goal_is_doubtful,
-            notes.learned_nothing: row.group == MAIN
-            and found.learned_nothing
-            and not goal_is_doubtful,
+            SeedIgnored: bool(found.before.copies or found.after.copies),
+            CancelledSeeds: bool(found.before.given_up or found.after.given_up),
+            CurvesFall: goal_is_doubtful,
+            LearnedNothing: row.group == MAIN and found.learned_nothing and not goal_is_doubtful,
         }
         for make in filter(kinds.__getitem__, kinds):
             names[make].append(name)
@@ -261,13 +269,13 @@ def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Note]:
     watched = list(dict.fromkeys(row.case for row in rows.values() if row.watched))
     return [
         *(
-            notes.accepted(name, row.accepted.drop, row.accepted.reason, row.evidence.metric.goal)
+            DropAccepted(name, row.accepted.drop, row.accepted.reason, row.evidence.metric.goal)
             for name, row in rows.items()
             if row.accepted
         ),
-        *([notes.only_after(cases=only_after)] if only_after else []),
-        *(notes.different_budgets(cases=cases, ends=ends) for ends, cases in budgets.items()),
-        *([notes.near_zero(tiny, needs_range)] if tiny else []),
+        *([CasesOnlyInHead(cases=only_after)] if only_after else []),
+        *(DifferentBudgets(cases=cases, ends=ends) for ends, cases in budgets.items()),
+        *([BaselineNearZero(tiny, needs_range)] if tiny else []),
         *(make(cases) for make, cases in names.items()),
-        *([notes.watched(cases=watched)] if watched else []),
+        *([WatchedCases(cases=watched)] if watched else []),
     ]

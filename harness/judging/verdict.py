@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.base import notes
-from harness.base.notes import Note, Role
+from harness.base.findings import Finding
 from harness.base.suite import Policy
 from harness.base.verdicts import ALARMS, Verdict
+from harness.judging.blockers import first_blocker
 from harness.judging.computation import Computation
 from harness.judging.inference import MeanDifference, seeds_to_resolve
 from harness.judging.scores import FINAL, MEASURES, Scores
@@ -51,10 +51,12 @@ class Decision:
     head_seeds: dict[str, set[Hashable]]  # by case: those in which a collapse would have shown
     seeds_missing: int  # different ones, before a pass
     seeds_needed: int | None  # to settle all that holds up a pass
-    blocker: Note | None  # what stopped a pass that the scores would have allowed
+    blocker: Finding | None  # what stopped a pass that the scores would have allowed
 
 
-def decide(evidence: Mapping[str, Scores], policy: Policy, known: Sequence[Note] = ()) -> Decision:
+def decide(
+    evidence: Mapping[str, Scores], policy: Policy, known: Sequence[Finding] = ()
+) -> Decision:
     """`known` is what was noted apart from the scores."""
     changes = find_changes(evidence, policy)
     envs = {}
@@ -71,7 +73,7 @@ def decide(evidence: Mapping[str, Scores], policy: Policy, known: Sequence[Note]
     open_means = [mean for mean in means.values() if policy.gate == "suite" and not mean.ruled_out]
     verdicts = {case.verdict for case in envs.values()}
     is_identical = verdicts == {"identical"}
-    blocker = _blocker(known, policy)
+    blocker = first_blocker(known, policy.strict)
 
     # The conditions for a pass. Identical runs need only the last.
     each_case_is_cleared = not holding
@@ -106,9 +108,9 @@ def decide(evidence: Mapping[str, Scores], policy: Policy, known: Sequence[Note]
     )
 
 
-def decide_by_computation(found: Computation, policy: Policy, known: Sequence[Note]) -> Decision:
+def decide_by_computation(found: Computation, policy: Policy, known: Sequence[Finding]) -> Decision:
     """With no statistics: the same computation cannot learn worse."""
-    blocker = _blocker(known, policy) if found.is_same else None
+    blocker = first_blocker(known, policy.strict) if found.is_same else None
     verdict: Verdict
     if found.is_broken:
         verdict = "broken"
@@ -119,13 +121,6 @@ def decide_by_computation(found: Computation, policy: Policy, known: Sequence[No
     else:
         verdict = "identical" if found.gives_identical_runs else "pass"
     return Decision(verdict, {}, {}, None, {}, 0, None, blocker)
-
-
-def _blocker(known: Sequence[Note], policy: Policy) -> Note | None:
-    blockers = [note for note in known if note.role is Role.BLOCKER]
-    if policy.strict and any(note.role is Role.UNTESTED for note in known):
-        blockers.append(notes.strict())
-    return next(iter(blockers), None)
 
 
 def verdict_of_search(confirmation: Verdict, suspects: int) -> Verdict:

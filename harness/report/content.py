@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from harness.base import redaction
-from harness.base.notes import Role
 from harness.base.runs import Side
 from harness.base.verdicts import PASSES, Verdict
 from harness.diagnosis.clues import Clues, find_clues
+from harness.judging.blockers import is_untested
 from harness.judging.computation import Computation, Divergence
 from harness.judging.result import CaseResult, Estimate, Result
 from harness.judging.verdict import Decision
+from harness.report.messages import messages
 from harness.report.sentences import case_sentence, overall_sentence
 
 
@@ -59,7 +60,7 @@ def describe(result: Result, changed_files: Sequence[str] = ()) -> Report:
     is_new = {run.folder or id(run): run.is_new for side in result.sides for run in side.runs}
     is_new = is_new if result.rows else {}
     new, in_lockstep = sum(is_new.values()), result.computation.runs if result.computation else 0
-    told = [note.text for note in result.notes if note.role is not Role.UNTESTED]
+
     report = Report(
         verdict=result.verdict,
         sentence=overall_sentence(result),
@@ -67,8 +68,8 @@ def describe(result: Result, changed_files: Sequence[str] = ()) -> Report:
         after=result.sides[1].label,
         envs=[EnvResult(**vars(row), sentence=case_sentence(row)) for row in result.rows],
         change=result.change,
-        notes=list(dict.fromkeys(told)),
-        untested=[note.text for note in result.notes_of(Role.UNTESTED)],
+        notes=messages(finding for finding in result.findings if not is_untested(finding)),
+        untested=messages(filter(is_untested, result.findings)),
         changed_files=changed_files,
         runs={"new": new + in_lockstep, "reused": len(is_new) - new},
         result=result,

@@ -164,7 +164,7 @@ def env_figure(report: Report, env: EnvResult) -> bytes:
         axes = canvas.axes(0.68, 0.6, 4.1, 1.68)
         draw_curves(axes, env)
         axes.set_ylabel(shorten(env.metric.rpartition("/")[2], 22), labelpad=2)
-        canvas.text(4.78, 2.5, f"{step_noun(report.result.notes)}s", color=MUTED, ha="right")
+        canvas.text(4.78, 2.5, f"{step_noun(report.result.findings)}s", color=MUTED, ha="right")
         handles = [Line2D([], [], **BEFORE_MEAN), Line2D([], [], color=colour, **AFTER_MEAN)]
         before, after = shorten_apart([report.before, report.after], 30)
         labels = [

@@ -14,6 +14,7 @@ from harness.judging.noise import CaseNoise, Cost, NoiseAnalysis
 from harness.judging.scores import FINAL
 from harness.report import sections
 from harness.report.drawing import MUTED, Canvas, draw_seeds_and_mean, house_style, label_ticks
+from harness.report.messages import message
 from harness.report.tables import COLOURS
 from harness.report.terminal import print_block
 
@@ -39,7 +40,7 @@ def print_noise_analysis(analysis: NoiseAnalysis, console: Console) -> None:
         "The whole suite can take fewer, if its mean is gated, and never under eight. A check "
         "often stops sooner; past the size of the baseline, it runs the base too.",
         headline(analysis),
-        *(note.text for note in analysis.notes),
+        *(message(note) for note in analysis.findings),
     ]
     for block in blocks:
         print_block(block, console)

@@ -11,8 +11,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from harness.base import notes
 from harness.base.files import write_atomically
+from harness.base.findings import FewSeedsForBootstrap
 from harness.base.text import mean_of, number, shorten, shorten_apart, wrap
 from harness.judging.overview import Aggregates, Bootstrapped, CaseOverview, Overview
 from harness.judging.scores import FINAL_SHARE
@@ -27,6 +27,7 @@ from harness.report.drawing import (
     label_ticks,
     leave_out_first_fall,
 )
+from harness.report.messages import message
 from harness.report.sections import TableBlock
 from harness.report.tables import goal_remark, step_noun
 
@@ -57,7 +58,7 @@ def overview_tables(overview: Overview) -> list[TableBlock]:
 
 
 def overview_notes(overview: Overview) -> list[str]:
-    return list(dict.fromkeys(note.text for note in overview.notes))
+    return list(dict.fromkeys(message(note) for note in overview.findings))
 
 
 def write_overview(overview: Overview, folder: Path) -> list[str]:
@@ -241,7 +242,7 @@ def profile_figure(overview: Overview, aggregates: Aggregates) -> bytes:
 def _x_unit(overview: Overview) -> tuple[str, int]:
     """Its name, and how many steps or seconds make one."""
     if not overview.is_wall_time:
-        return f"{step_noun(overview.notes)}s", 1
+        return f"{step_noun(overview.findings)}s", 1
     longest = max(side.steps[-1] for case in overview.cases for side in case.sides.values())
     units = (("hours", 3600), ("minutes", 60))
     name, seconds = next((unit for unit in units if longest >= 3 * unit[1]), ("seconds", 1))
@@ -278,5 +279,7 @@ def _draw_intervals(
 
 
 def _caption(overview: Overview, marks: str) -> list[str]:
-    warnings = (note.text for note in overview.notes if note.is_a(notes.few_seeds))
+    warnings = (
+        message(note) for note in overview.findings if isinstance(note, FewSeedsForBootstrap)
+    )
     return wrap(" ".join([f"{marks} are 95% stratified bootstrap intervals.", *warnings]), 140, 3)

@@ -57,7 +57,7 @@ def change_text(move: Move) -> str:
 
 
 def steps_text(move: Move, report: Report) -> str:
-    start = f"from {step_noun(report.result.notes)} {number(move.from_step)}"
+    start = f"from {step_noun(report.result.findings)} {number(move.from_step)}"
     lasts_to_the_end = move.to_step >= move.steps[-len(move.steps) // 10]
     return start if lasts_to_the_end else f"{start} to {number(move.to_step)}"
 
@@ -129,7 +129,7 @@ def _first_difference(first: FirstDifference, report: Report) -> str:
         )
     )
     return (
-        f"seed {first.seed}{_where(first.case, report)}, at {step_noun(report.result.notes)} "
+        f"seed {first.seed}{_where(first.case, report)}, at {step_noun(report.result.findings)} "
         f"{number(first.step)}, in {shorten(first.metric, LONGEST_NAME)}: {size}."
     )
 
@@ -199,7 +199,7 @@ def what_changed(report: Report) -> Section:
 def what_moved(report: Report) -> Section:
     if not report.clues.moved:
         return Section("What moved", [])
-    case, steps = tables.columns(report)[0], f"{tables.step_noun(report.result.notes)}s".title()
+    case, steps = tables.columns(report)[0], f"{tables.step_noun(report.result.findings)}s".title()
     columns = ("Metric", case, "Before", "After", "Change", steps, "p")
     rows = [
         [

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from harness.base import notes
-from harness.base.notes import Role
+from harness.base.findings import DropAccepted
 from harness.base.text import counted, exact_percent, listing, numbers_apart
 from harness.base.verdicts import PASSES
 from harness.judging.inference import MOST_SEEDS
@@ -11,6 +10,8 @@ from harness.judging.result import CaseResult, Result
 from harness.judging.scores import AREA, MAIN
 from harness.judging.verdict import different_seeds
 from harness.report import computation
+from harness.report.messages import message, messages, untested_clause
+from harness.report.placement import Placement, placed_in
 
 MOST_UNTESTED = 3
 MEASURE_NAMES = ("final score", "area under the curve")
@@ -33,7 +34,7 @@ def case_sentence(case: CaseResult) -> str:
     if case.verdict == "pass" and not case.changes:
         return "The computation is the same, so its scores differ only as two seeds' would."
     if case.problem and case.verdict != "regression":
-        return case.problem.text
+        return message(case.problem)
 
     change, name = case.changes[case.measure], MEASURE_NAMES[case.measure]
     old, new = numbers_apart(*(s.scores[:, case.measure].mean() for s in (case.before, case.after)))
@@ -93,22 +94,25 @@ def overall_sentence(result: Result) -> str:
     parts = [_outcome(result)]
     if result.has_statistics and result.computation and result.computation.first_difference:
         parts.append(computation.sentence(result.computation))
-    untested = [note.brief for note in result.notes_of(Role.UNTESTED)]
+    untested = list(
+        dict.fromkeys(map(untested_clause, placed_in(result.findings, Placement.UNTESTED)))
+    )
     if untested and result.verdict not in ("regression", "changed", "broken"):
         more = "; and more" if len(untested) > MOST_UNTESTED else ""
         parts.append(
             f"Part of the change is untested: {'; '.join(untested[:MOST_UNTESTED])}{more}."
         )
-    caveats = result.notes_of(Role.CAVEAT)
-    # A pass holds only beyond what is accepted, so that comes first.
-    first = [n.text for n in caveats if n.is_a(notes.accepted) and result.verdict in PASSES]
-    return " ".join([*first, *parts, *(note.text for note in caveats if note.text not in first)])
+    caveats = placed_in(result.findings, Placement.SENTENCE)
+    # A pass holds only beyond an accepted drop, so the reader must hear of that drop first.
+    accepted = [finding for finding in caveats if isinstance(finding, DropAccepted)]
+    opening = messages(accepted) if result.verdict in PASSES else []
+    return " ".join(dict.fromkeys([*opening, *parts, *messages(caveats)]))
 
 
 def _outcome(result: Result) -> str:
     envs, verdict = result.rows, result.verdict
     if result.decision.blocker:
-        return result.decision.blocker.text
+        return message(result.decision.blocker)
     if result.computation and not result.has_statistics:
         return computation.verdict_sentence(result.computation, result.sides)
     if verdict == "inconclusive":

@@ -95,7 +95,7 @@ def _footer(report: Report) -> Band:
     legend = (
         f"{report.seeds_text}. Thin lines are seeds, and bold lines their means, of "
         f"{shorten(tables.metrics(report), 70)} against "
-        f"{tables.step_noun(report.result.notes)}s; shaded is the final score's "
+        f"{tables.step_noun(report.result.findings)}s; shaded is the final score's "
         f"window. Bars are {tables.confidence(report)} intervals; shaded is the margin."
     )
     lines = [f"Before (dashed grey): {before}", f"After (solid colour): {after}"]

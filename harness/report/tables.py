@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 
-from harness.base import notes
+from harness.base.findings import Finding, StepColumn, StepsAreRows
 from harness.base.metrics import Goal
-from harness.base.notes import Note, Role
 from harness.base.text import counted, exact_percent, number, numbers_apart, percent
 from harness.base.verdicts import SYMBOLS
 from harness.judging.evidence import SideRuns
 from harness.judging.scores import AREA, FINAL, FINAL_SHARE, MAIN
 from harness.report.content import EnvResult, Report
+from harness.report.messages import messages
+from harness.report.placement import Placement, placed_in
 
 # Okabe and Ito's hues, dark enough for text. The symbols and words carry the meaning too.
 COLOURS = {
@@ -33,8 +34,15 @@ def case_noun(report: Report) -> str:
     return "environment" if all(env.case == env.env_id for env in report.envs) else "case"
 
 
-def step_noun(noted: Iterable[Note]) -> str:
-    nouns = {note.brief for note in noted if note.is_a(notes.steps_are_rows, notes.step_column)}
+def step_noun(findings: Iterable[Finding]) -> str:
+    """Return the word for one step of the logs, such as "epoch", if all sides agree on it."""
+    nouns = set()
+    for finding in findings:
+        match finding:
+            case StepsAreRows():
+                nouns.add("row")
+            case StepColumn(key, is_count):
+                nouns.add(key.rpartition("/")[2].lower().removesuffix("s") if is_count else "step")
     return nouns.pop() if len(nouns) == 1 else "step"
 
 
@@ -115,12 +123,12 @@ def overall_line(report: Report) -> str:
 
 def warnings(report: Report) -> list[str]:
     """The notes that bear on the verdict, and are not in its sentence."""
-    noted = report.result.notes_of(Role.WARNING, Role.BLOCKER)
-    return [note.text for note in noted if note.text not in report.sentence]
+    texts = messages(placed_in(report.result.findings, Placement.WARNING))
+    return [text for text in texts if text not in report.sentence]
 
 
 def routine_remarks(report: Report) -> list[str]:
-    lines = [note.text for note in report.result.notes_of(Role.ROUTINE, Role.CAVEAT)]
+    lines = messages(placed_in(report.result.findings, Placement.METHOD, Placement.SENTENCE))
     is_judged = any(
         metric.timing for found in report.result.sides[1].metrics.values() for metric in found
     )
@@ -164,7 +172,7 @@ def method_line(report: Report) -> str:
     gate = guard if has_guard(report) else ""
     return (
         f"The final score is the mean of {metrics(report)} over the last "
-        f"{FINAL_SHARE:.0%} of the {step_noun(report.result.notes)}s that both sides cover. "
+        f"{FINAL_SHARE:.0%} of the {step_noun(report.result.findings)}s that both sides cover. "
         f"Intervals are {confidence(report)}, over seeds. "
         f"The margin is {margins(report)}{gate}. Percentages are of the score range "
         "where the suite gives one, else of the baseline."

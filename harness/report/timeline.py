@@ -22,6 +22,7 @@ from harness.report.drawing import (
     house_style,
     label_ticks,
 )
+from harness.report.messages import message
 from harness.report.tables import COLOURS, goal_remark
 
 ARROWS = {"down": "▼", "up": "▲"}
@@ -117,7 +118,7 @@ def _draw_points(axes: Axes, history: History, points: list[Point]) -> None:
 def write_history(history: History, judged: Report | None, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     header, *rows = history_rows(history)
-    notes = (f"> {markdown.escape(note.text)}" for note in history.notes)
+    notes = (f"> {markdown.escape(message(note))}" for note in history.findings)
     parts = [
         "## History",
         "![Scores over the commits](history.png)",

@@ -176,7 +176,7 @@ class Sweep:
         )
         new = {self.store.folder(run.id) for run in records if run.created > self.target.began}
         runs = [replace(r, is_new=r.folder in new, fair_timing=r.folder in new) for r in side.runs]
-        return replace(side, runs=runs, notes=[], policy=self.policy)
+        return replace(side, runs=runs, findings=[], policy=self.policy)
 
     def read(self, records: Iterable[RunRecord]) -> Side:
         side = self.side(records)

@@ -9,9 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.base import notes
+from harness.base.findings import (
+    AbandonedAttempts,
+    Finding,
+    InputLeftOut,
+    PackagesDiffer,
+    ReturnFromMonitor,
+    StepColumn,
+    StepsAreRows,
+)
 from harness.base.metrics import DEFAULT_METRIC, fold
-from harness.base.notes import Note
 from harness.base.runs import Curve, Run, Side
 from harness.base.text import counted, number
 from harness.sources.formats.common import EPISODE_LENGTHS, ROWS, AmbiguityError, counts_iterations
@@ -165,14 +172,14 @@ def common_step_columns(sides: Sequence[Side]) -> dict[str, str]:
 
 
 def validate_and_annotate(sides: list[Side]) -> list[Side]:
-    """Refuse curves whose steps are ambiguous, and return the sides with notes on their reading."""
+    """Refuse curves whose steps are ambiguous, and return the sides with findings on their reading."""
     for curves in _scored_curves(sides).values():
         _require_comparable_axes(curves)
         _require_same_logging_rate(curves)
         _require_one_run_in_each_table(curves, sides)
         _require_restarts_to_be_reruns(curves)
     return [
-        replace(side, notes=[*side.notes, *_reading_notes(side)])
+        replace(side, findings=[*side.findings, *_reading_findings(side)])
         for side in _read_all_series_of_duplicates(sides)
     ]
 
@@ -292,11 +299,11 @@ def _require_restarts_to_be_reruns(curves: list[ScoredCurve]) -> None:
             )
 
 
-# Notes and extra data for the report
+# Findings and extra data for the report
 
 
-def _reading_notes(side: Side) -> Iterator[Note]:
-    """Yield notes on the choices made in reading a side, such as its step column."""
+def _reading_findings(side: Side) -> Iterator[Finding]:
+    """Yield findings on the choices made in reading a side, such as its step column."""
     curves = [scored for group in _scored_curves([side]).values() for scored in group]
     detected_steps = {
         scored.origin.step_key
@@ -305,18 +312,18 @@ def _reading_notes(side: Side) -> Iterator[Note]:
     }
     for key in sorted(detected_steps - {"step", EPISODE_LENGTHS}):
         if key == ROWS:
-            yield notes.steps_are_rows()
+            yield StepsAreRows()
         else:
-            yield notes.step_column(key, counts_iterations(key))
+            yield StepColumn(key, counts_iterations(key))
     monitor_runs = [scored.run for scored in curves if scored.origin.step_key == EPISODE_LENGTHS]
     if any(DEFAULT_METRIC in run.curves for run in monitor_runs):
-        yield notes.return_from_monitor(key=DEFAULT_METRIC)
+        yield ReturnFromMonitor(key=DEFAULT_METRIC)
     restarted_runs = [scored.run for scored in curves if scored.origin.restart]
     if reruns := [f"{run.case} seed {run.seed}" for run in restarted_runs]:
-        yield notes.abandoned_attempts(side=side.label, runs=list(dict.fromkeys(reruns)))
+        yield AbandonedAttempts(side=side.label, runs=list(dict.fromkeys(reruns)))
     if errors := [message for run in side.runs for message in Curves.of(run.curves).unread]:
         description = f"{counted(len(errors), 'log')} that cannot be read"
-        yield notes.left_out(side.label, description, errors[0])
+        yield InputLeftOut(side.label, description, errors[0])
 
 
 def _read_all_series_of_duplicates(sides: Sequence[Side]) -> list[Side]:
@@ -347,8 +354,8 @@ def _read_all_series_of_duplicates(sides: Sequence[Side]) -> list[Side]:
     return [replace(side, runs=list(map(read_if_duplicate, side.runs))) for side in sides]
 
 
-def with_package_note(base: Side, head: Side) -> Side:
-    """Return the head side, with a note if the sides imported different versions of a package."""
+def with_package_finding(base: Side, head: Side) -> Side:
+    """Return the head side, with a finding if the sides imported different versions of a package."""
 
     def imported_versions(side: Side) -> dict[str, set[str]]:
         versions = defaultdict(set)
@@ -363,5 +370,5 @@ def with_package_note(base: Side, head: Side) -> Side:
         for name in sorted(base_versions.keys() & head_versions.keys())
         if base_versions[name].isdisjoint(head_versions[name])
     ]
-    package_notes = [notes.packages_differ(changes)] if changes else []
-    return replace(head, notes=[*head.notes, *package_notes])
+    package_findings = [PackagesDiffer(changes)] if changes else []
+    return replace(head, findings=[*head.findings, *package_findings])

@@ -63,7 +63,7 @@ def choose_curves(
         replace(side, runs=_sorted_runs(side.each_run(_with_endings, side.runs)))
         for side in _with_common_step_axis(sides)
     )
-    return base, agreement.with_package_note(base, head)
+    return base, agreement.with_package_finding(base, head)
 
 
 def read_curves(

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from harness.base import notes
 from harness.base.cases import case_name
 from harness.base.errors import UserError
+from harness.base.findings import Finding, InputLeftOut, NewestOfSeed
 from harness.base.metrics import RESULT_KEYS, RETURN_KEYS, fold
 from harness.base.runs import Run, Side
 from harness.base.text import listing
@@ -52,14 +52,14 @@ def side_from_logs(source: str, options: ReadOptions) -> Side:
         chosen, repeated_seeds = identity.one_run_for_each_seed(candidates, case, options)
         runs += [_to_run(run, command_name, options) for run in chosen]
         repeated += [f"{case} seed {seed}" for seed in repeated_seeds]
-    side_notes = [notes.newest_of_seed(side=options.side, runs=repeated)] if repeated else []
+    findings: list[Finding] = [NewestOfSeed(side=options.side, runs=repeated)] if repeated else []
     if unused_files:
         description = f"{listing(unused_files)}, which could not be assigned to a run"
         advice = "To include them, name the side with a path pattern."
-        side_notes.append(notes.left_out(options.side, description, advice))
+        findings.append(InputLeftOut(options.side, description, advice))
     are_results = all(_is_result_file(run.files[0]) for run in discovered if run.files)
     return_keys = RESULT_KEYS if are_results else RETURN_KEYS
-    return Side(options.side, runs, notes=side_notes, return_keys=return_keys)
+    return Side(options.side, runs, findings=findings, return_keys=return_keys)
 
 
 # Finding the runs

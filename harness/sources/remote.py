@@ -21,10 +21,9 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from harness.base import notes
 from harness.base.cases import case_name
 from harness.base.errors import UserError, require_wandb
-from harness.base.notes import Note
+from harness.base.findings import Finding, InputLeftOut, SeveralCommits
 from harness.base.runs import Curve, Run, Side, command_tag, require_one_experiment, short_tag
 from harness.base.text import counted, listing, nearest
 from harness.sources.formats.common import STEP_KEYS, matching_columns
@@ -119,11 +118,11 @@ def side_from_wandb(url: str, options: ReadOptions) -> Side:
     (wandb_runs,) = _map_with_deadline(url, query.deadline, _list_runs, [query])
     if options.command:
         wandb_runs = [run for run in wandb_runs if _matches_command(run, options.command)]
-    chosen, side_notes = _choose_runs(wandb_runs, query, url)
+    chosen, findings = _choose_runs(wandb_runs, query, url)
     map_briefly = functools.partial(_map_with_deadline, url, query.deadline * OPTIONAL_READ_SHARE)
     runs = [_to_run(wandb_run, key, options, map_briefly) for key, wandb_run in chosen.items()]
     each_run = functools.partial(_map_with_deadline, url, query.deadline)
-    return Side(url, runs, notes=side_notes, each_run=each_run)
+    return Side(url, runs, findings=findings, each_run=each_run)
 
 
 # Choosing one run for each seed
@@ -131,8 +130,8 @@ def side_from_wandb(url: str, options: ReadOptions) -> Side:
 
 def _choose_runs(
     wandb_runs: list[Any], query: WandbQuery, url: str
-) -> tuple[dict[RunKey, Any], list[Note]]:
-    """Return one run for each seed, and notes on those left out. The input is oldest first."""
+) -> tuple[dict[RunKey, Any], list[Finding]]:
+    """Return one run for each seed, and findings on those left out. The input is oldest first."""
     if not wandb_runs:
         raise UserError(f"No runs match {url}. Check the tags and filters in W&B's run table.")
     keyed_runs = [(_run_key(run, query), run) for run in wandb_runs]
@@ -145,11 +144,11 @@ def _choose_runs(
             attempts[key].append(run)
     chosen = {key: _preferred_attempt(runs) for key, runs in attempts.items()}
 
-    side_notes = []
+    findings: list[Finding] = []
     if outdated := [run for run in wandb_runs if _sweep_hash(run) in superseded]:
         groups = listing(dict.fromkeys(run.group for run in outdated))
         description = f"{counted(len(outdated), 'run')} of earlier sweeps ({groups})"
-        side_notes.append(notes.left_out(url, description))
+        findings.append(InputLeftOut(url, description))
     repeats = [
         f"{key.case} seed {key.seed} ({run.id}, {run.state})"
         for key, runs in attempts.items()
@@ -158,11 +157,11 @@ def _choose_runs(
     ]
     if repeats:
         description = f"{counted(len(repeats), 'run')} of a repeated seed: {listing(repeats)}"
-        side_notes.append(notes.left_out(url, description))
+        findings.append(InputLeftOut(url, description))
     commits = {commit[:7] for run in chosen.values() if (commit := _commit(run))}
     if len(commits) > 1:
-        side_notes.append(notes.several_commits(side=url, commits=sorted(commits)))
-    return chosen, side_notes
+        findings.append(SeveralCommits(side=url, commits=sorted(commits)))
+    return chosen, findings
 
 
 def _command_name(wandb_run: Any) -> str:

@@ -10,12 +10,20 @@ from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
-from harness.base import notes
 from harness.base.errors import UserError
 from harness.base.files import digest
+from harness.base.findings import (
+    DamagedRecord,
+    FailedAttempts,
+    Finding,
+    InputLeftOut,
+    LaunchedInParts,
+    RefFoundByTags,
+    SeedsRanTwice,
+    TagIsNotRef,
+)
 from harness.base.git import Repository
 from harness.base.metrics import usual_return
-from harness.base.notes import Note
 from harness.base.runs import Curve, Run, Series, Side, require_one_experiment
 from harness.base.suite import Policy
 from harness.base.text import counted, listing
@@ -45,20 +53,20 @@ def side_from_store(store: Store, name: str, options: ReadOptions) -> Side:
     attempts = _with_current_command_names(store.named(name))
     if options.command:
         attempts = _select_command(attempts, options.command, name)
-    attempts, side_notes = _newest_experiment(attempts, name)
+    attempts, findings = _newest_experiment(attempts, name)
     newest_runs = by_packages(store, attempts)[-1]
     if earlier_count := len(attempts) - len(newest_runs):
         description = f"{counted(earlier_count, 'earlier run')} that had other packages"
-        attempts, side_notes = newest_runs, [*side_notes, notes.left_out(name, description)]
-    side_notes += _notes_on_name(name, attempts)
+        attempts, findings = newest_runs, [*findings, InputLeftOut(name, description)]
+    findings += _notes_on_name(name, attempts)
     side = side_from_attempts(store, name, attempts, options)
     # A damaged run that may belong to this side counts as failed, so that it blocks a pass.
     unreadable = []
     for run_id, message in store.damaged.items():
         runs = _runs_for_damaged_record(run_id, message, attempts)
         unreadable += runs
-        side_notes += [] if runs else [notes.damaged(message=message)]
-    return replace(side, runs=side.runs + unreadable, notes=side_notes + side.notes)
+        findings += [] if runs else [DamagedRecord(message=message)]
+    return replace(side, runs=side.runs + unreadable, findings=[*findings, *side.findings])
 
 
 def side_from_attempts(
@@ -72,23 +80,23 @@ def side_from_attempts(
     latest = latest_attempts(attempts)
     runs = [_as_run(store, run, newest_by_case[run.case], options) for run in latest.values()]
 
-    side_notes = []
+    findings: list[Finding] = []
     earlier_attempts = [run for run in attempts if run.id != latest[run.case, run.seed].id]
     if failed := [
         f"{run.case} seed {run.seed} {run.failure}" for run in earlier_attempts if run.failure
     ]:
-        side_notes.append(notes.failed_attempts(side=label, runs=failed))
+        findings.append(FailedAttempts(side=label, runs=failed))
     if repeats := sum(run.succeeded for run in earlier_attempts):
-        side_notes.append(notes.ran_twice(side=label, seeds=repeats))
+        findings.append(SeedsRanTwice(side=label, seeds=repeats))
     if len({run.fingerprint.environment_hash for run in latest.values()} - {None}) > 1:
-        side_notes.append(notes.launched_in_parts(side=label))
+        findings.append(LaunchedInParts(side=label))
     watch = tuple(case for case, run in newest_by_case.items() if run.scoring.watched)
     newest_run = max(attempts, key=lambda run: run.created)
     return Side(
         label,
         runs,
         metrics={case: run.scored_by for case, run in newest_by_case.items()},
-        notes=side_notes,
+        findings=findings,
         policy=Policy(gate=newest_run.scoring.gate, guard=newest_run.scoring.guard, watch=watch),
         experiment_hash=digest(sorted({run.spec.experiment for run in attempts}, key=str)),
     )
@@ -200,10 +208,12 @@ def _inputs(trace: Trace) -> dict[str, str]:
     return {name: s if s == "missing" else f"hash {s[:4]}" for name, s in states.items()}
 
 
-def _newest_experiment(attempts: list[RunRecord], name: str) -> tuple[list[RunRecord], list[Note]]:
+def _newest_experiment(
+    attempts: list[RunRecord], name: str
+) -> tuple[list[RunRecord], list[Finding]]:
     """Keep each case's newest experiment, and refuse to pool different commands or code.
 
-    An earlier experiment in which no run succeeded is left out, with a note.
+    An earlier experiment in which no run succeeded is left out, with a finding.
     """
     by_case: dict[str, dict[tuple, list[RunRecord]]] = defaultdict(lambda: defaultdict(list))
     for run in attempts:
@@ -220,20 +230,20 @@ def _newest_experiment(attempts: list[RunRecord], name: str) -> tuple[list[RunRe
         kept += newest
         false_starts += [run for runs in older for run in runs]
     runs_left_out = counted(len(false_starts), "failed or unfinished run")
-    note = notes.left_out(
+    finding = InputLeftOut(
         name, f"{runs_left_out} of an earlier command or code, none of whose runs succeeded"
     )
-    return kept, [note] if false_starts else []
+    return kept, [finding] if false_starts else []
 
 
-def _notes_on_name(name: str, attempts: list[RunRecord]) -> list[Note]:
-    """Return notes that explain which runs a name selected, if it could be a tag or a git ref."""
+def _notes_on_name(name: str, attempts: list[RunRecord]) -> list[Finding]:
+    """Return findings that explain which runs a name selected, if it could be a tag or a git ref."""
     runs = latest_attempts(attempts).values()
     if all(name in run.tags and run.spec.describe != name for run in runs):
         repository = Repository.around(Path.cwd())
         tree = repository.resolve(name, "tree") if repository else None
         ref_has_other_code = tree and any(run.spec.tree_hash != tree for run in runs)
-        return [notes.tag_is_not_ref(side=name)] if ref_has_other_code else []
+        return [TagIsNotRef(side=name)] if ref_has_other_code else []
     tags = sorted(
         {
             tag
@@ -243,7 +253,7 @@ def _notes_on_name(name: str, attempts: list[RunRecord]) -> list[Note]:
             if tag != run.spec.describe
         }
     )
-    return [notes.ref_by_tags(side=name, tags=tags)] if tags else []
+    return [RefFoundByTags(side=name, tags=tags)] if tags else []
 
 
 def _runs_for_damaged_record(run_id: str, message: str, others: list[RunRecord]) -> list[Run]:

@@ -62,7 +62,7 @@ def test_compare_says_why_it_differs_from_check(project):
     project.commit("base")
     git("switch", "-qc", "change")
     project.commit("head", STREAM=1)
-    assert "only by being flat" in check(expect=3)
+    assert "only because they are flat" in check(expect=3)
     result = harness.compare("main", "change")
     assert result.verdict == "identical"
     assert "`check` called this change 'inconclusive'" in result.notes[-1]

@@ -5,8 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.base import notes
 from harness.base.errors import UserError
+from harness.base.findings import (
+    BaselineNearZero,
+    CasesOnlyInHead,
+    CurvesFall,
+    DifferentBudgets,
+    FlatCurves,
+    LearnedNothing,
+)
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
 from harness.judging import scores
@@ -39,7 +46,7 @@ def judged(before, after):
 
 def kinds(before, after, metric=RETURN):
     sides = (Side("", runs, {"A": (metric,)}) for runs in (before, after))
-    return [note.kind for note in judged(*sides).notes]
+    return [type(note) for note in judged(*sides).findings]
 
 
 @pytest.mark.parametrize(
@@ -106,13 +113,13 @@ def test_bins_between_sparse_values_are_interpolated():
     ("start", "end", "metric", "noted"),
     [
         (97, 100, RETURN, []),
-        (98.5, 100, RETURN, ["learned_nothing"]),
-        (100, 81, RETURN, ["learned_nothing"]),
-        (100, 79, RETURN, ["curves_fall"]),
-        (100, 79, RETURN.with_(goal="max"), ["learned_nothing"]),
+        (98.5, 100, RETURN, [LearnedNothing]),
+        (100, 81, RETURN, [LearnedNothing]),
+        (100, 79, RETURN, [CurvesFall]),
+        (100, 79, RETURN.with_(goal="max"), [LearnedNothing]),
         (100, 79, RETURN.with_(goal="min"), []),
         (100, 100, RETURN.with_(timing=True), []),
-        (-100, 1.9, RETURN, ["near_zero"]),
+        (-100, 1.9, RETURN, [BaselineNearZero]),
         (-100, 2.2, RETURN, []),
         (-100, 1.9, RETURN.with_(score_range=(-100, 10)), []),
     ],
@@ -130,7 +137,7 @@ def test_seeds_on_both_sides_of_zero(finals, near):
     assert gathered(runs, runs).near_zero == near
 
 
-@pytest.mark.parametrize(("end", "noted"), [(90, []), (89, ["different_budgets"])])
+@pytest.mark.parametrize(("end", "noted"), [(90, []), (89, [DifferentBudgets])])
 def test_another_budget_is_noted(end, noted):
     assert kinds([run(1, STEPS)], [run(2, STEPS[:end], STEPS[:end])]) == noted
 
@@ -154,9 +161,7 @@ def test_flat_curves_are_identical_only_if_other_metrics_say_so(
         [run(1, 5, loss=old, key=key)], [run(1, 5, loss=new, key=key)], RETURN, in_rounds
     )
     assert found.equal_curves == identical
-    assert (found.pass_blocker and found.pass_blocker.kind) == (
-        None if identical else "flat_curves"
-    )
+    assert (found.pass_blocker and type(found.pass_blocker)) == (None if identical else FlatCurves)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +204,7 @@ def test_what_only_the_after_side_has_is_noted_and_not_judged():
     levels = spread(100, 1, 3)
     result = judged(side({"A": levels}), side({"A": levels, "B": levels}))
     assert ([env.name for env in result.rows], result.verdict) == (["A"], "identical")
-    assert result.notes == [notes.only_after(["B"])]
+    assert result.findings == [CasesOnlyInHead(["B"])]
     both = side({"A": levels}, metrics=(RETURN, Metric(key="new")))
     result = judged(replace(side({"A": levels}), metrics=both.metrics), both)
     assert [env.name for env in result.rows] == ["A (r)"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.base import notes
+from harness.base.findings import CancelledSeeds, NoSharedSteps, SuiteGateWouldHelp
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run
 from harness.judging.policy import policy_for
@@ -28,7 +28,7 @@ def compared(cases, seeds=5, edit=lambda side: side, **keys):
 
 
 def kinds(result):
-    return [note.kind for note in result.result.notes]
+    return [type(note) for note in result.result.findings]
 
 
 def with_run(run):
@@ -64,7 +64,7 @@ def test_each_stays_the_default_and_says_that_the_other_gate_would_pass():
         "A drop of 10% is neither shown nor ruled out on 1 of 3 environments: C; about 24 seeds "
         "a side would tell."
     )
-    assert kinds(result) == ["suite_gate_would_help"]
+    assert kinds(result) == [SuiteGateWouldHelp]
     assert "these runs would pass" in result.notes[0]
 
 
@@ -126,7 +126,10 @@ class TestWatch:
         result = compared(cases, gate=gate, watch=["C"])
         assert (result.verdict, result.result.margin_open) == ("pass", [])
         assert "both environments that are not watched" in result.sentence
-        assert result.notes == ["Watched only, so unable to hold up a pass: C."]
+        assert result.notes == [
+            "These cases are only watched, so an inconclusive result on them does not prevent a "
+            "pass: C."
+        ]
         assert result.change.estimate == pytest.approx(0)
 
     def test_it_can_be_a_regression_or_broken(self, gate):
@@ -164,7 +167,7 @@ class TestWatch:
 def test_a_cancelled_seed_is_noted():
     cancelled = with_run(Run("A", 9, unfinished=True, cancelled=True))
     result = compared({"A": (TIGHT, 100)}, edit=cancelled)
-    assert (result.verdict, kinds(result)) == ("pass", ["cancelled_seeds"])
+    assert (result.verdict, kinds(result)) == ("pass", [CancelledSeeds])
 
 
 def test_no_drop_is_larger_than_all_of_a_positive_score():
@@ -194,7 +197,7 @@ def test_equal_scores_with_another_loss_are_not_called_the_same_curves(cases):
 )
 def test_a_reason_outside_the_runs_blocks_only_exit_0(mean, verdict):
     result = compared(
-        {"A": (TIGHT, mean)}, edit=lambda side: replace(side, notes=[notes.no_shared_steps()])
+        {"A": (TIGHT, mean)}, edit=lambda side: replace(side, findings=[NoSharedSteps()])
     )
     assert result.verdict == verdict
     assert ("no steps in common" in result.sentence) == (verdict == "inconclusive")

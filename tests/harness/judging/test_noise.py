@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
+from harness.base.findings import BaselineDoesNotRepeat
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run, Side
 from harness.base.suite import Policy, Suite
@@ -73,7 +74,7 @@ def test_each_case_by_hand():
     # With 14 against 20, (2.35 + 1.28) * 8 * sqrt(1/14 + 1/20) is 10.1; with 15 it is 9.9.
     assert (b.spreads[0], b.to_pass.runs, b.to_pass.minutes) == (pytest.approx(0.08), 15, 15)
     assert b.to_catch.runs == 5
-    assert [note.kind for note in analysis.notes] == ["baseline_does_not_repeat"]
+    assert [type(note) for note in analysis.findings] == [BaselineDoesNotRepeat]
     # Both must clear at once, so B needs 24 a side: (2.32 + 1.96) * 8 * sqrt(2/24) is 9.9.
     assert (analysis.gate, analysis.to_pass_now.runs, analysis.to_pass.runs) == ("suite", 3 + 24, 8)
     assert "about 8 runs (8.0 min) as recommended, and about 27 runs (27 min) as" in printed(

@@ -12,6 +12,7 @@ from harness.judging.inference import Correlation
 from harness.judging.policy import no_looser_than, policy_for
 from harness.judging.rounds import Rounds
 from harness.judging.sides import judge
+from harness.report.messages import message
 from tests.harness.made_up import frame, side, spread
 
 
@@ -84,4 +85,4 @@ def test_the_stricter_gate_guard_and_watch_list_count():
     head = side({case: [1] for case in "ABC"}, gate="suite", guard=0.9, watch=("A", "B", "C"))
     judged_by = no_looser_than(earlier, head, head)
     assert judged_by.policy == replace(head.policy, gate="each", guard=0.3, watch=("B", "C"))
-    assert "gate, guard, watch" in judged_by.notes[0].text
+    assert "gate, guard, watch" in message(judged_by.findings[0])

@@ -6,6 +6,15 @@ import numpy as np
 import pytest
 
 import harness
+from harness.base.findings import (
+    AllSeedsEqual,
+    FailedSeeds,
+    HeadEndsSooner,
+    LoggingGap,
+    TooFewSteps,
+    UnfinishedSeeds,
+    WorseAfterScoredSteps,
+)
 from harness.base.metrics import Metric
 from harness.base.runs import Curve, Run
 from harness.judging.evidence import gather_evidence
@@ -25,7 +34,7 @@ def runs(first_seed, edit=lambda curve, seed: curve, steps=STEPS, **facts):
 
 def problem(after, before=None, metric=None):
     found = gather_evidence(before or runs(1), after, ("r", "r"), metric or Metric(), False)
-    return (found.failure or found.pass_blocker) and (found.failure or found.pass_blocker).kind
+    return (found.failure or found.pass_blocker) and type(found.failure or found.pass_blocker)
 
 
 def where(keep):
@@ -44,14 +53,14 @@ def one_ends_and_the_rest_fall(curve, seed):
     ("after", "kind"),
     [
         (runs(4), None),
-        (runs(4, where(lambda s, _: s > 950)), "too_few_steps"),
-        (runs(4, where(lambda s, _: s > 300)), "too_few_steps"),
+        (runs(4, where(lambda s, _: s > 950)), TooFewSteps),
+        (runs(4, where(lambda s, _: s > 300)), TooFewSteps),
         (runs(4, where(lambda s, _: s % 200 == 0)), None),
-        (runs(4, where(lambda s, _: (s < 30) | (s > 900))), "gap"),
-        (runs(4, where(lambda s, _: s <= 920)), "ends_sooner"),
-        (runs(4, where(lambda s, seed: (s <= 920) | (seed > 0))), "ends_sooner"),
-        (runs(4, one_ends_and_the_rest_fall), "worse_beyond"),
-        (runs(4, falls_after(1000), steps=np.arange(10.0, 1501, 10)), "worse_beyond"),
+        (runs(4, where(lambda s, _: (s < 30) | (s > 900))), LoggingGap),
+        (runs(4, where(lambda s, _: s <= 920)), HeadEndsSooner),
+        (runs(4, where(lambda s, seed: (s <= 920) | (seed > 0))), HeadEndsSooner),
+        (runs(4, one_ends_and_the_rest_fall), WorseAfterScoredSteps),
+        (runs(4, falls_after(1000), steps=np.arange(10.0, 1501, 10)), WorseAfterScoredSteps),
         (runs(4, steps=np.arange(10.0, 1501, 10)), None),
         (
             runs(4, lambda c, _: Curve(c.steps, np.where(c.steps % 40 == 30, np.nan, c.values))),
@@ -59,9 +68,9 @@ def one_ends_and_the_rest_fall(curve, seed):
         ),
         (
             runs(4, lambda c, _: Curve(c.steps, np.where(c.steps > 990, np.nan, c.values))),
-            "failed_seeds",
+            FailedSeeds,
         ),
-        (runs(4, lambda c, _: Curve(c.steps, 1e300 * c.values)), "failed_seeds"),
+        (runs(4, lambda c, _: Curve(c.steps, 1e300 * c.values)), FailedSeeds),
     ],
 )
 def test_what_the_scored_steps_leave_out(after, kind):
@@ -76,11 +85,11 @@ def test_a_loss_that_falls_beyond_the_window_is_no_problem():
 @pytest.mark.parametrize(
     ("old", "new", "kind"),
     [
-        ({"flags": {"max_grad_norm": 1}}, {"flags": {"max_grad_norm": 1}}, "failed_seeds"),
-        ({"flags": {"max_grad_norm": 1}}, {"flags": {"max_grad_norm": 0.5}}, "ends_sooner"),
+        ({"flags": {"max_grad_norm": 1}}, {"flags": {"max_grad_norm": 1}}, FailedSeeds),
+        ({"flags": {"max_grad_norm": 1}}, {"flags": {"max_grad_norm": 0.5}}, HeadEndsSooner),
         ({"flags": {"steps": 1024}}, {"flags": {"steps": 512}}, None),
-        ({"flags": {"batch": 1024}}, {"flags": {"batch": 512}}, "ends_sooner"),
-        ({}, {"command": {"command": "a --max-grad-norm 5"}}, "ends_sooner"),
+        ({"flags": {"batch": 1024}}, {"flags": {"batch": 512}}, HeadEndsSooner),
+        ({}, {"command": {"command": "a --max-grad-norm 5"}}, HeadEndsSooner),
         ({}, {"command": {"command": "a --total-frames=500"}}, None),
     ],
 )
@@ -88,7 +97,7 @@ def test_a_budget_is_known_by_its_name_and_its_value(old, new, kind):
     assert problem(runs(4, steps=STEPS[:50], **new), runs(1, **old)) == kind
 
 
-@pytest.mark.parametrize(("values", "kind"), [([1.3, 5.2, 9.9], "one_curve"), ([0, 1, 1], None)])
+@pytest.mark.parametrize(("values", "kind"), [([1.3, 5.2, 9.9], AllSeedsEqual), ([0, 1, 1], None)])
 def test_a_launched_script_that_ignores_its_seed_on_a_short_curve(values, kind):
     def side(scale):
         curve = Curve(STEPS[:3], scale * np.array(values, float))
@@ -99,14 +108,17 @@ def test_a_launched_script_that_ignores_its_seed_on_a_short_curve(values, kind):
 
 @pytest.mark.parametrize(
     ("finished", "cancelled", "kind"),
-    [(3, True, None), (3, False, "unfinished_seeds"), (2, True, "unfinished_seeds")],
+    [(3, True, None), (3, False, UnfinishedSeeds), (2, True, UnfinishedSeeds)],
 )
 def test_a_cancelled_extra_seed_does_not_block_a_pass(finished, cancelled, kind):
     assert problem([*runs(4)[:finished], Run("A", 9, unfinished=True, cancelled=cancelled)]) == kind
 
 
 def test_a_fall_at_the_very_end_of_a_longer_run_is_seen():
-    assert problem(runs(4, falls_after(1090), steps=np.arange(10.0, 1101, 10))) == "worse_beyond"
+    assert (
+        problem(runs(4, falls_after(1090), steps=np.arange(10.0, 1101, 10)))
+        == WorseAfterScoredSteps
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ from dataclasses import replace
 import pytest
 
 import harness
-from harness.base import notes
+from harness.base.findings import BaselineNearZero, PythonNotObserved, SuiteGateWouldHelp
 from harness.base.metrics import Metric
 from harness.judging.policy import policy_for
 from harness.judging.sides import judge
+from harness.report.messages import message
 from tests.harness.made_up import frame, side, spread
 
 
@@ -74,7 +75,7 @@ class TestNearZero:
     def test_no_range_is_asked_for_a_metric_that_cannot_take_one(self):
         metrics = Metric(key="r", score_range=(-50, 50)), Metric(key="bonus")
         result = judged(*(side({"A": spread(mean, 1, 5)}, metrics) for mean in (0.01, 0.02)))
-        (text,) = (note.text for note in result.notes if note.is_a(notes.near_zero))
+        (text,) = (message(note) for note in result.findings if isinstance(note, BaselineNearZero))
         assert "A (bonus)" in text
         assert "--score-range" not in text
 
@@ -103,8 +104,8 @@ def test_the_suite_gate():
 
 def test_the_suite_gate_is_not_offered_where_something_else_blocks_a_pass():
     base, head = map(side, unchanged({"A": 1, "B": 1, "C": 12}))
-    result = judged(base, replace(head, notes=[notes.python_unseen()]))
-    assert not any(note.is_a(notes.suite_gate_would_help) for note in result.notes)
+    result = judged(base, replace(head, findings=[PythonNotObserved()]))
+    assert not any(isinstance(note, SuiteGateWouldHelp) for note in result.findings)
 
 
 @pytest.mark.parametrize("watched", [[], ["D"]])

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import UserError
+from harness.report.messages import message
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC, write_events
@@ -31,7 +32,7 @@ def test_cleanrl_reruns_use_the_newest_and_experiments_are_not_pooled():
     for time, value in ((100, 1), (200, 2)):
         write_events(Path(f"runs/A__ppo__1__{time}", EVENTS), [(1, value)])
     assert read("runs") == {("A", 1): [[1], [2]]}
-    assert "only the newest" in load_side("runs", "", ReadOptions()).notes[0].text
+    assert "only the newest" in message(load_side("runs", "", ReadOptions()).findings[0])
     write_events(Path("runs/A__dqn__2__300", EVENTS), [(1, 3)])
     with pytest.raises(UserError, match=r"several experiments on A \(dqn, ppo\)"):
         read("runs")
@@ -223,7 +224,7 @@ def test_other_tables_add_to_runs_and_never_fail_them():
     written("logs/seed2/losses.csv", b"step,loss\n\xff")
     found = side("logs")
     assert [set(run.series(None)) for run in found.runs] == [{METRIC, "loss"}, {METRIC}]
-    assert "logs/summary.csv" in found.notes[0].text
+    assert "logs/summary.csv" in message(found.findings[0])
     assert "seed2/losses.csv is not UTF-8" in refusal("logs", "loss")
 
 
@@ -238,7 +239,7 @@ def test_a_stray_table_hides_no_runs():
     for seed in (1, 2):
         written(f"logs/seed{seed}/scores.jsonl", json.dumps({"step": 1, METRIC: seed}))
     assert values("logs") == [1, 2]
-    assert "left out logs/metrics.csv" in side("logs").notes[0].text
+    assert "left out logs/metrics.csv" in message(side("logs").findings[0])
 
 
 def test_names_that_are_environments():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import UserError
+from harness.report.messages import message
 from tests.harness.made_up import METRIC, write_events
 from tests.harness.sources.files import EVENTS, both, csv, read, refusal, written
 
@@ -61,7 +62,7 @@ def test_a_rerun_is_known_by_getting_as_far_as_the_other_runs(kind):
     write(kind, "resumed/seed1", range(1, 7), range(1, 15))
     _, after = both("before", "rerun")
     assert after.runs[0].curves[METRIC].values.tolist() == [2] * 20
-    assert "only the last attempt" in after.notes[0].text
+    assert "only the last attempt" in message(after.findings[0])
     with pytest.raises(UserError, match="goes back from 6 to 1"):
         both("before", "resumed")
 

@@ -62,7 +62,7 @@ def test_both_sides_use_the_column_that_they_share_and_the_report_names_it():
             csv(f"{name}/seed{seed}/progress.csv", f"{keys},evaluation/Average Returns,Epoch", rows)
     result = harness.compare("old", "new")
     assert (result.verdict, result.envs[0].span) == ("identical", (1, 10))
-    assert "The step is the logs' Epoch." in result.notes
+    assert "Steps are read from the logs' Epoch column." in result.notes
 
 
 def test_steps_under_two_names_count_before_shared_iterations():

@@ -7,6 +7,8 @@ import pandas as pd
 import pytest
 
 from harness import UserError
+from harness.base.findings import StepsAreRows
+from harness.report.messages import message
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
@@ -82,7 +84,9 @@ def test_progress_files_and_a_wrong_metric():
 def test_steps_in_the_environment_count_before_iterations(name):
     csv(LOG, f"training_iteration,{METRIC},{name}", [(1, 5, 400), (2, 6, 800)])
     assert read("logs")[RUN] == [[400, 800], [5, 6]]
-    assert [note.text for note in side("logs").notes] == [f"The step is the logs' {name}."]
+    assert [message(note) for note in side("logs").findings] == [
+        f"Steps are read from the logs' {name} column."
+    ]
 
 
 def test_a_column_that_could_be_the_step_is_asked_about():
@@ -99,8 +103,8 @@ def test_the_lengths_of_episodes_are_not_taken_for_the_step():
 def test_rows_are_counted_only_without_a_step_and_never_held_against_steps():
     csv(LOG, "EpRewMean,loss", [(1, 0.5), (2, 0.4)])
     csv("other/seed1/progress.csv", "EpRewMean,step", [(1, 1), (2, 2)])
-    assert [f.kind for f in side("logs").notes] == ["steps_are_rows"]
-    assert not side("other").notes
+    assert [type(f) for f in side("logs").findings] == [StepsAreRows]
+    assert not side("other").findings
     csv("other/seed1/progress.csv", "EpRewMean,step", [(1, 100), (2, 200)])
     with pytest.raises(UserError, match="--step-key rows"):
         both("logs", "other")

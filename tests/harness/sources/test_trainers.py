@@ -131,7 +131,7 @@ def test_json_that_is_no_log_is_passed_over_and_a_cut_document_is_named():
     written("logs/seed1/setup.json", '{"steps": 100, "layers": [{"width": 3}]}')
     written("logs/meta/info.json", '{"frames": 100}')
     assert read("logs") == {("env", 1): CURVE}
-    assert not side("logs").notes
+    assert not side("logs").findings
     assert "side.json, line 1 is not JSON" in refusal(written("side.json", json.dumps(ROWS)[:-9]))
 
 

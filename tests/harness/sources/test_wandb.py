@@ -6,6 +6,7 @@ import pytest
 
 import harness
 from harness.base.errors import UserError
+from harness.report.messages import message
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
 from tests.harness.made_up import METRIC
@@ -96,7 +97,7 @@ def test_a_pull_requests_tag_means_its_newest_push(server):
         run["group"] = f"v{push}-{push * 6}"
     side = load_side(URL + "pr-7", "", ReadOptions())
     assert [(run.seed, bool(run.failure)) for run in side.runs] == [(1, True)]
-    assert "left out 2 runs of earlier sweeps" in side.notes[0].text
+    assert "left out 2 runs of earlier sweeps" in message(side.findings[0])
 
 
 def test_odd_runs_are_reported_and_experiments_are_not_pooled(server):
@@ -110,7 +111,7 @@ def test_odd_runs_are_reported_and_experiments_are_not_pooled(server):
         (2, True, False),
         (3, False, True),
     ]
-    assert "repeated seed: A seed 1" in side.notes[0].text
+    assert "repeated seed: A seed 1" in message(side.findings[0])
     seed_runs(server, "t", [1], exp_name="dqn", game="Pong")
     with pytest.raises(UserError, match=r"several experiments on A \(dqn, ppo\)"):
         runs_of("t")
