@@ -21,7 +21,7 @@ from harness.running.observer import Observer
 from harness.sources.options import ReadOptions
 from harness.sources.sides import load_side
 from harness.store.trace import Lines
-from harness.workspace.workdir import Layout
+from harness.workspace.workdir import WorkdirLayout
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = "single_file_algos/ppo.py"
@@ -34,7 +34,7 @@ def train(lines: Lines | None, steps: int) -> tuple[float, list[np.ndarray]]:
         logs = Path(scratch, "logs", "CartPole-v1", "seed1")
         env = os.environ | {"CURVEDIFF_RUN_DIR": str(logs), "OMP_NUM_THREADS": "1"}
         if lines is not None:
-            observer = Observer(Layout(str(ROOT), str(ROOT), "."), ROOT, logs, argv, lines)
+            observer = Observer(WorkdirLayout(str(ROOT), str(ROOT), "."), ROOT, logs, argv, lines)
             observer.folder = Path(scratch, "probe")
             env |= observer.install(env)
         started = resource.getrusage(resource.RUSAGE_CHILDREN)

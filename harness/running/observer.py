@@ -27,7 +27,7 @@ from harness.workspace.machine import (
     syntax_hash,
 )
 from harness.workspace.python import is_python
-from harness.workspace.workdir import Layout, entry_over, name_of_place, place_in_copy
+from harness.workspace.workdir import WorkdirLayout, entry_over, name_of_place, place_in_copy
 
 QUOTED = re.compile(r"""["']([^"'\s]{1,300})["']""")
 VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
@@ -43,7 +43,9 @@ PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}} exec {python} "$@"
 
 
 class Observer:
-    def __init__(self, layout: Layout, work: Path, store: Path, argv: list[str], lines: Lines):
+    def __init__(
+        self, layout: WorkdirLayout, work: Path, store: Path, argv: list[str], lines: Lines
+    ):
         self.layout, self.work, self.store = layout, str(work), str(store)
         self.argv, self.lines = argv, lines
         self.folder = work.parent.with_suffix(".probe")

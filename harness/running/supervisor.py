@@ -27,7 +27,7 @@ from harness.store.store import Store
 from harness.store.trace import Lines
 from harness.workspace.checkout import keep_checkout
 from harness.workspace.machine import hardware
-from harness.workspace.workdir import Layout, share_line, without_old_rows, working_directory
+from harness.workspace.workdir import WorkdirLayout, share_line, without_old_rows, working_directory
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -174,7 +174,7 @@ def _run(
     output = folder if job.companions is None else folder / BATCH_FOLDER
     for seed in () if job.companions is None else seeds:
         (output / f"seed-{seed}").mkdir(parents=True)
-    layout = Layout.load(Path(job.home, "layout.json"))
+    layout = WorkdirLayout.load(Path(job.home, "layout.json"))
     timeout = (job.timeout or math.inf) * len(seeds)
     with working_directory(layout, output / "work") as work:
         deadline = time.monotonic() + timeout

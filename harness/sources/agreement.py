@@ -172,7 +172,7 @@ def common_step_columns(sides: Sequence[Side]) -> dict[str, str]:
 
 
 def validate_and_annotate(sides: list[Side]) -> list[Side]:
-    """Refuse curves whose steps are ambiguous, and return the sides with findings on their reading."""
+    """Refuse curves whose steps are ambiguous, and add findings on how each side was read."""
     for curves in _scored_curves(sides).values():
         _require_comparable_axes(curves)
         _require_same_logging_rate(curves)
@@ -355,7 +355,7 @@ def _read_all_series_of_duplicates(sides: Sequence[Side]) -> list[Side]:
 
 
 def with_package_finding(base: Side, head: Side) -> Side:
-    """Return the head side, with a finding if the sides imported different versions of a package."""
+    """Return the head side, with a finding if the sides imported different package versions."""
 
     def imported_versions(side: Side) -> dict[str, set[str]]:
         versions = defaultdict(set)

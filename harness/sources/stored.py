@@ -237,7 +237,7 @@ def _newest_experiment(
 
 
 def _notes_on_name(name: str, attempts: list[RunRecord]) -> list[Finding]:
-    """Return findings that explain which runs a name selected, if it could be a tag or a git ref."""
+    """Return findings on which runs a name selected, if it could be a tag or a git ref."""
     runs = latest_attempts(attempts).values()
     if all(name in run.tags and run.spec.describe != name for run in runs):
         repository = Repository.around(Path.cwd())

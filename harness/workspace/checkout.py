@@ -33,7 +33,7 @@ from harness.workspace.snapshot import (
 )
 from harness.workspace.workdir import (
     OUTSIDE,
-    Layout,
+    WorkdirLayout,
     entry_over,
     is_outside,
     place_in_copy,
@@ -172,7 +172,7 @@ class Checkout:
     # Making the template. It happens once, when the layout or the Python is first wanted.
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> WorkdirLayout:
         return self._prepared[0]
 
     @property
@@ -183,12 +183,12 @@ class Checkout:
         _ = self._prepared
 
     @functools.cached_property
-    def _prepared(self) -> tuple[Layout, Python]:
+    def _prepared(self) -> tuple[WorkdirLayout, Python]:
         snapshot, tree = self.snapshot, self.snapshot.folder
         (tree / self.directory).mkdir(parents=True, exist_ok=True)
         snapshot.extras += self._links_that_lead_out()
         snapshot.extras += filter(is_outside, self._named_data)
-        layout = Layout(
+        layout = WorkdirLayout(
             str(tree),
             str(snapshot.origin),
             str(self.directory),
@@ -248,7 +248,7 @@ class Checkout:
                     outward.append(name)
         return outward
 
-    def _set_up(self, layout: Layout) -> None:
+    def _set_up(self, layout: WorkdirLayout) -> None:
         """What it makes is copied for each run too, unless that is an environment, or too large."""
         if self.suite.setup:
             tree, version = self.snapshot.folder, self.snapshot.describe or "the copy"
@@ -258,7 +258,7 @@ class Checkout:
             in_place = [*too_large, *(name for found in fitting for name in found.environments)]
             layout.links.update({name: str(tree / name) for name in in_place})
 
-    def _add_extras(self, layout: Layout) -> None:
+    def _add_extras(self, layout: WorkdirLayout) -> None:
         origin, tree = self.snapshot.origin, self.snapshot.folder
         for pattern, names in shared_names(self.suite.share, self.snapshot).items():
             free = [name for name in names if not os.path.lexists(tree / place_in_copy(name))]
@@ -310,7 +310,7 @@ class Checkout:
                 f"{share_line(layout, too_large)}"
             )
 
-    def _make_folders_for_outputs(self, layout: Layout) -> None:
+    def _make_folders_for_outputs(self, layout: WorkdirLayout) -> None:
         """Give each outside path its parent folder, so that a run can create the file there."""
         origin, tree = self.snapshot.origin, self.snapshot.folder
         for name in filter(is_outside, self._named_data):

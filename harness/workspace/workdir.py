@@ -25,7 +25,7 @@ OUTSIDE = "curvediff-outside"  # in a copy; holds what the command names above t
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkdirLayout:
     """Written once for a checkout, and read by the supervisor of each of its runs."""
 
     template: str
@@ -43,7 +43,7 @@ class Layout:
     share: list[str] = field(default_factory=list)  # as the suite has it
 
     @classmethod
-    def load(cls, path: Path) -> "Layout":
+    def load(cls, path: Path) -> "WorkdirLayout":
         return cls(**json.loads(path.read_text()))
 
     def save(self, path: Path) -> None:
@@ -80,7 +80,7 @@ def name_of_place(place: str) -> str:
     return "/".join([".."] * int(match[1])) + (match[2] or "") if match else place
 
 
-def share_line(layout: Layout, names: Collection[str]) -> str:
+def share_line(layout: WorkdirLayout, names: Collection[str]) -> str:
     """For the suite, so that runs get these too."""
     paths = [
         glob.escape(os.path.relpath(name, layout.directory))
@@ -98,7 +98,7 @@ def entry_over(name: str, entries: Collection[str]) -> str | None:
 
 
 @contextlib.contextmanager
-def working_directory(layout: Layout, output: Path) -> Iterator[Path]:
+def working_directory(layout: WorkdirLayout, output: Path) -> Iterator[Path]:
     """Yields its top. What is written ends up in `output`."""
     for number in itertools.count():
         home = Path(layout.template).with_name(f"work-{number}")
@@ -132,7 +132,7 @@ def without_old_rows(log: Path, old: Path) -> None:
         log.write_bytes(header[0] + after[len(before) :].removeprefix(header[0]))
 
 
-def _restore(layout: Layout, home: Path, present: dict[str, Stamp]) -> dict[str, Stamp]:
+def _restore(layout: WorkdirLayout, home: Path, present: dict[str, Stamp]) -> dict[str, Stamp]:
     stamps = dict(present)
     for name in ("", *layout.folders):
         if (key := f"{TOP}/{name}".rstrip("/")) not in stamps:
