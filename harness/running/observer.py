@@ -21,9 +21,9 @@ from harness.store.trace import EXTENSION, Lines, Trace
 from harness.workspace.machine import (
     INCIDENTAL_VARIABLES,
     MISSING,
-    counts_unseen,
     file_state,
     is_library_cache,
+    may_affect_run,
     syntax_hash,
 )
 from harness.workspace.python import is_python
@@ -191,7 +191,7 @@ class Observer:
         asks_by_name = ("project",) not in self.entries["variables"]
         return (
             spelled_out
-            | {name for name in present if counts_unseen(name, every_variable)}
+            | {name for name in present if may_affect_run(name, every_variable)}
             | {
                 name
                 for name, caller in self.entries["variable"]

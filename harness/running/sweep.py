@@ -47,7 +47,7 @@ from harness.store.record import (
 )
 from harness.store.trace import Lines, Trace
 from harness.workspace.checkout import Checkout
-from harness.workspace.machine import counts_unseen, variable_states, variables_hash
+from harness.workspace.machine import may_affect_run, variable_states, variables_hash
 
 
 def executor_named(name: str) -> type[Executor]:
@@ -238,7 +238,7 @@ class Sweep:
         """As a run found them, and as it would today."""
         if not trace:
             return {}, {}
-        unseen = {name for name in self._variables if counts_unseen(name, trace.every_variable)}
+        unseen = {name for name in self._variables if may_affect_run(name, trace.every_variable)}
         names = (trace.variables.keys() | unseen) - self.suite.variables.keys()
         then = replace(trace, variables={name: trace.variables.get(name) for name in names})
         today = replace(

@@ -1,1 +1,1 @@
-"""Each side's copy of the code, its Python, and each run's working directory."""
+"""Each version's copy of the code, its Python environment, and each run's working directory."""

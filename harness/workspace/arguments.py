@@ -1,4 +1,4 @@
-"""Tells the paths in a command apart: programs run where they are, and data is copied."""
+"""Classify the paths in a command: programs are run in place, and data is copied for each run."""
 
 import glob
 import re
@@ -38,7 +38,10 @@ def program_words(cases: Iterable[Case]) -> set[str]:
 
 
 def data_paths(cases: Iterable[Case], programs: set[str]) -> Iterator[str]:
-    """Yield each other word as a path, and the files that it stands for with any seed."""
+    """Yield the words of the commands that are not programs, as possible paths of data.
+
+    A word that contains `{seed}` also yields the existing files that match it for any seed.
+    """
     for case in cases:
         for word in _with_env_id(case):
             if word not in programs and (value := split_flag(word)[1]):

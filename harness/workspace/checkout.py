@@ -1,4 +1,4 @@
-"""A snapshot made ready to run a suite's command, and only its own code."""
+"""Prepare a snapshot of the code so that a suite's command can run in it, in isolation."""
 
 import contextlib
 import functools
@@ -40,11 +40,15 @@ from harness.workspace.workdir import (
     share_line,
 )
 
-LOG_FOLDERS = ("runs", "wandb", "videos")  # each run starts with its own, empty
+LOG_FOLDERS = ("runs", "wandb", "videos")  # Each run starts with these folders empty.
 
 
 class Checkout:
-    """Its folder is the template of its runs' working directories, and links to nothing else."""
+    """One version of the code, with its Python environment, ready to run a suite.
+
+    The checkout's folder is the template from which each run's working directory is copied. It
+    links to the user's files only where the suite's `share` asks for that.
+    """
 
     def __init__(self, snapshot: Snapshot, suite: Suite, store: Store) -> None:
         self.snapshot, self.suite, self.store = snapshot, suite, store
@@ -56,50 +60,70 @@ class Checkout:
         self.setup = suite.setup and redaction.redact(suite.setup)
         self.worktrees = Repository(snapshot.origin).worktrees() if snapshot.tree_hash else []
         self.outside_scripts = self._outside_scripts()
-        self.notices: list[str] = []  # to be told before training
+        self.notices: list[str] = []  # Warnings to show the user before training starts.
         self.environment = Environment(suite, snapshot.origin, self.home, store)
         redaction.learn_env_files([Path(), snapshot.origin])
 
     @property
     def name(self) -> str | None:
-        """Git's name for the code, and what an ablation adds to the command."""
+        """The version's `git describe` name, followed by any arguments that an ablation adds."""
         describe = self.snapshot.describe
         return describe and f"{describe} {redaction.redact(self.suite.arguments)}".strip()
 
     @property
     def scripts(self) -> str:
+        """A hash of the untracked scripts that the commands name, or "" if there are none."""
         return digest(sorted(self.outside_scripts.values())) if self.outside_scripts else ""
 
     @functools.cached_property
     def is_ignored(self) -> Callable[[str], bool]:
-        """Whether a file is no code. Nor is the suite's file: its runs record what it told them."""
+        """A predicate for the files that do not count as code.
+
+        These are the files that match the suite's `ignore`, and the suite file itself, since each
+        run records the settings that it took from that file.
+        """
         matches = path_matcher(self.suite.ignore)
         return lambda name: name == self.suite_file or matches(name)
 
     @functools.cached_property
     def suite_file(self) -> str | None:
+        """The suite file's path from the repository's root, or None if it lies elsewhere."""
         inside = self.suite.path and self._inside(str(self.suite.path))
         return str(inside) if inside else None
 
     @functools.cached_property
     def code_hash(self) -> str:
+        """A hash of all the files that count as code, and of large untracked data."""
         code = [entry for entry in self.snapshot.files.items() if not self.is_ignored(entry[0])]
         return digest(sorted(code), self.snapshot.large_data, length=40)
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:
-        """Without the project itself, whose installed version says nothing about this code."""
-        own = {name for name, folder in self.python.editable.items() if self._inside(folder)}
-        return {name: v for name, v in sorted(self.python.packages.items()) if name not in own}
+        """The versions of the installed packages, by name.
+
+        The project's own editable install is left out, because its version number says nothing
+        about the code in this checkout.
+        """
+        own_packages = {
+            name for name, folder in self.python.editable.items() if self._inside(folder)
+        }
+        return {
+            name: version
+            for name, version in sorted(self.python.packages.items())
+            if name not in own_packages
+        }
 
     @functools.cached_property
     def imports(self) -> str:
-        """Versions do not say which folder an editable install or a .pth file leads to."""
+        """A hash of the non-standard folders outside the checkout that Python imports from.
+
+        Package versions alone do not show where an editable install or a .pth file points.
+        """
         folders = (*self.python.editable.values(), *self.python.path)
-        usual = re.compile(
+        standard_folder = re.compile(
             r"^$|/(site|dist)-packages$|/lib(64)?/python[\d.]+t?(\.zip|/lib-dynload)?$"
         )
-        return digest([f for f in folders if not usual.search(f) and not self._inside(f)])
+        return digest([f for f in folders if not standard_folder.search(f) and not self._inside(f)])
 
     @functools.cached_property
     def import_roots(self) -> list[Path]:
@@ -112,28 +136,37 @@ class Checkout:
         return [root for root in dict.fromkeys(roots) if (self.snapshot.folder / root).is_dir()]
 
     def is_local_input(self, name: str) -> bool:
-        """Whether a file of a trace is the user's own, but outside what git tracks here."""
+        """Return whether a file that a run read is the user's own but not tracked by git.
+
+        Ignored data files are an example. Installed packages and library caches are not.
+        """
         if name in self.snapshot.files or is_installed(name):
             return False
         if Path(name).is_absolute():
             return not is_library_cache(name)
         if os.path.lexists(self.layout.locate(name)):
-            return bool(entry_over(name, self.layout.extras))  # or else `setup` made it
+            return bool(entry_over(name, self.layout.extras))  # Otherwise `setup` created it.
         return Repository(self.snapshot.origin).ignores(self.snapshot.origin / name)
 
     def is_own_module(self, path: str) -> bool:
-        """Whether an installed file belongs to this project's editable install."""
-        top = re.split(r"[/.]", path.rpartition("-packages/")[2])[0]
-        return any(name not in self.packages for name in self.python.modules.get(top, ()))
+        """Return whether an installed file belongs to this project's editable install."""
+        top_module = re.split(r"[/.]", path.rpartition("-packages/")[2])[0]
+        return any(name not in self.packages for name in self.python.modules.get(top_module, ()))
 
     def has_own_install(self, package: str) -> bool:
-        """Whether `setup` or uv installed it for this side alone."""
-        own = (Path(f) for f in self.python.path if Path(f).is_relative_to(self.home))
-        infos = (info.name.lower() for folder in own for info in folder.glob("*.dist-info"))
+        """Return whether `setup` or uv installed a package privately for this version."""
+        private_folders = (Path(f) for f in self.python.path if Path(f).is_relative_to(self.home))
+        infos = (
+            info.name.lower() for folder in private_folders for info in folder.glob("*.dist-info")
+        )
         return any(name.startswith(f"{package.replace('-', '_')}-") for name in infos)
 
     def file_state(self, name: str) -> str:
-        """Of a file in a trace. Another machine has its installed packages in another folder."""
+        """Return the current hash of a file that a stored run read.
+
+        A file of an installed package is also looked up in this Python's site-packages, because the
+        run may come from a machine that installs packages in another folder.
+        """
         paths = [self.layout.locate(name)]
         if is_installed(name):
             paths += [
@@ -147,7 +180,11 @@ class Checkout:
         return syntax_hash(self.layout.locate(name))
 
     def relocate(self, word: str, work: Path) -> str:
-        """Keep a path in the command meaning what it did, from the run's own working directory."""
+        """Rewrite one word of a command so that its path is valid in the working directory `work`.
+
+        Data and tracked files are redirected to the run's own copy. Programs outside the repository
+        get absolute paths. Any other word is returned unchanged.
+        """
         if self.suite.python and is_python(word):
             return self.suite.python
         flag, value = split_flag(word)
@@ -155,11 +192,11 @@ class Checkout:
             # Data always comes from the run's own copy, whatever links lead to the original.
             if not is_outside(os.path.normpath(self.directory / value)):
                 return word
-            place = work / place_in_copy(self._name_from_top(value))
-            return f"{flag}{place}{'/' * value.endswith('/')}"
+            copied_path = work / place_in_copy(self._relative_to_root(value))
+            return f"{flag}{copied_path}{'/' * value.endswith('/')}"
         if not value or not os.path.lexists(value):
             return word
-        path = os.path.abspath(value)  # links must stay unresolved
+        path = os.path.abspath(value)  # Unlike `resolve`, this does not follow symlinks.
         inside = self._inside(path)
         if not os.path.isabs(value):
             is_conda_prefix = os.path.isdir(f"{path}/conda-meta")
@@ -169,7 +206,7 @@ class Checkout:
                 return f"{flag}{work / name}"
         return word
 
-    # Making the template. It happens once, when the layout or the Python is first wanted.
+    # The template is built once, when `layout` or `python` is first used.
 
     @property
     def layout(self) -> WorkdirLayout:
@@ -180,13 +217,15 @@ class Checkout:
         return self._prepared[1]
 
     def prepare(self) -> None:
+        """Build the template now, rather than on first use."""
         _ = self._prepared
 
     @functools.cached_property
     def _prepared(self) -> tuple[WorkdirLayout, Python]:
+        """Build the template: add git history, run `setup`, and copy the untracked files."""
         snapshot, tree = self.snapshot, self.snapshot.folder
         (tree / self.directory).mkdir(parents=True, exist_ok=True)
-        snapshot.extras += self._links_that_lead_out()
+        snapshot.extras += self._redirect_symlinks()
         snapshot.extras += filter(is_outside, self._named_data)
         layout = WorkdirLayout(
             str(tree),
@@ -199,7 +238,8 @@ class Checkout:
         if snapshot.tree_hash:
             for name, commit in {"": snapshot.commit, **snapshot.submodules}.items():
                 add_git_history(Repository(snapshot.origin / name), tree / name, commit)
-            self._set_up(layout)  # with only the code, so that it builds nothing from stale files
+            # Run `setup` before adding untracked files, so that it cannot use stale build output.
+            self._set_up(layout)
             self._add_extras(layout)
         else:
             self._add_extras(layout)
@@ -211,7 +251,8 @@ class Checkout:
         if python.is_too_old:
             self.notices.append(
                 f"The command's Python is {python.packages['python']}. curvediff needs 3.8 or "
-                "later to see what a run reads, so no change to Python files can pass."
+                "later to see which files a run reads, so it cannot pass a change to Python "
+                "files."
             )
         for name in self._scripts_named():
             inside = self._inside(os.path.abspath(name))
@@ -221,20 +262,24 @@ class Checkout:
                     "script, copy it out of the repository, and name that copy in --command."
                 )
         for parent, folders, files in os.walk(tree):
-            start = f"{parent}/".removeprefix(f"{tree}/")
+            prefix = f"{parent}/".removeprefix(f"{tree}/")
             links = [name for name in folders if os.path.islink(f"{parent}/{name}")]
             skipped = {"__pycache__", *links}
-            folders[:] = [n for n in folders if n not in skipped and start + n not in layout.links]
-            layout.folders.extend(start + name for name in folders)
+            folders[:] = [n for n in folders if n not in skipped and prefix + n not in layout.links]
+            layout.folders.extend(prefix + name for name in folders)
             layout.files.extend(
-                start + n for n in (*files, *links) if start + n not in layout.links
+                prefix + n for n in (*files, *links) if prefix + n not in layout.links
             )
         layout.save(self.home / "layout.json")
         return layout, python
 
-    def _links_that_lead_out(self) -> list[str]:
-        """A committed link into the repository leads into the copy. Any other is like an extra."""
-        snapshot, outward = self.snapshot, []
+    def _redirect_symlinks(self) -> list[str]:
+        """Redirect committed symlinks into the copy, and return those that leave the repository.
+
+        The returned links are removed from the copy. Their targets are then copied like ignored
+        files.
+        """
+        snapshot, external_links = self.snapshot, []
         for name in (name for name, entry in snapshot.files.items() if entry.startswith("120")):
             link = snapshot.folder / name
             if link.is_symlink():
@@ -245,36 +290,44 @@ class Checkout:
                 if inside:
                     link.symlink_to(os.path.relpath(snapshot.folder / inside, link.parent))
                 else:
-                    outward.append(name)
-        return outward
+                    external_links.append(name)
+        return external_links
 
     def _set_up(self, layout: WorkdirLayout) -> None:
-        """What it makes is copied for each run too, unless that is an environment, or too large."""
+        """Run the suite's `setup` command in the template.
+
+        The files that it creates are copied for each run. Virtual environments, and anything too
+        large to copy, are linked instead.
+        """
         if self.suite.setup:
             tree, version = self.snapshot.folder, self.snapshot.describe or "the copy"
-            before = names_in(tree)
+            names_before = names_in(tree)
             self.environment.set_up(self.suite.setup, tree / self.directory, version)
-            fitting, too_large = what_fits(tree, names_in(tree) - before, lambda name: False)
-            in_place = [*too_large, *(name for found in fitting for name in found.environments)]
+            fitting, too_large = what_fits(tree, names_in(tree) - names_before, lambda name: False)
+            in_place = [
+                *too_large,
+                *(name for contents in fitting for name in contents.environments),
+            ]
             layout.links.update({name: str(tree / name) for name in in_place})
 
     def _add_extras(self, layout: WorkdirLayout) -> None:
+        """Copy the untracked files into the template, and link the paths listed in `share`."""
         origin, tree = self.snapshot.origin, self.snapshot.folder
         for pattern, names in shared_names(self.suite.share, self.snapshot).items():
-            free = [name for name in names if not os.path.lexists(tree / place_in_copy(name))]
-            layout.links.update({name: str(origin / name) for name in free})
+            absent = [name for name in names if not os.path.lexists(tree / place_in_copy(name))]
+            layout.links.update({name: str(origin / name) for name in absent})
             if not names:
                 self.notices.append(
-                    f"`share` has {pattern!r}, which is no path that git ignores or that the "
-                    "command names."
+                    f"`share` has {pattern!r}, which matches no path that git ignores or that the "
+                    "command names. Correct it or remove it."
                 )
         inputs = self._inputs_among_logs()
 
         def is_skipped(name: str) -> bool:
-            is_old_log = entry_over(name, self._private) and not entry_over(name, inputs)
+            is_old_log = entry_over(name, self._initially_empty) and not entry_over(name, inputs)
             is_old_log = is_old_log or (is_log_name(name) and Path(name).parent == self.directory)
-            is_ours = name.rpartition("/")[2] in ("__pycache__", ".git", ".curvediff")
-            return bool(is_old_log or is_ours or entry_over(name, layout.links))
+            is_tool_folder = name.rpartition("/")[2] in ("__pycache__", ".git", ".curvediff")
+            return bool(is_old_log or is_tool_folder or entry_over(name, layout.links))
 
         wanted = [name for name in self.snapshot.extras if not is_skipped(name)] + inputs
         wanted = [
@@ -300,18 +353,18 @@ class Checkout:
             (tree / place_in_copy(name)).parent.mkdir(parents=True, exist_ok=True)
         self._make_folders_for_outputs(layout)
         layout.extras.extend(
-            [*wanted, *(n for n, to in layout.links.items() if to == str(origin / n))]
+            [*wanted, *(n for n, target in layout.links.items() if target == str(origin / n))]
         )
         layout.left_out.extend(too_large)
         if too_large:
             self.notices.append(
                 f"Too large to copy for each run, and so left out: {listing(too_large)}. If runs "
-                f"need that, let them use it in place. In the suite: "
+                "need these paths, let them use the originals by adding this to the suite: "
                 f"{share_line(layout, too_large)}"
             )
 
     def _make_folders_for_outputs(self, layout: WorkdirLayout) -> None:
-        """Give each outside path its parent folder, so that a run can create the file there."""
+        """Create the parent folder of each `../` path in the copy, so that runs can write there."""
         origin, tree = self.snapshot.origin, self.snapshot.folder
         for name in filter(is_outside, self._named_data):
             if os.path.isdir((origin / name).parent) and not entry_over(name, layout.links):
@@ -321,39 +374,40 @@ class Checkout:
 
     @functools.cached_property
     def _named_data(self) -> list[str]:
-        """Return the words of the commands as paths from the top, whether or not they exist."""
+        """The commands' arguments as paths from the repository's root. They need not exist."""
         paths = data_paths(self.cases.values(), self.programs)
-        return sorted({self._name_from_top(path) for path in paths if not os.path.isabs(path)})
+        return sorted({self._relative_to_root(path) for path in paths if not os.path.isabs(path)})
 
-    def _name_from_top(self, path: str) -> str:
-        return os.path.relpath(path, self.snapshot.origin)  # links stay unresolved
+    def _relative_to_root(self, path: str) -> str:
+        return os.path.relpath(path, self.snapshot.origin)  # Symlinks are not followed.
 
     @functools.cached_property
-    def _private(self) -> set[str]:
-        """Folders of which a run starts with nothing."""
+    def _initially_empty(self) -> set[str]:
+        """The folders that are not copied for a run: the log folders and the store."""
         return {*self.log_folders, str(self._inside(str(self.store.root)))}
 
     def _is_code_folder(self, name: str) -> bool:
         return any(file.startswith(f"{name}/") for file in self.snapshot.files)
 
     def _inputs_among_logs(self) -> list[str]:
-        """Such as an expert's checkpoint under runs/, which a command names."""
+        """Return the paths inside log folders that a command names, such as a checkpoint."""
         return [
             name
-            for name in (*self._named_data, *map(self._name_from_top, self._scripts_named()))
-            if name not in self._private and entry_over(name, self._private)
+            for name in (*self._named_data, *map(self._relative_to_root, self._scripts_named()))
+            if name not in self._initially_empty and entry_over(name, self._initially_empty)
         ]
 
     def _inside(self, path: str) -> Path | None:
+        """Return an absolute path relative to the repository's root, or None if it is outside."""
         if not Path(path).is_absolute():
             return None
-        place = Path(path).parent.resolve() / Path(path).name
+        resolved = Path(path).parent.resolve() / Path(path).name
         roots = (self.snapshot.folder, self.snapshot.origin, *self.worktrees)
-        inside = below([str(root) for root in roots], str(place))
+        inside = below([str(root) for root in roots], str(resolved))
         return None if inside is None else Path(inside)
 
     def _outside_scripts(self) -> dict[str, str]:
-        """Scripts that the command names and git does not track, with their hashes."""
+        """Return the hash of each script that a command names and git does not track."""
         scripts = {}
         for path in map(os.path.abspath, self._scripts_named()):
             if not (inside := self._inside(path)) or entry_over(str(inside), self.snapshot.extras):
@@ -370,7 +424,7 @@ class Checkout:
 
 @contextlib.contextmanager
 def checked_out(suite: Suite, store: Store, ref: str | None = None) -> Iterator[Checkout]:
-    """A checkout of a commit, or of the working tree as it is now, for as long as it is needed."""
+    """Yield a temporary checkout of a commit, or of the working tree if `ref` is None."""
     store.create()
     home = store.root / "code" / uuid.uuid4().hex[:12]
     with store.locked():
@@ -383,19 +437,20 @@ def checked_out(suite: Suite, store: Store, ref: str | None = None) -> Iterator[
                 snapshot = take_snapshot(repository, ref, home / "tree")
             else:
                 snapshot = snapshot_outside_git(Path.cwd(), home / "tree")
-            write_atomically(home / "code", (snapshot.tree_hash or "").encode())  # for `gc`
+            write_atomically(home / "code", (snapshot.tree_hash or "").encode())  # `gc` reads this.
             yield Checkout(snapshot, suite, store)
     finally:
         _remove_unneeded(store)
 
 
 def keep_checkout(home: Path, run_id: str) -> None:
-    """Let it outlive this launcher, until that run is over."""
+    """Keep a checkout on disk until the given run ends, even if this process exits first."""
     with (home / "needed-by").open("a") as file:
         print(run_id, file=file)
 
 
 def _remove_unneeded(store: Store) -> None:
+    """Delete the checkouts that no process holds and no active run needs."""
     with store.locked():
         for home in (store.root / "code").iterdir():
             needed_by = home / "needed-by"

@@ -1,4 +1,8 @@
-"""The variables and the Python environment of one side. What it installs stays its own."""
+"""The environment variables and the Python environment of one version of the code.
+
+Packages that a version installs go into its overlay: a private virtual environment that also sees
+all of the user's packages. The user's own environment is never modified.
+"""
 
 import functools
 import importlib
@@ -19,17 +23,19 @@ from harness.workspace.python import (
     interpreter_of,
     is_python,
     make_overlay,
-    poetrys_python,
+    poetry_python,
     run_setup,
     uses,
 )
 
 
 class Environment:
+    """Builds the variables under which one version's `setup` and runs are executed."""
+
     def __init__(self, suite: Suite, origin: Path, home: Path, store: Store) -> None:
         self.origin, self.home, self.store = origin, home, store
         self.commands = [case.words for case in suite.cases().values()]
-        # For the set-up and the runs. An empty value unsets a variable.
+        # Overrides for `setup` and the runs. An empty value unsets a variable.
         self.variables = suite.variables | {
             "PATH": search_path(suite.variables.get("PATH"), [Path.cwd(), origin]),
             "GIT_CEILING_DIRECTORIES": str(store.root),
@@ -39,26 +45,29 @@ class Environment:
             self._activate(Path(suite.python).parent.parent, is_private=False)
 
     def set_up(self, command: str, folder: Path, version: str) -> None:
-        """What it installs goes to the overlay, or to a .venv that it makes."""
-        overlay, own = self._overlay, folder / ".venv"
-        installed, had_one = names_in(overlay), own.exists()
+        """Run the `setup` command, and activate the environment that it installed packages into.
+
+        That environment is the overlay, unless the command creates a `.venv` of its own.
+        """
+        overlay, local_venv = self._overlay, folder / ".venv"
+        overlay_files, had_local_venv = names_in(overlay), local_venv.exists()
         env = self._all_variables() | {"CURVEDIFF_CACHE": str(self.store.cache)}
         env |= {"PATH": f"{overlay / 'bin'}{os.pathsep}{env['PATH']}"}
         env |= {"POETRY_VIRTUALENVS_IN_PROJECT": "true"}
         env = {k: v for k, v in env.items() if k not in ("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT")}
         run_setup(command, env, folder, version)
-        if not had_one and (own / "bin").is_dir():
-            self._activate(own)
-        elif names_in(overlay) != installed:
+        if not had_local_venv and (local_venv / "bin").is_dir():
+            self._activate(local_venv)
+        elif names_in(overlay) != overlay_files:
             self._activate(overlay)
 
     def enter(self, folder: Path, relocate: Callable[[str], str]) -> Python:
-        """Point uv and Poetry away from the user's environment, and ask the command's Python."""
+        """Point uv and Poetry at the overlay, and return a description of the command's Python."""
         uses_uv = any(uses("uv", words) for words in self.commands)
-        if "UV_PROJECT_ENVIRONMENT" not in self.variables:  # or `setup` has made one
-            # A script of the project may start either tool too.
+        if "UV_PROJECT_ENVIRONMENT" not in self.variables:  # It is set if `setup` made a .venv.
+            # Set this even if the command does not use uv, since a shell script may start it.
             self.variables["UV_PROJECT_ENVIRONMENT"] = str(self.overlay_of(self._uv_python))
-            if uses_uv or self._poetrys_python:
+            if uses_uv or self._poetry_python:
                 self.variables["VIRTUAL_ENV"] = str(self._overlay)
         interpreters = dict.fromkeys(
             tuple(map(relocate, interpreter_of(words)))
@@ -67,7 +76,7 @@ class Environment:
         pythons = [
             ask_python(interpreter, self._all_variables(), folder) for interpreter in interpreters
         ]
-        if uses_uv:  # asking has installed this side's dependencies
+        if uses_uv:  # Querying through uv has already installed this version's dependencies.
             self.variables["UV_NO_SYNC"] = "1"
         return pythons[0]
 
@@ -78,31 +87,35 @@ class Environment:
         return next(filter(Path.exists, pythons), None)
 
     @functools.cached_property
-    def _poetrys_python(self) -> Path | None:
+    def _poetry_python(self) -> Path | None:
         words = [word for command in self.commands for word in command]
         poetry = next((word for word in words if Path(word).name == "poetry"), None)
-        may_start_it = Path("poetry.lock").exists() and not is_python(words[0])
+        may_use_poetry = Path("poetry.lock").exists() and not is_python(words[0])
         return (
-            poetrys_python(poetry or "poetry", self._all_variables())
-            if poetry or may_start_it
+            poetry_python(poetry or "poetry", self._all_variables())
+            if poetry or may_use_poetry
             else None
         )
 
     @functools.cached_property
     def _project_python(self) -> Path | None:
-        """That of the environment in which the user's own command would run."""
+        """The interpreter that the user's command would use if it ran without curvediff."""
         if any(uses("uv", words) for words in self.commands):
             return self._uv_python
         path = self.variables["PATH"]
-        found = shutil.which("python", path=path) or shutil.which("python3", path=path)
-        return self._poetrys_python or (Path(found) if found else None)
+        on_path = shutil.which("python", path=path) or shutil.which("python3", path=path)
+        return self._poetry_python or (Path(on_path) if on_path else None)
 
     @property
     def _overlay(self) -> Path:
         return self.overlay_of(self._project_python)
 
     def overlay_of(self, python: Path | None) -> Path:
-        """The project's lies where uv, looking upward from a copy, meets it before the user's."""
+        """Return the folder of an interpreter's overlay, creating the overlay if necessary.
+
+        The project's overlay is named `.venv` and lies just above the copy, so that uv finds it
+        before the user's environment when it searches upward.
+        """
         home = self.home / (".venv" if python == self._project_python else digest(python))
         if python and not home.exists():
             make_overlay(str(python), home, self._all_variables())
@@ -119,26 +132,28 @@ class Environment:
 
 
 def search_path(path: str | None, project: list[Path]) -> str:
-    """PATH for a command, so that `python` is the user's, whether or not it is activated."""
+    """Return a PATH on which `python` is the project's, even if its environment is not active."""
     folders = (path or os.environ.get("PATH", os.defpath)).split(os.pathsep)
-    own = Path(sys.executable).parent
+    own_bin = Path(sys.executable).parent
     if "VIRTUAL_ENV" in os.environ or os.environ.get("CONDA_DEFAULT_ENV", "base") != "base":
-        first = []
+        prepended = []
     elif sys.prefix != sys.base_prefix and not _is_isolated(project):
-        first = [own]
+        prepended = [own_bin]
     else:
-        first = [root / name / "bin" for root in project for name in (".venv", "venv")]
-        first = [folder for folder in first if (folder / "python").exists()][:1]
+        prepended = [root / name / "bin" for root in project for name in (".venv", "venv")]
+        prepended = [folder for folder in prepended if (folder / "python").exists()][:1]
     if _is_isolated(project) and Path(os.environ.get("VIRTUAL_ENV", "/")) != Path(sys.prefix):
-        folders = [folder for folder in folders if Path(folder).resolve() != own.resolve()]
-    return os.pathsep.join([*map(str, first), *folders])
+        folders = [folder for folder in folders if Path(folder).resolve() != own_bin.resolve()]
+    return os.pathsep.join([*map(str, prepended), *folders])
 
 
 def _is_isolated(project: list[Path]) -> bool:
-    """Whether curvediff's virtual environment is its own, and not one that trains anything."""
+    """Return whether curvediff is installed in a virtual environment of its own, as by pipx."""
     home = Path(sys.prefix)
     if any((home / marker).exists() for marker in ("pipx_metadata.json", "uv-receipt.toml")):
         return True
-    is_projects = any(home == root / name for root in project for name in (".venv", "venv"))
-    trains = any(map(importlib.util.find_spec, ("torch", "jax", "tensorflow", "gymnasium", "gym")))
-    return sys.prefix != sys.base_prefix and not is_projects and not trains
+    is_project_venv = any(home == root / name for root in project for name in (".venv", "venv"))
+    has_ml_library = any(
+        map(importlib.util.find_spec, ("torch", "jax", "tensorflow", "gymnasium", "gym"))
+    )
+    return sys.prefix != sys.base_prefix and not is_project_venv and not has_ml_library

@@ -1,4 +1,4 @@
-"""The Python that a command starts: what it has, and a private layer over its environment."""
+"""Find and inspect the Python that a command uses, and build a private overlay on it."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 from harness.base import redaction
 from harness.base.errors import UserError
 
-OLDEST_PYTHON = (3, 8)  # that the probe can watch
+OLDEST_PYTHON = (3, 8)  # The oldest version that the probe supports.
 # The options of `uv run` that take the next word as their value. Any other is a switch.
 UV_VALUE_OPTION = re.compile(
     r"-[qvnUms]*[pwifPC]|--("
@@ -26,9 +26,9 @@ UV_VALUE_OPTION = re.compile(
 )
 # These say how to run the command itself, so they do not apply to a bare Python.
 UV_COMMAND_OPTIONS = ("-m", "--module", "-s", "--script", "--gui-script")
-# Runs in the command's Python, which need not have curvediff. `dist.metadata` would parse every
-# package's description too, at several times the cost.
-PROBE = """
+# This script runs in the command's Python, where curvediff may not be installed. It avoids
+# `dist.metadata`, which also parses each package's description and is several times slower.
+INSPECTION_SCRIPT = """
 import json, platform, re, sys
 packages, editable, modules = {"python": platform.python_version()}, {}, {}
 if sys.version_info >= (3, 8):
@@ -51,11 +51,14 @@ print(json.dumps({"packages": packages, "editable": editable, "path": sys.path,
 
 @dataclass(frozen=True)
 class Python:
+    """What an interpreter reports about itself: its packages, its path and its executable."""
+
     packages: dict[str, str] = field(default_factory=dict)
-    editable: dict[str, str] = field(default_factory=dict)  # package -> its project's folder
+    editable: dict[str, str] = field(default_factory=dict)  # Each editable package's source folder.
     path: list[str] = field(default_factory=list)
     executable: str = ""
-    modules: dict[str, list[str]] = field(default_factory=dict)  # the packages that have each
+    # For each top-level module, the packages that provide it.
+    modules: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def is_too_old(self) -> bool:
@@ -68,12 +71,12 @@ def is_python(program: str) -> bool:
 
 
 def uses(tool: str, words: Sequence[str]) -> bool:
-    """As in `uv run` and `poetry run`."""
+    """Return whether a command goes through `TOOL run`, as in `uv run` and `poetry run`."""
     return any(Path(word).name == tool and "run" in words[i:] for i, word in enumerate(words))
 
 
 def interpreter_of(words: Sequence[str]) -> list[str]:
-    """The start of a command that gives a bare Python, in the environment of this one."""
+    """Return the words that start a bare Python in the same environment as this command."""
     if uses("uv", words) or uses("poetry", words):
         start = words.index("run") + 1
         options, command = _split_options(words[start:])
@@ -100,21 +103,28 @@ def _split_options(words: Sequence[str]) -> tuple[list[str], Sequence[str]]:
 
 
 def ask_python(interpreter: Sequence[str], env: Mapping[str, str], folder: Path) -> Python:
-    """What it has. A command with no Python to ask has no packages, unless a tool says why not."""
+    """Run an interpreter to learn its packages and its path.
+
+    If it cannot be run, the result is empty, since the command may not use Python at all. A failure
+    of `uv run` raises SetupError.
+    """
     with contextlib.suppress(OSError, ValueError, IndexError):
-        answer = _run([*interpreter, "-c", PROBE], env, folder)
-        if answer.returncode and uses("uv", interpreter):
-            raise SetupError(f"`{shlex.join(interpreter)}` fails in a copy of the code:", answer)
-        return Python(**json.loads(re.findall(r'(?m)^\{.*"packages".*', answer.stdout)[-1]))
+        result = _run([*interpreter, "-c", INSPECTION_SCRIPT], env, folder)
+        if result.returncode and uses("uv", interpreter):
+            raise SetupError(f"`{shlex.join(interpreter)}` fails in a copy of the code:", result)
+        return Python(**json.loads(re.findall(r'(?m)^\{.*"packages".*', result.stdout)[-1]))
     return Python()
 
 
-def poetrys_python(poetry: str, env: Mapping[str, str]) -> Path | None:
-    """Poetry picks an environment by the project's path, so a copy would get an empty one."""
+def poetry_python(poetry: str, env: Mapping[str, str]) -> Path | None:
+    """Return the interpreter of Poetry's environment for the current folder, if it has one.
+
+    Poetry picks an environment by the project's path, so in a copy it would create an empty one.
+    """
     with contextlib.suppress(OSError, IndexError):
-        answer = _run([poetry, "env", "info", "--executable"], env, Path.cwd())
-        found = shutil.which(answer.stdout.splitlines()[-1])
-        return Path(found) if found else None
+        result = _run([poetry, "env", "info", "--executable"], env, Path.cwd())
+        executable = shutil.which(result.stdout.splitlines()[-1])
+        return Path(executable) if executable else None
     return None
 
 
@@ -123,7 +133,10 @@ def is_environment(folder: str) -> bool:
 
 
 def make_overlay(executable: str, home: Path, env: Mapping[str, str]) -> bool:
-    """A virtual environment that sees all of that Python's packages, and takes any new ones."""
+    """Create a virtual environment that sees an interpreter's packages and receives new ones.
+
+    Returns whether it was created.
+    """
     python = ask_python([executable], env, home.parent)
     if not python.executable or python.is_too_old:
         return False
@@ -140,18 +153,24 @@ def make_overlay(executable: str, home: Path, env: Mapping[str, str]) -> bool:
     return True
 
 
-def make_stand_in(place: Path, environment: Path, overlay: Path) -> None:
-    """What a run finds in the place of a user's environment: scripts that lead to the overlay."""
-    (place / "bin").mkdir(parents=True)
+def make_stand_in(destination: Path, environment: Path, overlay: Path) -> None:
+    """Create a substitute for a user's virtual environment, inside a copy of the code.
+
+    It has only a `bin` folder, whose scripts forward to the overlay where possible.
+    """
+    (destination / "bin").mkdir(parents=True)
     for program in (environment / "bin").glob("*"):
         private = overlay / "bin" / program.name
         if program.name.startswith("activate") and private.exists():
-            shutil.copy(private, place / "bin")
+            shutil.copy(private, destination / "bin")
         elif os.access(program, os.X_OK):
-            write_forwarder(place / "bin" / program.name, private if private.exists() else program)
+            write_forwarder(
+                destination / "bin" / program.name, private if private.exists() else program
+            )
 
 
 def write_forwarder(path: Path, *command: Path) -> None:
+    """Write a shell script that runs `command` with the script's own arguments."""
     path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
     path.chmod(0o755)
 
@@ -163,17 +182,19 @@ def _is_python_script(path: Path) -> bool:
 
 
 class SetupError(UserError):
-    def __init__(self, message: str, done: subprocess.CompletedProcess[str]) -> None:
-        super().__init__(redaction.redact("\n".join([message, *done.stdout.splitlines()[-15:]])))
+    """A command that prepares a copy failed. The message ends with the command's last output."""
+
+    def __init__(self, message: str, result: subprocess.CompletedProcess[str]) -> None:
+        super().__init__(redaction.redact("\n".join([message, *result.stdout.splitlines()[-15:]])))
 
 
 def run_setup(command: str, env: Mapping[str, str], folder: Path, version: str) -> None:
-    done = _run(["sh", "-c", command], env, folder)
-    if done.returncode:
+    result = _run(["sh", "-c", command], env, folder)
+    if result.returncode:
         raise SetupError(
-            f"The set-up command failed with exit status {done.returncode} for {version}. "
+            f"The set-up command failed with exit status {result.returncode} for {version}. "
             f"Correct the suite's `setup`: {command}",
-            done,
+            result,
         )
 
 

@@ -1,4 +1,4 @@
-"""A frozen copy of the code, from the working tree or from a commit, and the name it goes by."""
+"""Make a frozen copy of a commit or of the working tree, and give that version a name."""
 
 import contextlib
 import os
@@ -17,10 +17,11 @@ from harness.base.runs import DIRTY
 from harness.base.text import listing
 
 MAX_UNTRACKED_FILES = 20_000
-MAX_COPIED_BYTES = 32 * 2**20  # larger untracked files are data: known by size and time
+MAX_COPIED_BYTES = 32 * 2**20  # A larger untracked file is data, identified by its size and mtime.
 MAX_DIFF_CHARACTERS = 1_000_000
 
-# What training and its tools leave lying about. Untracked, these do not change the code's name.
+# Files that training and its tools leave behind. If untracked, they do not count as a change to the
+# code.
 LEFTOVERS = re.compile(
     r"(^|/)(__pycache__|\.curvediff|\.\w+_cache|[^/]+\.egg-info)/"
     r"|(^|/)(runs|wandb|videos)/(?!.*\.py$)"
@@ -31,23 +32,24 @@ LEFTOVERS = re.compile(
 
 @dataclass
 class Snapshot:
-    origin: Path  # the repository's root, or the working directory outside git
+    """A copy of one version of the code, with what git knows about that version."""
+
+    origin: Path  # The repository's root or, outside git, the working directory.
     folder: Path
     describe: str | None = None
     commit: str | None = None
     tree_hash: str | None = None
     diff: str = ""
-    files: dict[str, str] = field(default_factory=dict)  # under `folder`, with git's mode and hash
-    large_data: list[object] = field(
-        default_factory=list
-    )  # what `tree_hash` has besides git's tree
-    clones: list[str] = field(default_factory=list)  # untracked repositories inside this one
-    extras: list[str] = field(default_factory=list)  # ignored files, leftovers and large data
-    submodules: dict[str, str | None] = field(default_factory=dict)  # with their commits
+    files: dict[str, str] = field(default_factory=dict)  # Each copied file's git mode and hash.
+    # What `tree_hash` covers besides git's tree: large untracked files and modified submodules.
+    large_data: list[object] = field(default_factory=list)
+    clones: list[str] = field(default_factory=list)  # Untracked repositories inside this one.
+    extras: list[str] = field(default_factory=list)  # Ignored files, leftovers and large data.
+    submodules: dict[str, str | None] = field(default_factory=dict)  # The commit of each submodule.
 
 
 def snapshot_outside_git(origin: Path, folder: Path) -> Snapshot:
-    """Nothing says which files are code here."""
+    """Return an empty snapshot for a folder without git, treating all its files as extras."""
     folder.mkdir()
     return Snapshot(origin, folder, extras=[path.name for path in origin.iterdir()])
 
@@ -55,8 +57,8 @@ def snapshot_outside_git(origin: Path, folder: Path) -> Snapshot:
 def take_snapshot(repository: Repository, ref: str | None, folder: Path) -> Snapshot:
     """Copy a commit, or the working tree if `ref` is None.
 
-    git hashes the files once, into an index and object folder of our own. The copy and its name
-    both come from those objects, so an edit made meanwhile cannot part them.
+    git hashes the files once, into a private index and object folder. The copy and its name both
+    come from those objects, so they agree even if the user edits a file meanwhile.
     """
     commit = repository.commit(ref) if ref else repository.resolve("HEAD")
     snapshot = Snapshot(repository.root, folder, commit=commit)
@@ -69,10 +71,11 @@ def take_snapshot(repository: Repository, ref: str | None, folder: Path) -> Snap
         else:
             index = _git_path(repository, "index")
             if index.exists():
-                shutil.copy2(index, env["GIT_INDEX_FILE"])  # its file times spare rehashing
+                # Its file times let git skip unchanged files.
+                shutil.copy2(index, env["GIT_INDEX_FILE"])
             _add_working_tree(repository, untracked, env)
         tree = repository.ask("write-tree", env=env)
-        # Line ends stay as they were committed, or a shell script would not run.
+        # Keep the committed line endings, since a shell script with CRLF would not run.
         as_committed = ("-c", "core.autocrlf=false", "-c", "core.eol=lf")
         repository.ask(*as_committed, "checkout-index", "--all", f"--prefix={folder}/", env=env)
         entries = [entry.split("\t", 1) for entry in repository.paths("--stage", env=env)]
@@ -109,7 +112,11 @@ def take_snapshot(repository: Repository, ref: str | None, folder: Path) -> Snap
 
 
 def _add_working_tree(repository: Repository, untracked: list[str], env: dict[str, str]) -> None:
-    """Files that git is told not to look at are code too; those a sparse checkout lacks stay."""
+    """Add the working tree's files to the private index.
+
+    Files marked assume-unchanged or skip-worktree are added too, because they are still code. Files
+    that a sparse checkout omits keep their committed contents.
+    """
     states = {line[2:]: line[0] for line in repository.paths("-v", env=env)}
     hidden = [path for path, state in states.items() if state.islower() or state == "S"]
     absent = {p for p in hidden if states[p] in "Ss" and not os.path.lexists(repository.root / p)}
@@ -125,7 +132,7 @@ def _add_working_tree(repository: Repository, untracked: list[str], env: dict[st
 
 
 def add_git_history(original: Repository, folder: Path, commit: str | None) -> None:
-    """Make a copy a repository of its own, at its commit. It reads the original's objects."""
+    """Turn a copy into a git repository at `commit`, borrowing the original's objects."""
     copy, git = Repository(folder, is_copy=True), folder / ".git"
     hashes = original.ask("rev-parse", "--show-object-format")
     object_format = [f"--object-format={hashes}"] * (hashes == "sha256")
@@ -136,10 +143,11 @@ def add_git_history(original: Repository, folder: Path, commit: str | None) -> N
     (git / "packed-refs").write_bytes(os.fsencode(refs.replace("\n\n", "\n")))
     if (shallow := _git_path(original, "shallow")).exists():
         shutil.copy(shallow, git)
-    with contextlib.suppress(UserError):  # scripts log it; none may push there
+    # Scripts often log the remote's URL, but they must not be able to push to it.
+    with contextlib.suppress(UserError):
         copy.ask("config", "remote.origin.url", original.ask("config", "remote.origin.url"))
         copy.ask("config", "remote.origin.pushurl", os.devnull)
-    # Both sides are on a branch, or a script that asks for its name would fail on one of them.
+    # Put both versions on a branch, or a script that asks for the branch's name would fail on one.
     branch = original.ask("branch", "--show-current") or "detached"
     copy.ask("symbolic-ref", "HEAD", f"refs/heads/{branch}")
     if commit:
@@ -152,14 +160,15 @@ def _git_path(repository: Repository, name: str) -> Path:
 
 
 def _private_git(repository: Repository, scratch: Path) -> dict[str, str]:
+    """Return the variables that make git use an index and object folder under `scratch`."""
     (scratch / "objects" / "info").mkdir(parents=True)
     (scratch / "objects/info/alternates").write_bytes(bytes(_git_path(repository, "objects")))
-    # Each of these lets git pass over a file, or keeps part of the index elsewhere.
-    off = ("core.sparseCheckout", "index.sparse", "core.ignoreStat", "core.splitIndex")
-    earlier = os.environ.get("GIT_CONFIG_PARAMETERS", "")
+    # Each of these settings lets git skip a file, or keeps part of the index in another file.
+    disabled = ("core.sparseCheckout", "index.sparse", "core.ignoreStat", "core.splitIndex")
+    inherited = os.environ.get("GIT_CONFIG_PARAMETERS", "")
     return {
         "GIT_CONFIG_PARAMETERS": " ".join(
-            [*filter(None, [earlier]), *(f"'{k}=false'" for k in off)]
+            [*filter(None, [inherited]), *(f"'{k}=false'" for k in disabled)]
         ),
         "GIT_INDEX_FILE": str(scratch / "index"),
         "GIT_OBJECT_DIRECTORY": str(scratch / "objects"),
@@ -167,10 +176,10 @@ def _private_git(repository: Repository, scratch: Path) -> dict[str, str]:
 
 
 def _sort_untracked(repository: Repository) -> tuple[list[str], list[str], list[str]]:
-    """Untracked files that git does not ignore: code, leftovers, and large data."""
+    """Split the untracked, unignored files into code, leftovers and large data."""
     paths = repository.paths("--others", "--exclude-standard")
     present = set(paths)
-    # Virtual environments, our own reports, and other repositories are no part of this code.
+    # Virtual environments, curvediff's reports and nested repositories are not part of the code.
     folders = tuple(
         path.removesuffix(marker)
         for path in paths
@@ -188,16 +197,16 @@ def _sort_untracked(repository: Repository) -> tuple[list[str], list[str], list[
         else:
             code.append(path)
     if len(code) > MAX_UNTRACKED_FILES:
-        tops = listing(sorted({path.split("/")[0] for path in code}))
+        top_folders = listing(sorted({path.split("/")[0] for path in code}))
         raise UserError(
-            f"{len(code):,} files are neither tracked nor ignored (in {tops}), and at most "
+            f"{len(code):,} files are neither tracked nor ignored (in {top_folders}), and at most "
             f"{MAX_UNTRACKED_FILES:,} can count as code. Add the data and logs to .gitignore."
         )
     return code, sorted(leftovers), large
 
 
 def _add_submodule(snapshot: Snapshot, path: str, pinned: str | None) -> list[object]:
-    """Copy it in, and return what sets it apart from its commit."""
+    """Copy a submodule into the snapshot, and return its path and hash if it is modified."""
     repository = Repository(snapshot.origin / path)
     if pinned and not repository.resolve(pinned):
         raise UserError(

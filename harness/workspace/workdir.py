@@ -1,7 +1,7 @@
-"""A run's own working directory: a copy of its side's template, which no other run is using.
+"""Give each run a private working directory, which is a copy of its version's template.
 
-Whatever a script writes there is moved to its run's folder afterwards. The directory is then put
-back as it was, and serves the next run without another copy.
+Afterwards, whatever the script wrote there is moved to the run's folder in the store. The directory
+is then restored, so that the next run can use it without another full copy.
 """
 
 import contextlib
@@ -18,29 +18,34 @@ from pathlib import Path
 
 from harness.base.files import copy_file, remove, try_lock
 
-Stamp = tuple[int, int]
+Stamp = tuple[int, int]  # A file's size and ctime, which show whether it was modified.
 FOLDER: Stamp = (-1, 0)
-TOP = "tree"  # in a folder of its own, so that `..` is private too
-OUTSIDE = "curvediff-outside"  # in a copy; holds what the command names above the top
+TOP = "tree"  # The copy is nested in a folder of its own, so that `..` is private too.
+# The folder of a copy that holds the paths from outside the repository.
+OUTSIDE = "curvediff-outside"
 
 
 @dataclass(frozen=True)
 class WorkdirLayout:
-    """Written once for a checkout, and read by the supervisor of each of its runs."""
+    """Describes a template, so that each run's supervisor can build a working directory from it."""
 
     template: str
-    origin: str  # the working tree
-    directory: str  # where the command runs, from the top
+    origin: str  # The user's working tree.
+    directory: str  # Where the command runs, relative to the repository's root.
     name: str = ""
-    worktrees: list[str] = field(default_factory=list)  # of the repository; none outside git
-    files: list[str] = field(default_factory=list)  # these two are copied from the template
+    worktrees: list[str] = field(default_factory=list)  # Empty outside a git repository.
+    # `files` and `folders` are copied from the template.
+    files: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
-    extras: list[str] = field(default_factory=list)  # the user's, and not code
-    links: dict[str, str] = field(default_factory=dict)  # what is used in place, and where it is
-    environments: list[str] = field(default_factory=list)  # of which a run has only a stand-in
-    left_out: list[str] = field(default_factory=list)
-    modules: dict[str, list[str]] = field(default_factory=dict)  # the packages that have each
-    share: list[str] = field(default_factory=list)  # as the suite has it
+    extras: list[str] = field(default_factory=list)  # The user's files that are not code.
+    # Paths that are symlinked rather than copied, with their targets.
+    links: dict[str, str] = field(default_factory=dict)
+    # Virtual environments that a run sees only as forwarding scripts.
+    environments: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # Extras that are too large to copy.
+    # For each top-level module, the packages that provide it.
+    modules: dict[str, list[str]] = field(default_factory=dict)
+    share: list[str] = field(default_factory=list)  # The suite's `share` patterns.
 
     @classmethod
     def load(cls, path: Path) -> "WorkdirLayout":
@@ -50,7 +55,10 @@ class WorkdirLayout:
         path.write_text(json.dumps(asdict(self)))
 
     def locate(self, name: str) -> str:
-        """The file that a run gets for a path from the top. An absolute path is itself."""
+        """Return the real file that a run sees under a path relative to the repository's root.
+
+        An absolute path is returned unchanged.
+        """
         if os.path.isabs(name):
             return name
         if link := entry_over(name, self.links):
@@ -61,12 +69,12 @@ class WorkdirLayout:
 
 
 def is_outside(name: str) -> bool:
-    """Return whether a normalized path from the top leads out of the working tree."""
+    """Return whether a normalized path from the repository's root points outside the repository."""
     return name.partition("/")[0] == ".."
 
 
 def place_in_copy(name: str) -> str:
-    """Return where a copy keeps a path from the top: `../../data` is in `OUTSIDE/2/data`."""
+    """Return where a copy stores a path. For example, `../../data` is in `OUTSIDE/2/data`."""
     if not is_outside(name):
         return name
     parts = name.split("/")
@@ -75,13 +83,13 @@ def place_in_copy(name: str) -> str:
 
 
 def name_of_place(place: str) -> str:
-    """Return the path from the top that a place in a copy stands for."""
+    """Convert a path in a copy back to the user's path. This inverts `place_in_copy`."""
     match = re.fullmatch(rf"{OUTSIDE}/(\d+)(/.*)?", place, re.S)
     return "/".join([".."] * int(match[1])) + (match[2] or "") if match else place
 
 
 def share_line(layout: WorkdirLayout, names: Collection[str]) -> str:
-    """For the suite, so that runs get these too."""
+    """Return the `share = [...]` line that would add these paths to the suite's shared ones."""
     paths = [
         glob.escape(os.path.relpath(name, layout.directory))
         + "/" * os.path.isdir(f"{layout.origin}/{name}")
@@ -91,7 +99,7 @@ def share_line(layout: WorkdirLayout, names: Collection[str]) -> str:
 
 
 def entry_over(name: str, entries: Collection[str]) -> str | None:
-    """The entry that is this file, or a folder above it."""
+    """Return the entry that equals this path or is one of its parent folders, if any."""
     while name and name not in entries:
         name = name.rpartition("/")[0]
     return name or None
@@ -99,17 +107,17 @@ def entry_over(name: str, entries: Collection[str]) -> str | None:
 
 @contextlib.contextmanager
 def working_directory(layout: WorkdirLayout, output: Path) -> Iterator[Path]:
-    """Yields its top. What is written ends up in `output`."""
+    """Yield a clean copy of the template, and afterwards move new or changed files to `output`."""
     for number in itertools.count():
         home = Path(layout.template).with_name(f"work-{number}")
         if lock := try_lock(home.with_suffix(".lock")):
             break
     assert lock
     with lock:
-        record = home.with_suffix(".stamps")  # there only while the copy is known to be clean
-        if record.exists():
-            stamps = marshal.loads(record.read_bytes())
-            record.unlink()
+        stamps_file = home.with_suffix(".stamps")  # This file exists only while the copy is clean.
+        if stamps_file.exists():
+            stamps = marshal.loads(stamps_file.read_bytes())
+            stamps_file.unlink()
         else:
             remove(home)
             stamps = _restore(layout, home, {})
@@ -117,14 +125,15 @@ def working_directory(layout: WorkdirLayout, output: Path) -> Iterator[Path]:
             yield home / TOP
         finally:
             untouched = _move_changes(str(home), "", stamps, output)
-            with contextlib.suppress(OSError):  # on a full disk, the next run starts afresh
+            # If the disk is full, the next run makes a new copy.
+            with contextlib.suppress(OSError):
                 stamps = _restore(layout, home, untouched)
                 (draft := home.with_suffix(".draft")).write_bytes(marshal.dumps(stamps))
-                draft.rename(record)
+                draft.rename(stamps_file)
 
 
 def without_old_rows(log: Path, old: Path) -> None:
-    """Of a log that a run appended to, keep the header and what the run added."""
+    """Remove from a log the rows that it already had before the run, but keep its header."""
     before, after = old.read_bytes(), log.read_bytes()
     if len(after) > len(before) and after.startswith(before):
         header = re.match(rb"(#.*\n)*([^\d{\n-].*\n)?", before)
@@ -133,6 +142,7 @@ def without_old_rows(log: Path, old: Path) -> None:
 
 
 def _restore(layout: WorkdirLayout, home: Path, present: dict[str, Stamp]) -> dict[str, Stamp]:
+    """Copy whatever is not in `present` from the template, and return the stamps of all files."""
     stamps = dict(present)
     for name in ("", *layout.folders):
         if (key := f"{TOP}/{name}".rstrip("/")) not in stamps:
@@ -140,17 +150,17 @@ def _restore(layout: WorkdirLayout, home: Path, present: dict[str, Stamp]) -> di
             stamps[key] = FOLDER
     for name in (*layout.files, *layout.links):
         if (key := f"{TOP}/{place_in_copy(name)}") not in stamps:
-            source, place = f"{layout.template}/{name}", f"{home}/{key}"
+            source, destination = f"{layout.template}/{name}", f"{home}/{key}"
             if name in layout.links or os.path.islink(source):
-                os.symlink(layout.links.get(name) or os.readlink(source), place)
+                os.symlink(layout.links.get(name) or os.readlink(source), destination)
             else:
-                copy_file(source, place)
-            stamps[key] = _stamp(os.lstat(place))
+                copy_file(source, destination)
+            stamps[key] = _stamp(os.lstat(destination))
     return stamps
 
 
 def _move_changes(home: str, folder: str, stamps: dict[str, Stamp], output: Path) -> dict:
-    """Returns the stamps of what is still as it was placed."""
+    """Move new and modified files to `output`, and return the stamps of the untouched ones."""
     untouched = {}
     for entry in list(os.scandir(f"{home}/{folder}")):
         name, is_folder = folder + entry.name, entry.is_dir(follow_symlinks=False)
@@ -171,4 +181,4 @@ def _move_changes(home: str, folder: str, stamps: dict[str, Stamp], output: Path
 
 
 def _stamp(stat: os.stat_result) -> Stamp:
-    return stat.st_size, stat.st_ctime_ns  # unlike the time of modification, no script can set it
+    return stat.st_size, stat.st_ctime_ns  # Unlike mtime, ctime cannot be set by a script.
