@@ -123,8 +123,7 @@ def suite_from(args: Namespace, at: str | None = None, may_only_print: bool = Fa
     if slurm_flags and suite.executor == "local" and not args.executor:
         raise UserError(
             f"--{slurm_flags[0].replace('_', '-')} is for Slurm, and these runs would start on "
-            "this "
-            "machine. Add --executor slurm."
+            "this machine. Add --executor slurm."
         )
     return suite
 

@@ -1,4 +1,4 @@
-"""Try a command once, see what it logs, and write a suite for it."""
+"""`init`: run a training command once, inspect its logs, and write a suite file for it."""
 
 import json
 import os
@@ -30,7 +30,7 @@ from harness.store.store import Store
 from harness.store.trace import logs_elsewhere
 from harness.workspace.checkout import LOG_FOLDERS, checked_out
 
-# The keys that are written only if a flag gave them, or the trial showed a need.
+# Suite keys that are written only if a flag sets them, or the trial run shows that they are needed.
 OPTIONAL_KEYS = (
     "step_key",
     "restarts",
@@ -41,40 +41,42 @@ OPTIONAL_KEYS = (
     "timeout",
     "margin",
 )
-RUN_IS_KEPT = "the run is kept, and reused"
+RUN_IS_KEPT = "the trial run is kept, so it will not be repeated"
 REFUSED_ARGUMENTS = re.compile(
     r"unrecognized (argument|option)|no such option|unknown command line flag|usage:", re.I
 )
 
 
 class Survey(NamedTuple):
-    files: list[Path]  # relative to the run's folder
+    """What one run logged: its files, its metrics, and the candidates for the return and step."""
+
+    files: list[Path]  # Relative to the run's folder.
     keys: list[str]
-    return_key: str | None  # what is scored if the suite names no metric
+    return_key: str | None  # The metric that is scored if the suite names none.
     return_candidates: list[str]
-    step_candidates: list[str]  # if the suite must name one
+    step_candidates: list[str]  # Empty unless the suite must choose a step key.
     problems: list[str]
-    points: int = 0  # of the metric, or the return
+    points: int = 0  # The number of values of the chosen metric.
     last_step: float | None = None
 
 
 def survey_run(
     folder: Path, options: ReadOptions | None = None, metric: str | None = None
 ) -> Survey:
-    """What a suite needs to know of a script's logs. Bad logs raise nothing."""
+    """Inspect the logs in a run's folder. Unreadable logs are listed in `problems`, not raised."""
     options = options or ReadOptions()
     files = run_logs(folder, options)
     curves = RunLogs(files, options)(None)
-    keys, usual = sorted(curves.logged), usual_return(curves.logged)
-    alike = sorted(filter(LIKE_A_RETURN.search, keys), key=len)
-    candidates = list(dict.fromkeys(filter(None, [usual, *alike])))
+    keys, standard_key = sorted(curves.logged), usual_return(curves.logged)
+    similar_keys = sorted(filter(LIKE_A_RETURN.search, keys), key=len)
+    candidates = list(dict.fromkeys(filter(None, [standard_key, *similar_keys])))
     key = metric or next(iter(candidates), "")
     problem, origin = curves.problems.get(key), curves.origins.get(key)
     steps = list(problem.candidates) if isinstance(problem, AmbiguousStepError) else []
     return Survey(
         [file.path.relative_to(folder) for file in files],
         keys,
-        usual,
+        standard_key,
         candidates,
         steps,
         curves.unread + ([str(problem)] if problem and not steps else []),
@@ -84,6 +86,8 @@ def survey_run(
 
 
 class Trial(NamedTuple):
+    """The trial run that `init` made, with the metric that it chose and what the run logged."""
+
     run: RunRecord
     metric: str
     survey: Survey
@@ -92,25 +96,29 @@ class Trial(NamedTuple):
 def init(
     path: Path, flags: Mapping[str, Any], choice: MetricChoice, store: Store, progress: Progress
 ) -> Trial:
-    """`flags` are a suite's keys. Nothing is written unless the command works with them."""
-    _require_free(path)
+    """Run one seed and, if that succeeds and logs a usable metric, write a suite to `path`.
+
+    `flags` maps suite keys to the values given on the command line.
+    """
+    _require_new_file(path)
     suite = load_suite(None, flags, choice=choice)
     run = _run_one_seed(suite, store, progress)
     if run.status != "finished":
-        raise UserError(_why_it_failed(run, suite, store))
+        raise UserError(_failure_message(run, suite, store))
 
     folder = store.folder(run.id)
     options = ReadOptions(suite.step_key, restarts=suite.restarts, log_pattern=suite.log_pattern)
     survey = survey_run(folder, options)
-    keys = choice.keys or {_the_return(survey, run, store): None}
+    keys = choice.keys or {_choose_return_key(survey, run, store): None}
     metric = next(iter(keys))
     options = replace(options, printed_as=metric)
-    step_key = suite.step_key or _the_step(survey_run(folder, options, metric))
+    step_key = suite.step_key or _choose_step_key(survey_run(folder, options, metric))
 
     log_dir = suite.log_dir or _ignored_log_folder(run, survey)
     flags = {**flags, "step_key": step_key, "log_dir": log_dir}
     suite = load_suite(None, flags, choice=replace(choice, keys=keys))
-    run = _run_one_seed(suite, store, progress)  # the same run, now scored as the suite will
+    # This reuses the stored run, and scores it with the final settings.
+    run = _run_one_seed(suite, store, progress)
     if run.failure:
         raise UserError(f"The run {run.failure}. Correct --metric; {RUN_IS_KEPT}.")
     survey = survey_run(folder, replace(options, step_key=step_key), metric)
@@ -118,13 +126,13 @@ def init(
         raise UserError(survey.problems[-1])
 
     text = _suite_text(suite, {key: flags.get(key) for key in OPTIONAL_KEYS})
-    _require_free(path)
+    _require_new_file(path)
     with path.open("x", encoding="utf-8") as file:
         file.write(text)
     return Trial(run, metric, survey)
 
 
-def _require_free(path: Path) -> None:
+def _require_new_file(path: Path) -> None:
     if os.path.lexists(path):
         raise UserError(
             f"{path} exists, and `init` never overwrites a suite. Edit it, or write "
@@ -135,11 +143,11 @@ def _require_free(path: Path) -> None:
 
 
 def _run_one_seed(suite: Suite, store: Store, progress: Progress) -> RunRecord:
-    """As `baseline` and `check` would run it, so that they can reuse it."""
+    """Run the first seed just as `baseline` and `check` would, so that they can reuse it."""
     slot = next(iter(suite.cases())), suite.start_seed
     with checked_out(suite, store) as checkout:
         sweep = Sweep(checkout, tags=[] if checkout.name else ["init"])
-        # It is stored without metrics: to lack one is no fault until one has been chosen.
+        # Store the run without metrics, since a missing metric is no failure before one is chosen.
         scoring = sweep.scoring[slot[0]]
         sweep.scoring[slot[0]] = replace(scoring, metrics=())
         run_sweeps([(sweep, [slot])], progress)
@@ -148,7 +156,10 @@ def _run_one_seed(suite: Suite, store: Store, progress: Progress) -> RunRecord:
 
 
 def _ignored_log_folder(run: RunRecord, survey: Survey) -> str | None:
-    """One that git ignores. The logs of runs by hand gather there, and need not be copied."""
+    """Return the git-ignored folder that the script logs to, unless it is a standard one.
+
+    The logs of the user's manual runs accumulate there, and need not be copied for each run.
+    """
     repository = Repository.around(Path.cwd())
     logs = [log.relative_to("work") for log in survey.files if log.is_relative_to("work")]
     folder = _folder_of([log for log in logs if not repository or repository.ignores(log)], run)
@@ -156,7 +167,7 @@ def _ignored_log_folder(run: RunRecord, survey: Survey) -> str | None:
 
 
 def _folder_of(logs: list[Path], run: RunRecord) -> str | None:
-    """The outermost folder around these logs that holds no code."""
+    """Return the outermost folder that contains one of these logs and no tracked files."""
     repository = Repository.around(Path.cwd())
     for log in logs:
         if log.is_absolute() or not log.is_relative_to(run.spec.directory):
@@ -167,7 +178,8 @@ def _folder_of(logs: list[Path], run: RunRecord) -> str | None:
     return None
 
 
-def _why_it_failed(run: RunRecord, suite: Suite, store: Store) -> str:
+def _failure_message(run: RunRecord, suite: Suite, store: Store) -> str:
+    """Explain why the trial run failed, with advice based on its output."""
     case, folder = suite.cases()[run.case], store.folder(run.id)
     argv = with_seeds(case.argv(run.seed, str(folder)), [run.seed])
     output = "\n".join(log_tail(folder, 100))
@@ -181,7 +193,7 @@ def _why_it_failed(run: RunRecord, suite: Suite, store: Store) -> str:
     elif "ModuleNotFoundError" in output:
         advice = "Activate the environment that the script trains in, and try again."
     elif run.status == "timeout":
-        advice = "Give it fewer steps, or a longer --timeout."
+        advice = "Train for fewer steps, or set a longer --timeout."
     else:
         advice = "Make that command work by itself, and try again."
     return (
@@ -190,7 +202,8 @@ def _why_it_failed(run: RunRecord, suite: Suite, store: Store) -> str:
     )
 
 
-def _the_return(survey: Survey, run: RunRecord, store: Store) -> str:
+def _choose_return_key(survey: Survey, run: RunRecord, store: Store) -> str:
+    """Return the logged key that is the episodic return, or raise UserError with advice."""
     if survey.return_key:
         return survey.return_key
     if len(survey.return_candidates) == 1:
@@ -211,23 +224,24 @@ def _the_return(survey: Survey, run: RunRecord, store: Store) -> str:
         raise UserError(f"The run's logs cannot be read. {survey.problems[0]}")
     if elsewhere := logs_elsewhere(run, store):
         raise UserError(
-            f"The run logged to {elsewhere[0]}, outside its own folder. Hand it that folder with "
-            '{run_dir}, as in: --command "python train.py {env_id} {seed} --logs {run_dir}"'
+            f"The run logged to {elsewhere[0]}, outside its own folder. Pass the run's folder to "
+            f'the script with {{run_dir}}, as in: --command "python train.py {{env_id}} {{seed}} '
+            f'--logs {{run_dir}}"'
         )
     if run.scoring.log_pattern:
         raise UserError(
             f"No line that the run printed matches --log-pattern. Correct it; {RUN_IS_KEPT}."
         )
     raise UserError(
-        "The run finished, but logged nothing that curvediff can find. Have it write TensorBoard "
-        "events, or a metrics.csv with a `step` column, below its working directory; or hand it "
-        "a folder with {run_dir} in --command. "
+        "The run finished, but logged nothing that curvediff can find. Make the script write "
+        "TensorBoard events, or a metrics.csv with a `step` column, below its working directory, "
+        "or pass it a folder with {run_dir} in --command. "
         + advise_on_printed(store.folder(run.id) / "output.log", None)
     )
 
 
-def _the_step(survey: Survey) -> str | None:
-    """None if the suite need not say."""
+def _choose_step_key(survey: Survey) -> str | None:
+    """Return the step key to write in the suite, or None if the default works."""
     if len(survey.step_candidates) > 1:
         raise UserError(
             f"Which of these counts the steps? {listing(survey.step_candidates, 40)}. "
@@ -239,22 +253,24 @@ def _the_step(survey: Survey) -> str | None:
 def _suite_text(suite: Suite, optional: Mapping[str, Any]) -> str:
     case = next(iter(suite.cases().values()))
     is_appended = len(case.argv(0, "")) > len(case.words)
-    how = "gets --env-id ID --seed N" if is_appended else "has its {placeholders} filled in"
-    main, *more = case.metrics
+    argument_rule = (
+        "gets --env-id ID --seed N" if is_appended else "has its {placeholders} filled in"
+    )
+    main, *other_metrics = case.metrics
     lines = [
         "# What `curvediff check` runs. Keep the runs short, but long enough to learn.",
         "",
-        f"# The command {how}.",
+        f"# The command {argument_rule}.",
         f"command = {_toml(suite.command)}",
         f"env_ids = {_toml(suite.env_ids)}",
-        *([] if more else [f"metric = {_toml(main.key)}", *_goal(main)]),
+        *([] if other_metrics else [f"metric = {_toml(main.key)}", *_goal(main)]),
         *(f"{key} = {_toml(value)}" for key, value in optional.items() if value is not None),
         "",
         f"# A pass rules out a {main.margin:.0%} drop (`margin`) in the environments' mean,",
         f"# and a {suite.guard:.0%} drop (`guard`) on each.",
         'gate = "suite"',
     ]
-    if more:
+    if other_metrics:
         lines += ["", "[metrics]"]
         lines += [f"{_toml(m.key)} = {{{''.join(_goal(m))}}}" for m in case.metrics]
     return "\n".join(lines) + "\n"
@@ -265,7 +281,7 @@ def _goal(metric: Metric) -> list[str]:
 
 
 def _toml(value: str | float | list[str]) -> str:
-    """The file is meant to be committed, so a secret stands in it only by its name."""
+    """Format a value as TOML. Secrets are replaced by their names, since a suite is committed."""
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
     if not isinstance(value, str):

@@ -1,7 +1,7 @@
-"""`push` and `pull`: runs and their names, to and from any address that fsspec knows.
+"""`push` and `pull`: copy runs, tags and baselines to and from any URL that fsspec supports.
 
-Each run is one archive there, which appears whole, so no lock is needed. Only an archive that was
-cut off is ever replaced.
+Each run is one zip archive that appears atomically, so the remote needs no lock. An archive is
+replaced only if it is truncated.
 """
 
 import contextlib
@@ -38,45 +38,54 @@ from harness.store.secret_places import secrets_in
 from harness.store.store import Store
 from harness.store.trace import Trace
 
-MAX_BYTES = {"runs": 2**30, "artifacts": 2**36, "names": 2**24}  # of one file there, unpacked too
+# The size limit for each kind of remote file, both packed and unpacked.
+MAX_BYTES = {"runs": 2**30, "artifacts": 2**36, "names": 2**24}
 MAX_FILES, MAX_RECORD_BYTES = 100_000, 2**25
 PLAIN_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
 # The record that ends a zip file: its signature, and the size and start of the file index.
 ZIP_END, ZIP64_END_SIZE = struct.Struct("<4s8xII2x"), 76
-TRACE, HAS_ARTIFACTS = ".trace", ".has-artifacts"  # hidden files are no part of what a run wrote
+# These names are hidden so that they are not mistaken for the run's own output.
+TRACE, HAS_ARTIFACTS = ".trace", ".has-artifacts"
 
 
-class Name(BaseModel):
-    """The runs that a tag or a baseline stood for at some time."""
+class NamedRuns(BaseModel):
+    """The runs that a tag or a baseline referred to at one point in time."""
 
     kind: Literal["tag", "baseline"]
     name: str
     runs: list[str]
     time: Time
-    reused_for: dict[str, list[str]] = {}  # by run, since its archive knows only of earlier trees
+    # The git trees for which each run was reused. Its archive lacks those added after the first
+    # push.
+    reused_for: dict[str, list[str]] = {}
 
 
 @dataclass
 class Transfer:
+    """The result of a push or a pull: counts of runs, and messages for the user."""
+
     moved: int = 0
-    present: int = 0  # runs that were there already
+    present: int = 0  # Runs that the destination already had.
     notices: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
 
 class Remote:
-    """Holds runs/TREE/ID.zip, artifacts/TREE/ID.zip and names/KIND_HASH/TIME-HASH.json."""
+    """A folder or bucket that runs are pushed to.
+
+    It holds runs/TREE/ID.zip, artifacts/TREE/ID.zip and names/KIND_HASH/TIME-HASH.json.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
-        self.failures: list[str] = []  # a message for each folder that could not be listed
-        with self._reaching():
+        self.failures: list[str] = []  # A message for each folder that could not be listed.
+        with self._explaining_errors():
             self.fs, root = fsspec.core.url_to_fs(url)
             self.root = f"{root.rstrip('/')}/curvediff-1"
             # An object store lists everything at once, and raises if it may not.
             is_flat = self.fs.async_impl
-            found = self.fs.find(self.root, detail=True) if is_flat else self._walk(self.root)
-        files = {path: entry["size"] for path, entry in found.items() if entry["type"] == "file"}
+            entries = self.fs.find(self.root, detail=True) if is_flat else self._walk(self.root)
+        files = {path: entry["size"] for path, entry in entries.items() if entry["type"] == "file"}
         self.sizes = {path.removeprefix(f"{self.root}/"): size for path, size in files.items()}
 
     def _walk(self, folder: str) -> dict[str, dict[str, Any]]:
@@ -96,12 +105,12 @@ class Remote:
         return entries
 
     def has_whole(self, key: str) -> bool:
-        """Return whether a file is there and complete. A copy of the folder may have cut it off."""
+        """Return whether a remote file exists and is not truncated, as by an interrupted copy."""
         size, path = self.sizes.get(key, 0), f"{self.root}/{key}"
         if size < ZIP_END.size:
             return False
-        with self._reaching():
-            if key.endswith(".json"):  # only the last field of a `Name` is an object
+        with self._explaining_errors():
+            if key.endswith(".json"):  # Only the last field of `NamedRuns` is an object.
                 return self.fs.cat_file(path, start=size - 2, end=size) == b"}}"
             end = self.fs.cat_file(path, start=size - ZIP_END.size, end=size)
         signature, index_size, index_start = ZIP_END.unpack(end)
@@ -114,9 +123,10 @@ class Remote:
         return sorted(filter(pattern.fullmatch, self.sizes))
 
     def put(self, file: Path, key: str) -> None:
+        """Upload a file so that it appears under its key atomically."""
         path = f"{self.root}/{key}"
-        with self._reaching():
-            if self.fs.async_impl:  # an object store shows an upload only once it is complete
+        with self._explaining_errors():
+            if self.fs.async_impl:  # An object store shows an upload only once it is complete.
                 self.fs.put_file(str(file), path)
                 return
             folder = path.rpartition("/")[0]
@@ -126,23 +136,28 @@ class Remote:
 
     @contextlib.contextmanager
     def fetched(self, key: str, transfer: Transfer) -> Iterator[Path]:
-        """A copy. Whatever is wrong with it fails that file alone."""
+        """Download a file and yield its temporary path.
+
+        An error while the caller reads the file is added to `transfer.failures` instead of being
+        raised, so that one damaged file does not stop the others.
+        """
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, "file")
             file.touch()
             if fits := self.sizes[key] <= MAX_BYTES[key.partition("/")[0]]:
-                with self._reaching():
+                with self._explaining_errors():
                     self.fs.get_file(f"{self.root}/{key}", str(file))
             try:
                 yield file
-            except Exception as error:  # zipfile alone raises a dozen kinds
+            except Exception as error:  # zipfile alone raises a dozen exception types.
                 if getattr(error, "errno", None) in (ENOSPC, EDQUOT, EACCES, EROFS):
-                    raise  # the fault is the store's
+                    raise  # The local disk is at fault, not this file.
                 cause = str(error).partition("\n")[0][:300] if fits else "it is too large"
                 transfer.failures.append(f"{self.root}/{key} was left out: {cause}")
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
+        """Convert the errors of a storage client into a UserError with advice."""
         try:
             yield
         except ImportError as error:
@@ -150,15 +165,18 @@ class Remote:
                 f"{self.url} needs another package ({error}). Install the `s3` or `gcs` extra of "
                 "curvediff-core, or with pipx: pipx inject curvediff-core s3fs"
             ) from None
-        except Exception as error:  # each service's client has errors of its own
+        except Exception as error:  # Each service's client has its own exception types.
             raise UserError(
-                f"Cannot use {self.url} ({error}). Check the address and your credentials. The "
-                "same command goes on from here."
+                f"Cannot use {self.url} ({error}). Check the address and your credentials, then "
+                "repeat the command to continue from here."
             ) from None
 
 
 def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
-    """Failed runs go too, or only the seeds that survived would be judged."""
+    """Upload the runs with these tags, or all runs, along with their tags and baselines.
+
+    Failed runs are uploaded too, or a later comparison would see only the seeds that survived.
+    """
     repository = Repository.around(Path.cwd())
     named = _runs_of(store, tags, repository) if tags else store.all_runs()
     runs = {run.id: run for run in named if run.outcome.ended and run.status != "cancelled"}
@@ -167,7 +185,7 @@ def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
             f"There is no finished run to push in {store.root}. Make some with: curvediff baseline"
         )
     with contextlib.suppress(UserError):
-        load_suite(find_suite())  # for the secrets in it
+        load_suite(find_suite())  # Loading the suite registers the secrets in it.
     redaction.learn_env_files([Path(), *([repository.root] if repository else [])])
     remote = Remote(url)
     transfer = Transfer(failures=[*store.damaged.values(), *remote.failures])
@@ -184,7 +202,8 @@ def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
         except ValueError as error:
             transfer.failures.append(f"{store.folder(run.id)} was left out: {error}")
 
-    # A name that was there once is sent again only if asked for, lest an old clone move it back.
+    # A tag or baseline that was pushed before is pushed again only if the user names it. Otherwise
+    # an outdated clone could move it back.
     sent = {Path(key).stem.rpartition("-")[2]: key for key in remote.keys("names")}
     for name in _names_of(store, runs):
         content = digest(name.model_dump(exclude={"time"}))
@@ -200,7 +219,7 @@ def push(store: Store, url: str, tags: list[str], artifacts: bool) -> Transfer:
 
 
 def _runs_of(store: Store, tags: list[str], repository: Repository | None) -> list[RunRecord]:
-    """A commit's baseline may have been carried over from others, whose runs then belong to it."""
+    """Return the runs with these tags, and the sweeps that were reused for those commits."""
     named = [run for tag in tags for run in store.named(tag)]
     trees = {repository.resolve(tag, "tree") for tag in tags} if repository else set()
     runs = store.all_runs()
@@ -208,22 +227,27 @@ def _runs_of(store: Store, tags: list[str], repository: Repository | None) -> li
     return named + [run for run in runs if run.spec.experiment in carried]
 
 
-def _names_of(store: Store, runs: dict[str, RunRecord]) -> Iterator[Name]:
+def _names_of(store: Store, runs: dict[str, RunRecord]) -> Iterator[NamedRuns]:
+    """Yield the current state of each tag and baseline that includes any of these runs."""
     for tag in {tag for run in runs.values() for tag in run.user_tags}:
         ids = sorted(run.id for run in store.tagged(tag))
-        yield Name(kind="tag", name=tag, runs=ids, time=now())
+        yield NamedRuns(kind="tag", name=tag, runs=ids, time=now())
     for key, (ids, time) in store.baselines().items():
         if runs.keys() & ids:
             trees = {i: runs[i].reused_for for i in ids if i in runs}
-            yield Name(kind="baseline", name=key, runs=ids, time=time, reused_for=trees)
+            yield NamedRuns(kind="baseline", name=key, runs=ids, time=time, reused_for=trees)
 
 
 def _push_run(store: Store, run: RunRecord, remote: Remote, key: str) -> None:
-    """Only what a verdict reads. Uncommitted changes, and all else that it wrote, stay here."""
+    """Upload a run's manifest, trace, settings and logs, with secrets removed.
+
+    Its uncommitted diff and all its other output are not uploaded.
+    """
     folder = store.folder(run.id)
-    settings = read_config(folder, run.seed)  # first, since that learns the secrets among them
+    # Read the settings first, because that registers the secrets among them.
+    settings = read_config(folder, run.seed)
     paths = [folder / "output.log", *(p for log in find_logs(folder) for p in _parts_of(log))]
-    logs = _own_files(folder, list(dict.fromkeys(paths)))
+    logs = _files_inside(folder, list(dict.fromkeys(paths)))
     _require_size("runs", [path.stat().st_size for path in logs])
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch, run.id)
@@ -234,9 +258,17 @@ def _push_run(store: Store, run: RunRecord, remote: Remote, key: str) -> None:
         for path in logs:
             if (data := _without_secrets(path)) is not None:
                 (copy / path.relative_to(folder)).write_bytes(data)
-        old, new = (stored_series(place, run)(None) for place in (folder, copy))
-        if not all(metric in new and equal(old[metric], new[metric]) for metric in old):
-            raise ValueError("its curves are in a file that holds a secret, or outside its folder")
+        original_curves, copied_curves = (
+            stored_series(source, run)(None) for source in (folder, copy)
+        )
+        if not all(
+            metric in copied_curves and equal(original_curves[metric], copied_curves[metric])
+            for metric in original_curves
+        ):
+            raise ValueError(
+                "its curves cannot be copied, because their file holds a secret or is outside "
+                "the run's folder"
+            )
         if trace := store.blob(run.fingerprint.trace or "none"):
             (copy / TRACE).write_text(redaction.without_known_secrets(trace.decode()))
         run = with_logs_read(copy, run).with_(
@@ -245,11 +277,14 @@ def _push_run(store: Store, run: RunRecord, remote: Remote, key: str) -> None:
         )
         manifest = redaction.without_known_secrets(json.dumps(to_manifest(run)))
         (copy / "manifest.json").write_text(manifest)
-        _send(copy, list(copy.rglob("*")), remote, key)
+        _upload_archive(copy, list(copy.rglob("*")), remote, key)
 
 
 def _parts_of(log: LogFile) -> list[Path]:
-    """MLflow has settings of its own, which may be secret, and its folders have a file a metric."""
+    """Return the paths that make up one log, which for MLflow's folder format are several.
+
+    MLflow also stores the run's parameters, so any secrets among them are registered here.
+    """
     if log.format is not MLFLOW:
         return [log.path]
     with contextlib.suppress(UserError):
@@ -265,21 +300,24 @@ def _push_artifacts(
     store: Store, run: RunRecord, remote: Remote, key: str, transfer: Transfer
 ) -> None:
     folder = store.folder(run.id)
-    read_config(folder)  # learns the secrets that a checkpoint may have with its settings
-    files = _own_files(folder, artifacts_of(store, run))
+    read_config(folder)  # This registers secret settings, which a checkpoint may also contain.
+    files = _files_inside(folder, artifacts_of(store, run))
     for path in [path for path in files if any(secrets_in(path))]:
-        transfer.notices.append(f"{path} holds a secret, and stays here.")
+        transfer.notices.append(f"{path} holds a secret, so it was not pushed.")
         files.remove(path)
     if files:
-        _send(folder, files, remote, key)
+        _upload_archive(folder, files, remote, key)
 
 
-def _own_files(folder: Path, paths: list[Path]) -> list[Path]:
+def _files_inside(folder: Path, paths: list[Path]) -> list[Path]:
     return [path for path in paths if path.is_file() and path.resolve().is_relative_to(folder)]
 
 
 def _without_secrets(path: Path) -> bytes | None:
-    """None for a binary file from which they cannot be taken."""
+    """Return a file's bytes with secrets removed, or None if that would corrupt a binary file.
+
+    In a TensorBoard event file, the records that contain a secret are dropped.
+    """
 
     def redacted(data: bytes) -> bytes:
         text = data.decode(errors="surrogateescape")
@@ -291,14 +329,14 @@ def _without_secrets(path: Path) -> bytes | None:
     if not re.search(EVENTS.path_regex, path.name):
         return None
     records, start = [], 0
-    while start + 8 <= len(data):  # each has its length, its payload, and a checksum of both
+    while start + 8 <= len(data):  # Each record is a length, a payload and two checksums.
         end = start + 16 + struct.unpack_from("<Q", data, start)[0]
         records.append(data[start:end])
         start = end
     return b"".join(record for record in records if redacted(record) == record)
 
 
-def _send(folder: Path, files: list[Path], remote: Remote, key: str) -> None:
+def _upload_archive(folder: Path, files: list[Path], remote: Remote, key: str) -> None:
     kind = key.partition("/")[0]
     _require_size(kind, [path.stat().st_size for path in files])
     method = zipfile.ZIP_DEFLATED if kind == "runs" else zipfile.ZIP_STORED
@@ -315,6 +353,7 @@ def _require_size(kind: str, sizes: list[int]) -> None:
 
 
 def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Transfer:
+    """Download the runs that the store lacks, and then apply the pushed tags and baselines."""
     remote = Remote(url)
     transfer = Transfer(failures=list(remote.failures))
     if not (keys := remote.keys("runs")) and not remote.failures:
@@ -324,7 +363,8 @@ def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Trans
     histories = defaultdict(list)
     for name in sorted(_names_at(remote, transfer), key=lambda name: name.time):
         histories[name.kind, name.name].append(name)
-    if only_baselines:  # with all other runs of their code, such as the seeds that failed
+    # Include all other runs of the baselines' code, such as the seeds that failed.
+    if only_baselines:
         ids = {i for (kind, _), names in histories.items() if kind != "tag" for i in names[-1].runs}
         folders = {Path(key).parent for key in keys if Path(key).stem in ids}
         keys = [key for key in keys if Path(key).parent in folders]
@@ -335,15 +375,15 @@ def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Trans
             transfer.present += 1
         else:
             with remote.fetched(key, transfer) as archive, store.locked():
-                transfer.moved += _take_run(store, run_id, archive)
+                transfer.moved += _import_run(store, run_id, archive)
         key = key.replace("runs/", "artifacts/", 1)
         if artifacts and key in remote.sizes and _lacks_artifacts(store, run_id):
             with remote.fetched(key, transfer) as archive:
-                _take_artifacts(store, run_id, archive)
+                _import_artifacts(store, run_id, archive)
     with store.locked():
         for (kind, _), names in histories.items():
             if kind == "tag":
-                transfer.notices += _take_tag(store, names)
+                transfer.notices += _import_tag(store, names)
             else:
                 store.import_baseline(names[-1].name, names[-1].runs, min(names[-1].time, now()))
                 for run_id, trees in names[-1].reused_for.items():
@@ -351,21 +391,24 @@ def pull(store: Store, url: str, artifacts: bool, only_baselines: bool) -> Trans
     return transfer
 
 
-def _names_at(remote: Remote, transfer: Transfer) -> Iterator[Name]:
-    """Every state of each tag, and the newest of each baseline."""
+def _names_at(remote: Remote, transfer: Transfer) -> Iterator[NamedRuns]:
+    """Yield every pushed state of each tag, and the newest state of each baseline."""
     keys = remote.keys("names")
     for key in {Path(k).parent if "/baseline_" in k else k: k for k in keys}.values():
         with remote.fetched(key, transfer) as file:
-            name = Name.model_validate_json(file.read_bytes())
+            name = NamedRuns.model_validate_json(file.read_bytes())
             check_tag(name.name)
             if not all(map(PLAIN_NAME.fullmatch, [*name.runs, *name.reused_for])):
-                raise ValueError("it names what is no run")
+                raise ValueError("it contains an invalid run id")
             yield name
 
 
 @contextlib.contextmanager
 def _unpacked(store: Store, file: Path, kind: str) -> Iterator[Path]:
-    """In a hidden folder of the store. zipfile makes no links, and nothing executable."""
+    """Extract an untrusted archive into a temporary, hidden folder of the store.
+
+    zipfile creates no symlinks and no executable files.
+    """
     folder = store.folder(f".{uuid.uuid4().hex}")
     try:
         with zipfile.ZipFile(file) as archive:
@@ -373,16 +416,18 @@ def _unpacked(store: Store, file: Path, kind: str) -> Iterator[Path]:
             for member in archive.infolist():
                 if {"", ".."} & set(member.filename.rstrip("/").split("/")):
                     raise ValueError(f"{member.filename!r} leads out of its folder")
-                if member.compress_type > zipfile.ZIP_DEFLATED:  # others unpack without a bound
-                    raise ValueError("`push` did not write it")
+                # Other compression methods can use unbounded memory.
+                if member.compress_type > zipfile.ZIP_DEFLATED:
+                    raise ValueError("it uses a compression method that `push` never writes")
             archive.extractall(folder)
         yield folder
     finally:
         remove(folder)
 
 
-def _take_run(store: Store, run_id: str, archive: Path) -> bool:
-    if store.folder(run_id).exists():  # another pull was quicker
+def _import_run(store: Store, run_id: str, archive: Path) -> bool:
+    """Validate a run's archive and add the run to the store. Return False if it already exists."""
+    if store.folder(run_id).exists():  # Another pull imported it meanwhile.
         return False
     with _unpacked(store, archive, "runs") as folder:
         manifest, trace = folder / "manifest.json", folder / TRACE
@@ -392,7 +437,7 @@ def _take_run(store: Store, run_id: str, archive: Path) -> bool:
             raise ValueError("its record is too large")
         run = from_manifest(manifest.read_bytes(), "It")
         if run.id != run_id or run.status in ACTIVE:
-            raise ValueError("it is not the finished run that its name says")
+            raise ValueError("its manifest has another run id, or is of an unfinished run")
         tags = [tag for tag in run.tags if tag not in run.user_tags]
         for tag in tags:
             check_tag(tag)
@@ -401,7 +446,7 @@ def _take_run(store: Store, run_id: str, archive: Path) -> bool:
             TypeAdapter(Trace).validate_json(trace.read_bytes())
             blob = store.put_blob(trace.read_bytes())
             trace.unlink()
-        # A clock that is ahead must not make it count as a new run.
+        # If the other machine's clock was ahead, the run must not appear to be newly made.
         created = min(run.created, now())
         store.insert(run.with_(tags=tags, trace=blob, diff_blob=None, created=created), folder)
     return True
@@ -414,7 +459,8 @@ def _lacks_artifacts(store: Store, run_id: str) -> bool:
     )
 
 
-def _take_artifacts(store: Store, run_id: str, archive: Path) -> None:
+def _import_artifacts(store: Store, run_id: str, archive: Path) -> None:
+    """Add an archive's checkpoints and videos to a run's folder, without overwriting any file."""
     home = store.folder(run_id)
     with store.locked(), _unpacked(store, archive, "artifacts") as folder:
         for path in list(filter(Path.is_file, folder.rglob("*"))):
@@ -426,16 +472,22 @@ def _take_artifacts(store: Store, run_id: str, archive: Path) -> None:
         (home / HAS_ARTIFACTS).touch()
 
 
-def _take_tag(store: Store, names: list[Name]) -> list[str]:
-    """It goes to the experiments that were last pushed under it, unless it has others here."""
+def _import_tag(store: Store, names: list[NamedRuns]) -> list[str]:
+    """Point a tag at the runs that were last pushed under it, and return notices for the user.
+
+    If the tag already names different runs locally, the pulled runs get a dated tag instead.
+    """
     tag, ids = names[-1].name, {run_id for name in names for run_id in name.runs}
-    known = list(filter(None, (store.read(i) for i in ids if store.folder(i).exists())))
-    newest = {run.spec.experiment for run in known if run.id in names[-1].runs}
-    if not (runs := [run for run in known if run.spec.experiment in newest]):
+    pulled = list(filter(None, (store.read(i) for i in ids if store.folder(i).exists())))
+    newest = {run.spec.experiment for run in pulled if run.id in names[-1].runs}
+    if not (runs := [run for run in pulled if run.spec.experiment in newest]):
         return []
-    ours = [run for run in store.tagged(tag) if run.id not in ids or run.spec.describe == tag]
-    if any(run.spec.experiment not in newest for run in ours):
-        store.name(runs, other := f"{tag}@{names[-1].time[:19]}")
-        return [f"{tag} names other runs here, so the pulled ones are {other}."]
-    left = store.name([*ours, *runs], tag)
-    return [f"{tag} has moved to {runs[0].spec.describe}."] if left else []
+    local_runs = [run for run in store.tagged(tag) if run.id not in ids or run.spec.describe == tag]
+    if any(run.spec.experiment not in newest for run in local_runs):
+        store.name(runs, dated_tag := f"{tag}@{names[-1].time[:19]}")
+        return [
+            f"{tag} already names other runs in this store, so the pulled runs are tagged "
+            f"{dated_tag}."
+        ]
+    untagged = store.name([*local_runs, *runs], tag)
+    return [f"{tag} has moved to {runs[0].spec.describe}."] if untagged else []

@@ -1,4 +1,7 @@
-"""Logs what a run reads and writes, and sends imports from the working tree to its own copy."""
+"""Hooks that run inside the training process and log the files and variables that it uses.
+
+They also redirect imports of the user's working tree to the run's own copy of the code.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,13 @@ if TYPE_CHECKING:
 
 HERE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen", HERE + os.sep)
-# What `os.environ` itself is made of. Argparse's look at COLUMNS is not the script's.
+# The modules that implement `os.environ`. A read by any other standard module, such as argparse
+# reading COLUMNS, is not attributed to the script.
 ENVIRON = (os.__file__, sys.modules["_collections_abc"].__file__ or "<", "<frozen", HERE + os.sep)
 UNINTERESTING = ("/proc/", "/sys/", "/dev/", "<")
-# These go through the whole environment, but heed only variables that count in any case, or none
-# that could matter. Any other library that does so may be reading the project's settings.
+# These libraries iterate over the whole environment, but use only variables that are always tracked
+# or that cannot affect training. Any other library that iterates over it may be reading the
+# project's settings.
 FRAMEWORKS = (
     *("torch", "triton", "jax", "jaxlib", "tensorflow", "numpy", "numba", "ray"),
     *("wandb", "tqdm", "fsspec", "networkx", "rich"),
@@ -30,11 +35,12 @@ real_folders: dict[str, str] = {}
 
 
 def is_installed(path: str) -> bool:
+    """Return whether a path belongs to an installed package."""
     return "/site-packages/" in path or "/dist-packages/" in path
 
 
 def real_path(path: str) -> str:
-    """`os.path.realpath`, for thousands of files in a few folders."""
+    """Resolve symlinks like `os.path.realpath`, but faster, by caching the result for folders."""
     folder, name = os.path.split(path)
     if name in ("", ".", "..") or os.path.islink(path):
         return os.path.realpath(path)
@@ -44,13 +50,16 @@ def real_path(path: str) -> str:
 
 
 def below(roots: list[str], path: str) -> str | None:
-    """The path from the innermost of these roots that holds it."""
-    holders = [root for root in roots if (path + "/").startswith(root + "/")]
-    return path[len(max(holders, key=len)) + 1 :] if holders else None
+    """Return a path relative to the innermost root that contains it, or None if none does."""
+    containing_roots = [root for root in roots if (path + "/").startswith(root + "/")]
+    return path[len(max(containing_roots, key=len)) + 1 :] if containing_roots else None
 
 
 def caller(passes_through: tuple[str, ...] = STANDARD_LIBRARY) -> str:
-    """Who asked for the call that is being logged: "project", "framework", "library", "python"."""
+    """Classify the code that made the current call: "project", "framework", "library" or "python".
+
+    Frames in the standard modules listed in `passes_through` are skipped.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
         path = frame.f_code.co_filename
@@ -66,12 +75,12 @@ def caller(passes_through: tuple[str, ...] = STANDARD_LIBRARY) -> str:
 
 
 class ProbeLog:
-    """Each entry goes out at once, since a process may end without warning."""
+    """The probe's log file. Entries are written at once, since the process may die at any time."""
 
     def __init__(self) -> None:
         self.path = os.path.join(HERE, "log")
         self.seen: set[tuple[object, ...]] = set()
-        self.reached: list[tuple[str, int]] = []  # the watched lines, in the order of first use
+        self.reached: list[tuple[str, int]] = []  # The watched lines, in order of first execution.
 
     def add(self, *entry: Any) -> None:
         # A subclass of str, such as an enum, could not be marshalled.
@@ -81,7 +90,8 @@ class ProbeLog:
         if entry not in self.seen:
             self.seen.add(entry)
             self.reached += [entry[1:]] if entry[0] == "line" else []
-            try:  # opened each time, since a script may close descriptors that it does not know
+            # Reopen the file each time, since a script may close descriptors that it did not open.
+            try:
                 file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
                 os.write(file, marshal.dumps(entry, 2).hex().encode() + b"\n")
                 os.close(file)
@@ -89,7 +99,10 @@ class ProbeLog:
                 return
 
     def safely(self, function: Callable[..., None], *arguments: Any) -> None:
-        """A fault here is never the script's problem; its run is only not trusted for reuse."""
+        """Call a logging function without letting an exception reach the script.
+
+        A failure marks the log as incomplete, which only prevents the run from being reused.
+        """
         try:
             function(*arguments)
         except Exception:
@@ -105,42 +118,49 @@ class ProbeLog:
 
 
 class OwnCopyFinder:
-    """However a module of the working tree was found, the run gets its own version of it."""
+    """An import finder that replaces modules in the working tree with the run's own copies."""
 
     def __init__(self, plan: dict[str, Any], log: ProbeLog, lines: Watcher) -> None:
         self.plan, self.log, self.lines = plan, log, lines
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (f.find_spec(name, path, target) for f in later if hasattr(f, "find_spec"))
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (f.find_spec(name, path, target) for f in later_finders if hasattr(f, "find_spec"))
         spec = next(filter(None, specs), None)
         if not spec or not spec.has_location or not spec.origin:
             return spec
         if not spec.origin.endswith(".py"):
             self.log.safely(self.log.add_file, "read", spec.origin)
         origin = real_path(spec.origin)
-        own = self.own_copy(origin)
-        is_library = not own and (is_installed(origin) or not below([self.plan["work"]], origin))
+        own_path = self.own_copy(origin)
+        is_library = not own_path and (
+            is_installed(origin) or not below([self.plan["work"]], origin)
+        )
         self.log.safely(self.lines.on_import, spec.loader, is_library)
-        if not own:
+        if not own_path:
             return spec
-        if not os.path.exists(own):
+        if not os.path.exists(own_path):
             raise ModuleNotFoundError(f"{name} does not exist at {self.plan['name']}", name=name)
-        return sys.modules["_frozen_importlib_external"].spec_from_file_location(name, own)
+        return sys.modules["_frozen_importlib_external"].spec_from_file_location(name, own_path)
 
     def own_copy(self, path: str) -> str | None:
-        inside = below([self.plan["template"]], path)  # where `setup` may have installed it from
+        """Return the run's own copy of a module's file, or None if no redirection is needed."""
+        # `setup` may have installed the project from the template.
+        inside = below([self.plan["template"]], path)
         if inside is None and below([self.plan["store"]], path) is None:
             inside = below(self.plan["worktrees"], path)
         if inside is None or is_installed(path) or below(self.plan["environments"], path):
             return None
-        own = os.path.join(self.plan["work"], inside)
-        return None if real_path(own) == path else own
+        own_path = os.path.join(self.plan["work"], inside)
+        return None if real_path(own_path) == path else own_path
 
 
 class WatchedStat:
-    """`os.stat`, which `exists` goes through and no audit event covers. It is no function, since
-    a class that keeps it as an attribute would make a method of it."""
+    """A replacement for `os.stat` that logs lookups of missing files.
+
+    Checks such as `exists` use `os.stat`, which raises no audit event. This is an object rather
+    than a function, because a function stored as a class attribute would become a bound method.
+    """
 
     def __init__(self, log: ProbeLog) -> None:
         self.log, self.stat, self.__name__ = log, os.stat, "stat"
@@ -160,19 +180,21 @@ class WatchedStat:
 
 
 def with_probe(search_path: str | None) -> str:
+    """Return a PYTHONPATH value that has the probe's folder first."""
     others = [folder for folder in (search_path or "").split(os.pathsep) if folder != HERE]
     return os.pathsep.join([HERE, *others] if search_path else [HERE])
 
 
 def is_being_compiled() -> bool:
-    """torch.compile follows a call into the probe, and cannot compile what that does."""
+    """Return whether torch.compile is tracing this call. It cannot compile the probe's code."""
     compiler = sys.modules.get("torch.compiler")
     return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
 
 
 def watch_variables(log: ProbeLog) -> None:
-    kind: Any = type(os.environ)
-    get, put, names = kind.__getitem__, kind.__setitem__, kind.__iter__
+    """Patch `os.environ` to log reads, writes and iteration, and to keep the probe's path."""
+    environ_class: Any = type(os.environ)
+    get, put, names = environ_class.__getitem__, environ_class.__setitem__, environ_class.__iter__
 
     def on_read(name: Any) -> None:
         if isinstance(name, (str, bytes)):
@@ -186,18 +208,25 @@ def watch_variables(log: ProbeLog) -> None:
     def watched_put(self: Any, name: Any, value: Any) -> None:
         is_search_path = name == "PYTHONPATH" and isinstance(value, str)
         put(self, name, with_probe(value) if is_search_path else value)
-        log.safely(log.add, "set", name, value)  # it may be a secret, which the run may print
+        # The value may be a secret that the run prints later.
+        log.safely(log.add, "set", name, value)
 
     def watched_names(self: Any) -> Iterator[Any]:
         log.safely(log.add, "variables", caller())
         return names(self)
 
-    kind.__getitem__, kind.__setitem__, kind.__iter__ = watched_get, watched_put, watched_names
+    environ_class.__getitem__, environ_class.__setitem__, environ_class.__iter__ = (
+        watched_get,
+        watched_put,
+        watched_names,
+    )
 
 
 def audit_hook(
     log: ProbeLog, plan: dict[str, Any], lines: Watcher
 ) -> Callable[[str, tuple[Any, ...]], None]:
+    """Return a `sys.addaudithook` callback that logs files, loaded code and subprocesses."""
+
     def on_open(path: Any, mode: object, flags: int) -> None:
         if not flags & (os.O_WRONLY | os.O_TRUNC):
             log.add_file("read", path)
@@ -243,13 +272,15 @@ def audit_hook(
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers:
             log.safely(handlers[event], *arguments)
-        if lines.paused_until or event == "sys.settrace":  # most events must cost next to nothing
+        # Audit events are frequent, so skip the call for most of them.
+        if lines.paused_until or event == "sys.settrace":
             log.safely(lines.on_audit_event, event)
 
     return hook
 
 
 def install() -> None:
+    """Install all hooks, as directed by the plan file that the supervisor wrote."""
     with open(os.path.join(HERE, "plan"), "rb") as file:
         plan = marshal.load(file)
     log = ProbeLog()

@@ -1,4 +1,4 @@
-"""Logs which of some statements run, at a bounded cost, and unseen by the script."""
+"""Log which of the changed statements execute, at a bounded cost and invisibly to the script."""
 
 from __future__ import annotations
 
@@ -14,31 +14,36 @@ if TYPE_CHECKING:
 
     Lines = dict[str, list[tuple[int, int]]]
 
-MONITORING_TOOL = 4  # one that no debugger, coverage tool or profiler is assigned
+MONITORING_TOOL = 4  # A tool id that is not reserved for debuggers, coverage or profilers.
 # Before Python 3.12, tracing has a budget of call and line events.
-MAX_EVENTS = 300_000  # the budget at the start, and the most that can be saved up
-EVENTS_PER_SECOND = 10_000  # the rate at which it refills
-EVENTS_PER_IMPORT = 2_000  # granted for each import, so that a large project's start-up is free
-PAUSE_SECONDS = 1.0  # the shortest pause after the budget has run out
+MAX_EVENTS = 300_000  # The initial budget, which is also its maximum.
+EVENTS_PER_SECOND = 10_000  # The rate at which the budget refills.
+EVENTS_PER_IMPORT = 2_000  # Added for each import, so that start-up does not use up the budget.
+PAUSE_SECONDS = 1.0  # The shortest pause after the budget has run out.
 NEVER = float("inf")
 
 
 def watcher_for(lines: Lines, log: Callable[..., None]) -> Watcher:
+    """Return the cheapest line watcher that this version of Python supports."""
     return (Monitor if hasattr(sys, "monitoring") else Tracer)(lines, log)
 
 
 class Watcher:
+    """Logs the first execution of each watched statement. Subclasses supply the mechanism."""
+
     def __init__(self, lines: Lines, log: Callable[..., None]) -> None:
         self.log = log
-        # By file, then by line: the first line of the statement that it is part of.
+        # The statements that have not run yet. For each file, this maps a line to the first line of
+        # its statement.
         self.waiting = {
             name: {line: first for first, last in spans for line in range(first, last + 1)}
             for name, spans in lines.items()
         }
-        self.loaded: dict[str, str] = {}  # a file's name in the project, by Python's name for it
-        self.paused_until: dict[int, float] = {}  # by thread, for those that are not being watched
+        self.loaded: dict[str, str] = {}  # Maps `co_filename` to the file's path in the project.
+        self.paused_until: dict[int, float] = {}  # When each untraced thread may resume tracing.
 
     def on_load(self, name: str | None, code: CodeType) -> None:
+        """Start watching a module that is about to run, if it has watched statements."""
         if name and self.waiting.get(name):
             self.loaded[code.co_filename] = name
             self.watch(code)
@@ -47,13 +52,13 @@ class Watcher:
         raise NotImplementedError
 
     def on_import(self, loader: Any, is_library: bool) -> None:
-        """Hear that a module was found, and that this loader is about to run it."""
+        """Handle the news that `loader` is about to execute a module."""
 
     def on_audit_event(self, event: str) -> None:
-        """Hear of an audit event, in the thread that raised it."""
+        """Handle an audit event. This is called in the thread that raised it."""
 
     def reach(self, code: CodeType, line: int) -> bool:
-        """Whether that was a statement that had yet to run."""
+        """Log that a line ran, and return whether it was in a statement that had not run before."""
         name = self.loaded[code.co_filename]
         if first := self.waiting[name].get(line):
             self.log("line", name, first)
@@ -62,7 +67,7 @@ class Watcher:
 
 
 class Monitor(Watcher):
-    """With `sys.monitoring`, each line is reported once and then costs nothing."""
+    """Watches lines with `sys.monitoring` (Python 3.12+), at no cost after a line's first run."""
 
     monitoring: Any = getattr(sys, "monitoring", None)
 
@@ -96,18 +101,19 @@ class Tracer(Watcher):
         self.events_left = MAX_EVENTS
         self.refilled_at = monotonic()
         self.traced_threads: set[int] = set()
-        self.switching_threads: set[int] = set()  # those inside our own call to `sys.settrace`
+        # Threads inside the probe's call to `sys.settrace`.
+        self.switching_threads: set[int] = set()
         self.get_trace, self.set_trace = sys.gettrace, sys.settrace
-        # On both sides of a check, whether or not this one has a line to watch.
+        # Patch these even if no line is watched, so that both versions see the same `sys`.
         sys.gettrace, sys.settrace = self.scripts_trace, self.set_scripts_trace
 
     def scripts_trace(self) -> Any:
-        """Return the script's own trace function, hiding ours."""
+        """Replace `sys.gettrace`: return the script's trace function, and hide the probe's."""
         function = self.get_trace()
         return None if getattr(function, "__self__", None) is self else function
 
     def set_scripts_trace(self, function: Any) -> None:
-        """Let a debugger or a coverage tool take our place."""
+        """Replace `sys.settrace`: let a debugger or a coverage tool displace the probe's tracer."""
         if getattr(function, "__self__", None) is self:  # `threading` is starting a thread
             self.switch(on=True)
         elif function or self.scripts_trace():
@@ -153,14 +159,14 @@ class Tracer(Watcher):
         import dis  # noqa: F401 - `awaits` needs it, and must not start an import mid-trace
         import threading
 
-        threading.settrace(self.on_call)  # this reaches only the threads that start later
+        threading.settrace(self.on_call)  # This affects only threads that start later.
         for thread in threading.enumerate():
             if thread.ident and thread.ident not in (get_ident(), *self.traced_threads):
                 self.pause(thread.ident)
         self.resume()
 
     def on_audit_event(self, event: str) -> None:
-        if event == "sys.settrace":  # compiled tracers raise it too
+        if event == "sys.settrace":  # Tracers written in C raise this event too.
             if get_ident() not in self.switching_threads:
                 self.pause(get_ident())
         elif self.paused_until.get(get_ident(), NEVER) <= monotonic():
@@ -187,7 +193,7 @@ class Tracer(Watcher):
 
     def on_call(self, frame: FrameType, event: str, value: object) -> Any:
         self.count_event()
-        code = frame.f_code  # most calls are to other files, so those are ruled out first
+        code = frame.f_code  # Most calls are to other files, so rule those out first.
         return self.on_line if code.co_filename in self.loaded and self.awaits(code) else None
 
     def on_line(self, frame: FrameType, event: str, value: object) -> Any:
@@ -206,7 +212,7 @@ class Tracer(Watcher):
         """Return whether this function has a watched line that has not run yet."""
         if code.co_filename not in self.loaded:
             return False
-        if id(code) not in self.lines_of:  # by id, since hashing code is slow
+        if id(code) not in self.lines_of:  # Keyed by id, since hashing a code object is slow.
             import dis
 
             self.lines_of[id(code)] = code, {line for _, line in dis.findlinestarts(code)}

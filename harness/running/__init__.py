@@ -1,1 +1,1 @@
-"""What to run, the copy of the code that runs, and seeing each run to its end."""
+"""Schedule runs, execute them locally or on Slurm, and record their outcomes."""

@@ -1,4 +1,4 @@
-"""One child process, from its start to the end of its last descendant."""
+"""Run a child process, capture its output, and make sure that none of its descendants survive."""
 
 import contextlib
 import ctypes
@@ -22,13 +22,13 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 class CappedLog:
-    """A log file that loses its middle when it grows too long."""
+    """A log file that keeps only its beginning and its end when it grows too long."""
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("w+b", buffering=0)
 
     def write(self, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not block the child
+        with contextlib.suppress(OSError):  # A full disk must not block the child.
             self.file.write(data)
             if self.file.tell() > MAX_LOG_BYTES:
                 self.file.seek(-KEPT_AT_EACH_END, os.SEEK_END)
@@ -45,7 +45,10 @@ def run_process(
     folder: Path,
     should_stop: Callable[[], bool],
 ) -> tuple[int, bool]:
-    """Returns the exit status, and whether `should_stop` ended the process."""
+    """Run a command, with its output going to `output.log` in `folder`.
+
+    Returns the exit status, and whether the process was terminated because `should_stop` said so.
+    """
     adopts_orphans = _become_subreaper()
     log = CappedLog(folder / "output.log")
     with log.file, subprocess.Popen(
@@ -90,22 +93,23 @@ def run_process(
 
 
 def _become_subreaper() -> bool:
-    """On Linux, orphans then become our children, so no descendant can get out of reach."""
+    """Ask Linux to make orphaned descendants children of this process. Return whether it did."""
     return (
         sys.platform == "linux" and ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     )
 
 
 def _reap_orphans(child: int) -> None:
-    with contextlib.suppress(ChildProcessError, AttributeError):  # macOS has no waitid
+    """Collect the exit status of adopted orphans, but leave that of `child` for `Popen`."""
+    with contextlib.suppress(ChildProcessError, AttributeError):  # macOS has no `waitid`.
         peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        while (ended := os.waitid(os.P_ALL, 0, peek)) and ended.si_pid != child:
-            os.waitpid(ended.si_pid, 0)
+        while (exited := os.waitid(os.P_ALL, 0, peek)) and exited.si_pid != child:
+            os.waitpid(exited.si_pid, 0)
 
 
 def _kill_descendants() -> None:
     deadline = time.monotonic() + GRACE_SECONDS
-    with contextlib.suppress(ChildProcessError):  # there are none left
+    with contextlib.suppress(ChildProcessError):  # Raised once no children are left.
         while time.monotonic() < deadline:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
                 for process in psutil.Process().children(recursive=True):
@@ -115,7 +119,7 @@ def _kill_descendants() -> None:
 
 
 def kill_strays(folder: Path) -> None:
-    """End the processes of a run that are not our descendants. They still carry its variable."""
+    """Kill a run's remaining processes, which are recognized by their CURVEDIFF_RUN_DIR."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if Path(process.environ().get("CURVEDIFF_RUN_DIR", "")).is_relative_to(folder):

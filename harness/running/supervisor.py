@@ -1,4 +1,7 @@
-"""Sees one process to its end and records its runs' outcomes, with or without a launcher alive."""
+"""Run one training process and record the outcome of its runs.
+
+A supervisor is a process of its own, so it finishes this work even if the launcher dies.
+"""
 
 import contextlib
 import json
@@ -31,31 +34,36 @@ from harness.workspace.workdir import WorkdirLayout, share_line, without_old_row
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-BATCH_FOLDER = ".batch"  # in the first run's folder; the process's $CURVEDIFF_RUN_DIR
+BATCH_FOLDER = ".batch"  # A batch's $CURVEDIFF_RUN_DIR, inside the folder of its first run.
 
 
 @dataclass(frozen=True)
 class Job:
-    """All that a supervisor needs."""
+    """Everything that a supervisor needs to start one training process."""
 
     store: str
     run_id: str
     argv: list[str]
-    env: dict[str, str]  # added to the inherited environment; an empty value unsets
-    home: str  # of the checkout. `HOME/work` stands for the working directory in `argv` and `env`
+    env: dict[str, str]  # Added to the inherited environment. An empty value unsets a variable.
+    # The checkout's folder. In `argv` and `env`, `{home}/work` stands for the working directory.
+    home: str
     outside_scripts: dict[str, str]
     timeout: float | None
     threads: int
-    companions: list[str] | None  # with {seeds}, the other runs that its process trains
-    variables: dict[str, str]  # the states of the launcher's
+    # With {seeds} in the command, the other runs that this process trains.
+    companions: list[str] | None
+    variables: dict[str, str]  # The hash of each of the launcher's environment variables.
     secrets: dict[str, str]
-    lines: Lines  # for the probe to watch
+    lines: Lines  # The changed lines whose execution the probe should record.
     with_probe: bool = True
-    lockstep: dict[str, Any] | None = None  # for the probe
-    base: "Job | None" = None  # to run beside it, as a pair
+    lockstep: dict[str, Any] | None = None  # The probe's lockstep settings.
+    base: "Job | None" = None  # The base version's job, if the two run together as a lockstep pair.
 
     def hand_over(self, store: Store, handle: Handle) -> Path:
-        """Record who has the run. Returns the file for `run_saved_job`, wherever that is called."""
+        """Save the job for another process to run, and record the executor's handle for it.
+
+        Returns the file to pass to `run_saved_job`, on any machine that sees the store.
+        """
         for job in filter(None, [self, self.base]):
             keep_checkout(Path(job.home), self.run_id)
         path = Path(self.home, f"{self.run_id}.job")
@@ -68,6 +76,10 @@ class Job:
 def run_saved_job(
     job_file: str, cause_of_end: Callable[[Path], Outcome | None] = lambda _: None
 ) -> None:
+    """Run a job that `Job.hand_over` saved.
+
+    `cause_of_end` takes the run's folder, and returns the outcome if the executor stopped the job.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     saved = json.loads(Path(job_file).read_text())
     base = saved["job"].pop("base")
@@ -75,20 +87,26 @@ def run_saved_job(
     store = Store(Path(job.store))
     with store.locked():
         run = store.read(job.run_id)
-        if not run or run.status != "queued" or run.handle != handle:  # it may be started twice
+        # A scheduler may start a job twice.
+        if not run or run.status != "queued" or run.handle != handle:
             return
         start(store, job)
     supervise(store, job, lambda: cause_of_end(store.folder(job.run_id)))
 
 
 def start(store: Store, job: Job) -> None:
+    """Mark a run as started, and record this machine's hardware."""
     store.start(job.run_id, hardware(job.threads, os.environ | job.env))
 
 
 def supervise(
     store: Store, job: Job, stopped_by: Callable[[], Outcome | None] = lambda: None
 ) -> None:
-    """Run a started run. The caller has blocked `STOP_SIGNALS`, and may know why one was sent."""
+    """Execute a job whose run is marked as started, and record the outcome of each seed.
+
+    The caller must have blocked `STOP_SIGNALS`. `stopped_by` returns the outcome to record if the
+    executor knows why the job was stopped.
+    """
     folder = store.folder(job.run_id)
     signals: list[int] = []
     for number in STOP_SIGNALS:
@@ -101,26 +119,33 @@ def supervise(
         store.end(job.run_id, (outcome.status != "finished" and stopped_by()) or outcome)
         return
 
-    reserve = folder / ".reserve"  # room for the last manifest, should the run fill the disk
+    # Reserve disk space for the final manifest, in case the run fills the disk.
+    reserve = folder / ".reserve"
     with contextlib.suppress(OSError):
         reserve.write_bytes(os.urandom(2 * (folder / "manifest.json").stat().st_size + 2**14))
     folders = {run.seed: store.folder(run.id) for run in runs}
     outcome, trace = _run_and_tidy(job, store, folder, folders, signals)
     if outcome.status != "finished" and (cause := stopped_by()):
         outcome = replace(cause, exit_status=outcome.exit_status)
-    if outcome.reason and shutil.disk_usage(folder).free < 2**20:  # its log had no room to say so
+    # The run's log had no room for the real error.
+    if outcome.reason and shutil.disk_usage(folder).free < 2**20:
         outcome = replace(outcome, reason=f"{outcome.reason}; the disk is full")
     outcome = replace(outcome, started=runs[0].outcome.started, ended=now(), batch_size=len(runs))
 
     outcomes = {}
-    for run in reversed(runs):  # the first last, since the others go by it until they end
-        own = outcome if job.companions is None else outcome_of_seed(outcome, store.folder(run.id))
-        outcomes[run.id] = with_logs_read(store.folder(run.id), run.with_(outcome=own)).outcome
+    # End the first run last, since the other runs of a batch take their status from it.
+    for run in reversed(runs):
+        seed_outcome = (
+            outcome if job.companions is None else outcome_of_seed(outcome, store.folder(run.id))
+        )
+        outcomes[run.id] = with_logs_read(
+            store.folder(run.id), run.with_(outcome=seed_outcome)
+        ).outcome
     reserve.unlink(missing_ok=True)
     shared = {"trace": trace, "hardware": runs[0].fingerprint.hardware, "handle": runs[0].handle}
     with store.locked():
-        for run_id, own in outcomes.items():
-            store.end(run_id, own, **shared)
+        for run_id, seed_outcome in outcomes.items():
+            store.end(run_id, seed_outcome, **shared)
 
 
 def _run_pair(base: Job, head: Job, store: Store, seed: int, signals: list[int]) -> Outcome:
@@ -142,24 +167,27 @@ def _run_pair(base: Job, head: Job, store: Store, seed: int, signals: list[int])
 def _run_and_tidy(
     job: Job, store: Store, folder: Path, folders: Mapping[int, Path], signals: list[int]
 ) -> tuple[Outcome, str | None]:
-    """`folders` are by seed."""
+    """Run the process, redact its log, and distribute a batch's output among its seeds.
+
+    `folders` maps each seed to its run's folder. Returns the outcome and the trace's blob name.
+    """
     try:
         outcome, trace = _run(job, store, folder, list(folders), signals)
-        _take_secrets_out(folder / "output.log")
+        _redact_log(folder / "output.log")
         if job.companions is not None:
             hand_out_logs(folder, folders)
     except OSError as error:
         return Outcome("crashed", f"could not start: {error}"), None
     for run_folder in folders.values():
-        with contextlib.suppress(OSError):  # on a full disk, the outcome matters more
+        with contextlib.suppress(OSError):  # If the disk is full, still record the outcome.
             record_secret_places(run_folder)
     return outcome, trace
 
 
-def _take_secrets_out(log: Path) -> None:
-    """Now, since only this process knows those that the run set for itself."""
+def _redact_log(log: Path) -> None:
+    """Remove secrets from a run's output. Only this process knows those that the run set."""
     with contextlib.suppress(OSError, UserError):
-        read_config(log.parent, with_logs=False)  # learns those among its settings
+        read_config(log.parent, with_logs=False)  # This registers secrets in the run's settings.
         text = log.read_bytes().decode(errors="surrogateescape")
         if (clean := redaction.without_known_secrets(text)) != text:
             write_atomically(log, clean.encode(errors="surrogateescape"))
@@ -168,7 +196,10 @@ def _take_secrets_out(log: Path) -> None:
 def _run(
     job: Job, store: Store, folder: Path, seeds: list[int], signals: list[int]
 ) -> tuple[Outcome, str | None]:
-    """Returns the outcome, and the name of the run's trace."""
+    """Run the process in a private working directory.
+
+    Returns the outcome and, if the run finished, the name of the blob that holds its trace.
+    """
     if edited := _edited_script(job):
         return edited, None
     output = folder if job.companions is None else folder / BATCH_FOLDER
@@ -179,7 +210,7 @@ def _run(
     with working_directory(layout, output / "work") as work:
         deadline = time.monotonic() + timeout
 
-        def filled_in(text: str) -> str:
+        def expand(text: str) -> str:
             return redaction.reveal(text).replace(f"{job.home}/work", str(work))
 
         def should_stop() -> bool:
@@ -188,22 +219,26 @@ def _run(
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             return bool(signals) or time.monotonic() > deadline or (folder / "cancel").exists()
 
-        argv, cwd = list(map(filled_in, with_seeds(job.argv, seeds))), work / layout.directory
-        env = _environment(job, filled_in) | {"PWD": str(cwd)}
+        argv, cwd = list(map(expand, with_seeds(job.argv, seeds))), work / layout.directory
+        env = _environment(job, expand) | {"PWD": str(cwd)}
         observer = Observer(layout, work, store.root, argv, job.lines)
         if job.with_probe:
             env |= observer.install(env, job.lockstep)
         exit_status, stopped = run_process(argv, cwd, env, folder, should_stop)
         observer.read_log()
         outcome = _outcome(exit_status, stopped, bool(signals), folder, timeout)
-        if job.lockstep and was_stopped_by_lockstep(folder):  # whatever followed is no failure
+        # Lockstep ended this run on purpose, so its exit status is not a failure.
+        if job.lockstep and was_stopped_by_lockstep(folder):
             outcome = Outcome("finished", None, 0)
-        if outcome.status in ("finished", "crashed") and (reason := _distrust(observer, outcome)):
+        if outcome.status in ("finished", "crashed") and (
+            reason := _reason_to_distrust(observer, outcome)
+        ):
             outcome = Outcome("crashed", reason, exit_status)
         if outcome.status != "finished":
             return outcome, None
         trace, trace_name = observer.trace(job.variables), None
-        with contextlib.suppress(OSError):  # on a full disk the run still counts, in doubt
+        # If the disk is full, the run still counts, but has no trace to justify reuse.
+        with contextlib.suppress(OSError):
             trace_name = trace.save(store)
         appended = observer.appended_logs()
     for name in appended:
@@ -212,7 +247,8 @@ def _run(
     return _edited_script(job) or outcome, trace_name
 
 
-def _distrust(observer: Observer, outcome: Outcome) -> str | None:
+def _reason_to_distrust(observer: Observer, outcome: Outcome) -> str | None:
+    """Return why a run is invalid, if it lacked a large input or used the wrong version's file."""
     if missed := observer.missed_extras():
         return (
             f"looked for {listing(missed)}, which is too large to copy. To let runs use it in "
@@ -220,26 +256,30 @@ def _distrust(observer: Observer, outcome: Outcome) -> str | None:
         )
     if outcome.status == "finished" and (borrowed := observer.borrowed_file()):
         return (
-            f"cannot be trusted: it used {borrowed}, and its own version of that file differs. "
-            "Have the command and its scripts use paths from the working directory"
+            f"cannot be trusted: it used {borrowed} from your working tree, which differs from "
+            "that file in the version under test. Make the command and its scripts use relative "
+            "paths"
         )
     return None
 
 
-def _environment(job: Job, filled_in: Callable[[str], str]) -> dict[str, str]:
-    # The user's OMP_NUM_THREADS speaks for all three, since torch lets MKL's overrule it.
+def _environment(job: Job, expand: Callable[[str], str]) -> dict[str, str]:
+    """Return the complete environment for the training process."""
+    # Apply the user's OMP_NUM_THREADS to all three, because torch lets MKL's variable override it.
     threads = (os.environ | job.env).get("OMP_NUM_THREADS") or str(job.threads)
     env = dict.fromkeys(THREAD_VARIABLES, threads) | {"PYTHONFAULTHANDLER": "1"} | dict(os.environ)
-    env |= {name: filled_in(value) for name, value in job.env.items()}
+    env |= {name: expand(value) for name, value in job.env.items()}
     return {name: value for name, value in env.items() if job.env.get(name) != ""}
 
 
 def _outcome(
     exit_status: int, stopped: bool, was_signalled: bool, folder: Path, timeout: float
 ) -> Outcome:
+    """Classify how a process ended. `stopped` says that the supervisor terminated it."""
     if (stopped or exit_status) and (folder / "cancel").exists():
         return replace(CANCELLED, exit_status=exit_status)
-    if was_signalled and (stopped or exit_status):  # a script may answer SIGTERM by leaving with 0
+    # A script may handle SIGTERM and exit with status 0.
+    if was_signalled and (stopped or exit_status):
         return Outcome("killed", "was stopped by a signal", exit_status)
     if stopped:
         return Outcome("timeout", f"reached its timeout of {timeout:g} s", exit_status)
@@ -254,6 +294,7 @@ def _outcome(
 
 
 def _edited_script(job: Job) -> Outcome | None:
+    """Return a failed outcome if an untracked script has changed since the sweep began."""
     for path, expected in job.outside_scripts.items():
         if file_hash(Path(path)) != expected:
             reason = f"cannot be trusted: {path} is outside git and was edited during the sweep"
@@ -262,7 +303,7 @@ def _edited_script(job: Job) -> Outcome | None:
 
 
 def hand_out_logs(first: Path, folders: Mapping[int, Path]) -> None:
-    """Make each seed's folder whole: its own logs, the process's output and its settings."""
+    """Give each seed of a batch its own logs, and a copy of the shared output and settings."""
     shared = first / BATCH_FOLDER
     for seed, folder in folders.items():
         for path in list((shared / f"seed-{seed}").glob("*")):
@@ -274,7 +315,10 @@ def hand_out_logs(first: Path, folders: Mapping[int, Path]) -> None:
 
 
 def outcome_of_seed(process: Outcome, folder: Path) -> Outcome:
-    """A script fails one seed, and goes on with the others, by leaving it an error.txt."""
+    """Derive one seed's outcome from that of its batch's process.
+
+    A script reports that a single seed failed by writing `error.txt` in that seed's folder.
+    """
     error = folder / "error.txt"
     if process.status == "finished" and error.is_file():
         reason = " ".join(redaction.redact(error.read_text(errors="replace")).split())[-300:]

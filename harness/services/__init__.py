@@ -1,1 +1,1 @@
-"""GitHub, and tracking in Weights & Biases."""
+"""Clients for external services: GitHub comments, and tracking in Weights & Biases."""

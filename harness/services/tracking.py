@@ -1,4 +1,7 @@
-"""Hands runs to Weights & Biases, by the user's own settings. The store is complete either way."""
+"""Send runs to Weights & Biases, following the user's own W&B settings.
+
+The store keeps a complete copy of each run, whether or not tracking is on.
+"""
 
 import configparser
 import importlib.util
@@ -20,22 +23,27 @@ from harness.base.text import counted
 from harness.store.record import RunRecord, now
 from harness.store.store import Store
 
-PASSED_ON = ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT")
+FORWARDED_VARIABLES = ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT")
 OFFLINE_MODES = ("offline", "dryrun")
-LIBRARY = Path(__file__).parents[2]
+PACKAGE_ROOT = Path(__file__).parents[2]
 FIND_LOGIN = "import wandb; raise SystemExit(not wandb.login(prompt=False, verify=False))"
-PROCESSES = 4
-RUNS_A_PROCESS = 10  # starting the client costs more than uploading a short run
+MAX_PROCESSES = 4
+RUNS_PER_PROCESS = 10  # Starting the client takes longer than uploading a short run.
 
 
 def pull_request_in_ci() -> int | None:
+    """Return the pull request's number in GitHub Actions or GitLab CI, or None elsewhere."""
     github = re.match(r"refs/pull/(\d+)/", os.environ.get("GITHUB_REF", ""))
     number = github[1] if github else os.environ.get("CI_MERGE_REQUEST_IID", "")
     return int(number) if number.isdigit() else None
 
 
 def users_settings(variables: Mapping[str, str]) -> dict[str, str]:
-    """What `wandb offline`, `login` and `init` saved, as variables, under those that are set."""
+    """Return the user's W&B settings, in the form of WANDB_* variables.
+
+    They come from the files that `wandb offline`, `login` and `init` write. A variable that is set
+    overrides those files.
+    """
     files = [Path(variables.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings")]
     for root in (".", variables.get("WANDB_DIR") or "."):
         files += [Path(root, folder, "settings") for folder in ("wandb", ".wandb")]
@@ -44,17 +52,22 @@ def users_settings(variables: Mapping[str, str]) -> dict[str, str]:
         try:
             saved.read(file.expanduser())
         except (configparser.Error, UnicodeDecodeError):
-            continue  # as the client does
+            continue  # The W&B client also ignores a damaged file.
     settings = {f"WANDB_{key.upper()}": value for key, value in saved.defaults().items()}
     return settings | {k: v for k, v in variables.items() if k.startswith("WANDB_") and v}
 
 
 def stays_local(settings: Mapping[str, str]) -> bool:
+    """Return whether W&B is offline or disabled, so that nothing is sent to a server."""
     return settings.get("WANDB_MODE") in (*OFFLINE_MODES, "disabled")
 
 
-def shows_no_account(settings: Mapping[str, str]) -> bool:
-    """A glance, for every launch: the client takes seconds to ask, and may not be installed."""
+def lacks_credentials(settings: Mapping[str, str]) -> bool:
+    """Return whether neither the variables nor the netrc file hold a W&B key.
+
+    This quick test runs on every launch, because the W&B client takes seconds to start and may not
+    be installed.
+    """
     if settings.keys() & {"WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"}:
         return False
     host = urlparse(settings.get("WANDB_BASE_URL", "https://api.wandb.ai")).hostname or ""
@@ -63,20 +76,22 @@ def shows_no_account(settings: Mapping[str, str]) -> bool:
 
 
 def login_problem(settings: Mapping[str, str]) -> str | None:
-    """What the client says if it finds no usable login. It contacts no server for that."""
+    """Return the W&B client's error if it finds no usable login, without contacting a server."""
     env = {name: value for name, value in os.environ.items() if name != "WANDB_TAGS"}
-    env |= {name: settings[name] for name in PASSED_ON if name in settings}
+    env |= {name: settings[name] for name in FORWARDED_VARIABLES if name in settings}
     env |= {"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
-    asked = subprocess.run(
+    result = subprocess.run(
         [sys.executable, "-c", FIND_LOGIN],
-        cwd=LIBRARY, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True,
+        cwd=PACKAGE_ROOT, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True,
     )  # fmt: skip
-    if not asked.returncode:
+    if not result.returncode:
         return None
-    return (asked.stderr.strip() or "there is none").splitlines()[-1].split("Error: ")[-1]
+    return (result.stderr.strip() or "there is none").splitlines()[-1].split("Error: ")[-1]
 
 
 class Upload(NamedTuple):
+    """One run to upload, with the W&B variables to use for it."""
+
     store: Store
     run_id: str
     variables: dict[str, str]
@@ -93,53 +108,62 @@ class Upload(NamedTuple):
 
 
 class Uploads:
+    """A queue of uploads, which background processes work through in batches."""
+
     def __init__(self) -> None:
-        self.owed: list[Upload] = []
+        self.pending: list[Upload] = []
         self.running: dict[subprocess.Popen[bytes], list[Upload]] = {}
-        self.failed: list[Path] = []  # for each run, the log that says why
+        self.failed: list[Path] = []  # For each failed run, the log that says why.
         self.gave_up = False
 
     def add(self, upload: Upload) -> None:
         if not upload.is_done():
-            self.owed.append(upload)
+            self.pending.append(upload)
         self._advance()
 
     def finish(self) -> list[Path]:
-        while self.owed or self.running:
+        """Wait for all uploads, and return the log file of each one that failed."""
+        while self.pending or self.running:
             time.sleep(0.05)
             self._advance()
         failed, self.failed, self.gave_up = self.failed, [], False
         return failed
 
     def _advance(self) -> None:
+        """Collect the finished processes, and start new ones for the pending uploads."""
         for process in [process for process in self.running if process.poll() is not None]:
             uploads = self.running.pop(process)
-            missed = sum(not upload.is_done() for upload in uploads)
-            self.failed += [uploads[0].folder / "upload.log"] * missed
-            self.gave_up |= missed == len(uploads)
-        if self.gave_up:  # each further try would only wait as long to fail
-            self.failed += [self.failed[0]] * len(self.owed)
-            self.owed = []
-        while len(self.owed) >= (RUNS_A_PROCESS if self.running else 1):
-            if len(self.running) == PROCESSES:
+            failures = sum(not upload.is_done() for upload in uploads)
+            self.failed += [uploads[0].folder / "upload.log"] * failures
+            self.gave_up |= failures == len(uploads)
+        # A whole batch failed, so later ones would only wait as long and fail too.
+        if self.gave_up:
+            self.failed += [self.failed[0]] * len(self.pending)
+            self.pending = []
+        while len(self.pending) >= (RUNS_PER_PROCESS if self.running else 1):
+            if len(self.running) == MAX_PROCESSES:
                 break
-            alike = [upload for upload in self.owed if upload.variables == self.owed[0].variables]
-            self._start(alike[:RUNS_A_PROCESS])
+            same_settings = [
+                upload for upload in self.pending if upload.variables == self.pending[0].variables
+            ]
+            self._start(same_settings[:RUNS_PER_PROCESS])
 
     def _start(self, uploads: list[Upload]) -> None:
         taken = {upload.run_id for upload in uploads}
-        self.owed = [upload for upload in self.owed if upload.run_id not in taken]
+        self.pending = [upload for upload in self.pending if upload.run_id not in taken]
         env = {name: value for name, value in (os.environ | uploads[0].variables).items() if value}
         with (uploads[0].folder / "upload.log").open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "harness.services.upload", *(u.folder for u in uploads)],
-                cwd=LIBRARY, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log,
+                cwd=PACKAGE_ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log,
             )  # fmt: skip
         self.running[process] = uploads
 
 
 @dataclass
 class Tracking:
+    """The W&B options of one launch, and the state of its uploads."""
+
     enabled: bool = False
     project: str | None = None
     entity: str | None = None
@@ -147,13 +171,13 @@ class Tracking:
     auto_tag: bool = True
     # Read once, so that every run of a launch is treated alike.
     _settings: dict[str, str] = field(default_factory=lambda: users_settings(os.environ))
-    _has_login: bool = False  # the client has said so
+    _has_login: bool = False  # The W&B client has confirmed the login.
     _uploads: Uploads = field(default_factory=Uploads)
     _since: str = field(default_factory=now)
     _tracked_earlier: set[str] = field(default_factory=set)
 
     def check(self, command: Sequence[str], describe: str | None, own_tags: list[str]) -> None:
-        """Refuse now what would crash every run later."""
+        """Raise UserError for a missing login or an invalid tag, before every run crashes on it."""
         if not self.enabled and "--track" not in command:
             return
         if self.enabled:
@@ -163,8 +187,8 @@ class Tracking:
                 raise UserError(f"W&B splits tags at commas, and {tag!r} has one. Pick another.")
         if self._has_login or stays_local(self._settings):
             return
-        problem = "there is none" if shows_no_account(self._settings) else None
-        if importlib.util.find_spec("wandb"):  # else only the script's Python has it
+        problem = "there is none" if lacks_credentials(self._settings) else None
+        if importlib.util.find_spec("wandb"):  # Otherwise only the script's Python has it.
             problem = login_problem(self._settings)
         if problem:
             raise UserError(
@@ -174,15 +198,18 @@ class Tracking:
         self._has_login = True
 
     def variables(self, run: RunRecord, own_tags: list[str], folder: Path) -> dict[str, str]:
-        """Every run gets these, since a script may track by itself."""
+        """Return the W&B variables for a run.
+
+        They are set even without --track, since a script may call W&B by itself.
+        """
         return self._shared_variables(run, own_tags) | {"WANDB_DIR": str(folder)}
 
     def _shared_variables(self, run: RunRecord, own_tags: list[str]) -> dict[str, str]:
-        """An empty value unsets a variable."""
+        """Return the W&B variables for both a run and its upload. An empty value unsets one."""
         settings = self._settings | run.spec.suite_variables
-        variables = {name: settings[name] for name in PASSED_ON if name in settings}
-        if not self._has_login and shows_no_account(settings):
-            variables.setdefault("WANDB_MODE", "offline")  # or `wandb.init` would raise
+        variables = {name: settings[name] for name in FORWARDED_VARIABLES if name in settings}
+        if not self._has_login and lacks_credentials(settings):
+            variables.setdefault("WANDB_MODE", "offline")  # Otherwise `wandb.init` would raise.
         if stays_local(variables):
             variables["WANDB_ERROR_REPORTING"] = "false"
         chosen = {
@@ -202,12 +229,13 @@ class Tracking:
         return variables | {
             "WANDB_TAGS": ",".join(dict.fromkeys(cleaned)),
             "WANDB_RUN_GROUP": settings.get("WANDB_RUN_GROUP") or short_tag(group),
-            "WANDB_RUN_ID": "",  # one id in the user's shell would make all seeds one run
+            # An id inherited from the user's shell would merge all seeds into one run.
+            "WANDB_RUN_ID": "",
             "WANDB_RESUME": "",
         }
 
     def upload(self, store: Store, run: RunRecord, own_tags: list[str]) -> None:
-        """Make sure, in the background, that W&B has a run that is over."""
+        """Upload an ended run in the background, unless W&B already has it."""
         if not self.enabled or run.status == "cancelled":
             return
         variables = self._shared_variables(run, own_tags)
@@ -219,7 +247,7 @@ class Tracking:
             self._tracked_earlier.add(run.id)
 
     def finish(self) -> list[str]:
-        """Wait for the uploads, and say which runs did not get there now."""
+        """Wait for the uploads, and return warnings about runs that failed or were sent earlier."""
         warnings = []
         if logs := self._uploads.finish():
             warnings.append(
@@ -229,7 +257,8 @@ class Tracking:
         if self._tracked_earlier:
             warnings.append(
                 f"W&B has {counted(len(self._tracked_earlier), 'run')} from an earlier launch, "
-                "with the project and tags given then. A new --tag makes new runs."
+                "with the project and tags given then, so nothing was sent again. To train and "
+                "upload new runs, give a new --tag."
             )
         self._tracked_earlier = set()
         return warnings

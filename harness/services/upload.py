@@ -1,6 +1,6 @@
-"""Sees stored runs into Weights & Biases: `python -m harness.services.upload RUN_FOLDER ...`.
+"""Upload stored runs to Weights & Biases: `python -m harness.services.upload RUN_FOLDER ...`.
 
-A process of its own, so that a launcher never hangs or crashes with the client.
+This is a separate process, so that a hang or crash of the W&B client cannot affect the launcher.
 """
 
 import fcntl
@@ -25,31 +25,35 @@ from harness.sources.stored import read_config, stored_series
 from harness.store.record import RunRecord
 from harness.store.store import Store
 
-SECONDS_A_RUN = 600  # the client retries without end
+TIMEOUT_PER_RUN = 600  # In seconds. The client would otherwise retry forever.
 SECONDS_TO_SHOW_FINISHED = 3
 
 
 def upload(folder: Path) -> None:
-    """Only the server's word counts: the client carries on when it cannot send a run's data."""
+    """Upload one run, and mark it as uploaded once the server shows that it arrived.
+
+    The server is asked because the client reports no error when it cannot send a run's data. A run
+    that the script logged to W&B by itself only gets its tags and config completed.
+    """
     store = Store(folder.parents[1])
     with (folder / ".upload-lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # another launcher may be at it too
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another launcher may be uploading the same run.
         run = store.read(folder.name)
         if not run or run.uploaded:
             return
         if wandb.setup().settings.mode in OFFLINE_MODES:
-            _copy(run, folder)
+            _log_to_wandb(run, folder)
             return
         addresses = filter(None, map(wandb_address, folder.rglob("run-*.wandb")))
         if live := next(filter(None, (_on_server(address, run) for address in addresses)), None):
-            _label(live, run)
-        elif not _on_server(address := _copy(run, folder), run):
+            _add_tags_and_config(live, run)
+        elif not _on_server(address := _log_to_wandb(run, folder), run):
             raise wandb.errors.CommError(f"W&B does not show {address} as finished.")
         store.update(run.id, uploaded=True)
 
 
 def _on_server(address: str, run: RunRecord) -> Any:
-    """The run there, or None unless it arrived whole."""
+    """Return the W&B run at this address, or None if it did not arrive completely."""
     deadline = time.monotonic() + SECONDS_TO_SHOW_FINISHED
     while True:
         try:
@@ -63,10 +67,13 @@ def _on_server(address: str, run: RunRecord) -> Any:
         time.sleep(1)
 
 
-def _label(remote: Any, run: RunRecord) -> None:
-    """A script's own `tags=` erases ours, and its config may not say which run it is."""
-    ours = filter(None, os.environ.get("WANDB_TAGS", "").split(","))
-    tags = [tag for tag in ours if tag not in remote.tags]
+def _add_tags_and_config(remote: Any, run: RunRecord) -> None:
+    """Add any missing tags, env id and seed to a run that the script logged by itself.
+
+    A script that passes `tags=` to `wandb.init` erases the tags in WANDB_TAGS.
+    """
+    wanted_tags = filter(None, os.environ.get("WANDB_TAGS", "").split(","))
+    tags = [tag for tag in wanted_tags if tag not in remote.tags]
     config = {key: value for key, value in _identity(run).items() if key not in remote.config}
     if tags or config:
         remote.tags += tags
@@ -78,8 +85,11 @@ def _identity(run: RunRecord) -> dict[str, object]:
     return {"env_id": run.spec.env_id, "seed": run.seed}
 
 
-def _copy(run: RunRecord, folder: Path) -> str:
-    """Returns the copy's address. An offline copy is left in the run's folder, for `wandb sync`."""
+def _log_to_wandb(run: RunRecord, folder: Path) -> str:
+    """Create a W&B run from the stored curves and videos, and return its address.
+
+    In offline mode, the W&B files are left in the run's folder for `wandb sync`.
+    """
     rows = _rows(stored_series(folder, run)(None))
     config = read_config(folder, run.seed) | _identity(run)
     videos = [
@@ -107,7 +117,11 @@ def _copy(run: RunRecord, folder: Path) -> str:
 
 
 def _rows(curves: Mapping[str, Curve]) -> list[dict[str, float]]:
-    """Episodes that end together each get a row; other metrics of a step share the first."""
+    """Convert curves to W&B history rows, in order of step.
+
+    Several values of one metric at the same step each get their own row. Different metrics share
+    rows.
+    """
     rows: dict[float, list[dict[str, float]]] = defaultdict(list)
     for key, curve in curves.items():
         previous, repeat = None, 0
@@ -121,8 +135,8 @@ def _rows(curves: Mapping[str, Curve]) -> list[dict[str, float]]:
 
 if __name__ == "__main__":
     for argument in sys.argv[1:]:
-        signal.alarm(SECONDS_A_RUN)
+        signal.alarm(TIMEOUT_PER_RUN)
         try:
             upload(Path(argument))
-        except Exception:  # the other runs may fare better
+        except Exception:  # The other runs may still succeed.
             traceback.print_exc()

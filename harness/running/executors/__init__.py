@@ -1,1 +1,1 @@
-"""Where runs run. An executor starts queued runs; each run then records its own outcome."""
+"""Executors start queued runs, locally or on Slurm. Each run then records its own outcome."""

@@ -1,4 +1,4 @@
-"""What an executor is. docs/architecture.md says how to write one."""
+"""The interface of an executor. docs/architecture.md explains how to write one."""
 
 import abc
 from collections.abc import Callable, Collection
@@ -13,11 +13,11 @@ JobFor = Callable[[RunRecord], Job]
 
 
 class Executor(abc.ABC):
-    """A subclass can be named as a suite's `executor` as soon as it is defined."""
+    """Starts runs somewhere. Defining a subclass makes its `name` valid as a suite's `executor`."""
 
     name: ClassVar[str]
     by_name: ClassVar[dict[str, type["Executor"]]] = {}
-    capacity: int | None = None  # how many runs can run at once, if that is limited
+    capacity: int | None = None  # The most runs that can execute at once, if there is a limit.
 
     def __init_subclass__(cls) -> None:
         cls.by_name[cls.name] = cls
@@ -29,24 +29,27 @@ class Executor(abc.ABC):
     def submit(
         self, queued: Collection[RunRecord], active: list[RunRecord], job_for: JobFor
     ) -> list[str]:
-        """Start as many as there is room for. Returns the ids that need no further start."""
+        """Start as many queued runs as fit, and return the ids of those that are now started."""
 
     @abc.abstractmethod
     def poll(self, active: list[RunRecord]) -> None:
-        """Wait until one of these may have changed, and `Store.end` any that has vanished."""
+        """Wait until an active run may have changed. Call `Store.end` on any that vanished."""
 
     @abc.abstractmethod
     def stop(self, runs: list[RunRecord]) -> None:
-        """Take back runs that were handed over. One that has started stops by itself."""
+        """Cancel submitted runs that are still waiting. A run that has started stops itself."""
 
     def threads(self, runs: int | None) -> int:
-        """For each of so many runs; with None, for each of a full set of workers."""
+        """Return the threads for each run when `runs` are wanted. None means all workers."""
         return 1
 
     def expected_hardware(self) -> dict[str, Any]:
-        """What can be known of it before a run starts."""
+        """Return what is known about the hardware before a run starts."""
         return {}
 
     def interrupt(self) -> str:
-        """Do what Ctrl-C means here, and say what becomes of the runs."""
-        return "The jobs go on. Re-attach with the same command, or end them with: curvediff cancel"
+        """Handle Ctrl-C, and return a message that tells the user what happens to the runs."""
+        return (
+            "The jobs keep running. Repeat the command to follow them, or end them with: "
+            "curvediff cancel"
+        )

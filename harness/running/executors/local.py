@@ -1,4 +1,4 @@
-"""Runs on this machine, each under a forked supervisor that can outlive the launcher."""
+"""Execute runs on this machine, each under a forked supervisor that can outlive the launcher."""
 
 import contextlib
 import dataclasses
@@ -35,29 +35,30 @@ class LocalExecutor(Executor):
         gpus = _devices(
             [str(gpu) for gpu in suite.gpus], allowed_gpus(os.environ | suite.variables)
         )
-        self.gpu_places = [(gpu, n) for n in range(suite.runs_per_gpu) for gpu in gpus]
-        limits = filter(None, [suite.workers, len(self.gpu_places)])
+        self.gpu_slots = [(gpu, n) for n in range(suite.runs_per_gpu) for gpu in gpus]
+        limits = filter(None, [suite.workers, len(self.gpu_slots)])
         self.capacity = self.workers = min(limits, default=cores())
-        self.busy: dict[int, Worker] = {}  # by a pipe that closes when the supervisor exits
-        self.adopted: list[str] = []  # running under an earlier launcher, or under another
+        # Keyed by a pipe that closes when the worker's supervisor exits.
+        self.busy: dict[int, Worker] = {}
+        self.adopted: list[str] = []  # Active runs that another launcher started.
 
     def threads(self, runs: int | None) -> int:
         return max(1, cores() // min(runs or self.workers, self.workers))
 
     def expected_hardware(self) -> dict[str, Any]:
-        gpu = {"CUDA_VISIBLE_DEVICES": self.gpu_places[0][0]} if self.gpu_places else {}
+        gpu = {"CUDA_VISIBLE_DEVICES": self.gpu_slots[0][0]} if self.gpu_slots else {}
         return hardware(self.threads(None), os.environ | self.suite.variables | gpu)
 
     def stop(self, runs: list[RunRecord]) -> None:
-        """None is ever handed over."""
+        """Do nothing, since a local run never waits in an external queue."""
 
     def submit(
         self, queued: Collection[RunRecord], active: list[RunRecord], job_for: JobFor
     ) -> list[str]:
-        preload_readers()  # once, rather than in every supervisor
-        ours = {worker.run_id for worker in self.busy.values()}
-        self.adopted = [run.id for run in active if run.id not in ours]
-        taken = []
+        preload_readers()  # Import the log readers once, rather than in every supervisor.
+        own_run_ids = {worker.run_id for worker in self.busy.values()}
+        self.adopted = [run.id for run in active if run.id not in own_run_ids]
+        started_ids = []
         for run in queued:
             if len(self.busy) + len(self.adopted) >= self.workers:
                 break
@@ -66,8 +67,8 @@ class LocalExecutor(Executor):
                     break
                 job = job_for(run)
                 if self._claim_and_fork(run.id, dataclasses.replace(job, env=job.env | variables)):
-                    taken.append(run.id)
-        return taken
+                    started_ids.append(run.id)
+        return started_ids
 
     def poll(self, active: list[RunRecord]) -> None:
         for pipe in select.select(list(self.busy), [], [], 0.2)[0]:
@@ -83,44 +84,48 @@ class LocalExecutor(Executor):
             (self.store.folder(run_id) / "cancel").touch()
         while self.busy:
             self.poll([])
-        return "Finished runs are kept, and the same command goes on from here."
+        return "Finished runs are kept. Repeat the command to continue from here."
 
     @contextlib.contextmanager
     def _take_gpu(self) -> Iterator[dict[str, str] | None]:
-        """The variables for a free place, or None. A supervisor forked meanwhile keeps its lock."""
-        for gpu, number in self.gpu_places:
+        """Lock a free GPU slot and yield its variables, or yield None if all slots are taken.
+
+        A supervisor that is forked inside this context inherits the lock, and holds it until it
+        exits.
+        """
+        for gpu, number in self.gpu_slots:
             path = self.store.root / "gpus" / safe_name(f"{socket.gethostname()}-{gpu}-{number}")
             path.parent.mkdir(exist_ok=True)
             if lock := try_lock(path):
                 with lock:
                     yield {"CUDA_VISIBLE_DEVICES": gpu}
                 return
-        yield None if self.gpu_places else {}
+        yield None if self.gpu_slots else {}
 
     def _claim_and_fork(self, run_id: str, job: Job) -> bool:
-        """True once this launcher or another has started the run."""
+        """Start a run's supervisor, and return whether this or another launcher has started it."""
         lock = try_lock(self.store.folder(run_id) / "lock")
         with lock or contextlib.nullcontext():
             current = self.store.read(run_id)
             if not current or current.status != "queued":
                 return True
-            if not lock:  # somebody is starting it, or is only looking
+            if not lock:  # Another process is starting the run, or is checking its status.
                 return False
             exit_signal, held_open = os.pipe()
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             try:
                 pid = os.fork()
                 if pid == 0:
-                    self._be_supervisor(job)
+                    self._run_supervisor(job)
                 self.busy[exit_signal] = Worker(run_id, pid)
                 os.close(held_open)
             finally:
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return True
 
-    def _be_supervisor(self, job: Job) -> None:
+    def _run_supervisor(self, job: Job) -> None:
         try:
-            # Away from the launcher's terminal and pipes, so that its death changes nothing here.
+            # Detach from the launcher's terminal and pipes, so that the run survives the launcher.
             os.setsid()
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
@@ -133,15 +138,15 @@ class LocalExecutor(Executor):
             os._exit(0)
 
 
-def _devices(asked: list[str], allowed: list[str] | None) -> list[str]:
-    """Numbers count within CUDA_VISIBLE_DEVICES, as they do for any CUDA program."""
+def _devices(requested: list[str], allowed: list[str] | None) -> list[str]:
+    """Map the numbers in --gpus to devices. As in CUDA, they index CUDA_VISIBLE_DEVICES if set."""
     if allowed is None:
-        return asked
-    if all(gpu.isdigit() and int(gpu) < len(allowed) for gpu in asked):
-        return [allowed[int(gpu)] for gpu in asked]
-    if set(asked) <= set(allowed):
-        return asked
+        return requested
+    if all(gpu.isdigit() and int(gpu) < len(allowed) for gpu in requested):
+        return [allowed[int(gpu)] for gpu in requested]
+    if set(requested) <= set(allowed):
+        return requested
     raise UserError(
-        f"--gpus {' '.join(asked)} is outside CUDA_VISIBLE_DEVICES={','.join(allowed)}, which "
+        f"--gpus {' '.join(requested)} is outside CUDA_VISIBLE_DEVICES={','.join(allowed)}, which "
         f"allows {counted(len(allowed), 'GPU')}. Number those from 0, or change the variable."
     )

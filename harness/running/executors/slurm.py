@@ -1,4 +1,7 @@
-"""Runs as Slurm job arrays. Jobs record their own outcome; `squeue` only shows which vanished."""
+"""Execute runs as Slurm job arrays.
+
+Each job records its own outcome. `squeue` is used only to notice jobs that vanished or are stuck.
+"""
 
 import math
 import os
@@ -19,14 +22,14 @@ from harness.running.supervisor import run_saved_job
 from harness.store.record import ACTIVE, CANCELLED, Handle, Outcome, RunRecord
 from harness.store.store import Store
 
-# Slurm's reasons for waiting: those that no amount of waiting ends, and the everyday ones.
+# Slurm gives a reason why each job is waiting. These reasons mean that it will never start.
 NEVER_STARTS = re.compile(
     r"Partition(Config|TimeLimit|NodeLimit|MinNodes|MaxNodes)|BadConstraints|Invalid(Account|QOS)"
     r"|Max\w+Per(Job|Node|Limit)|QOSMin|(Account|QOS)NotAllowed|not permitted to use this partition"
     r"|DependencyNeverSatisfied|Reservation ?Deleted|JobHoldMaxRequeue|requeued held",
     re.IGNORECASE,
 )
-EVERYDAY = ("None", "Priority", "Resources", "Dependency", "JobArrayTaskLimit", "Prolog")
+ORDINARY_REASONS = ("None", "Priority", "Resources", "Dependency", "JobArrayTaskLimit", "Prolog")
 LONGEST_POLL_SECONDS = 30
 JOB_SCRIPT = """#!/bin/bash
 ids=({ids})
@@ -48,17 +51,17 @@ class SlurmExecutor(Executor):
         self.options, self.capacity = suite.slurm, suite.slurm.max_parallel
         self.arrays = ArraySubmitter(store, suite.slurm)
         self.poll_seconds, self.next_poll = 0.5, 0.0
-        self.array_size = math.inf  # what the queue last had room for
+        self.array_size = math.inf  # The largest array that the queue is expected to accept.
         self.next_submission = 0.0
-        self.held_back = 0  # jobs that wait here for room on Slurm
+        self.held_back = 0  # Jobs not yet submitted, for lack of room on Slurm.
         self.refused_while_idle = False
-        self.said: set[str] = set()
+        self.reported_topics: set[str] = set()
 
     def threads(self, runs: int | None) -> int:
         return self.options.cpus
 
     def expected_hardware(self) -> dict[str, Any]:
-        return {"threads": self.options.cpus}  # the nodes cannot be seen from here
+        return {"threads": self.options.cpus}  # The nodes' hardware is unknown on the login node.
 
     def stop(self, runs: list[RunRecord]) -> None:
         slurm_commands.cancel_jobs(runs)
@@ -70,48 +73,54 @@ class SlurmExecutor(Executor):
             return [run.id for run in queued]
         if time.monotonic() < self.next_submission:
             return []
-        # Under the lock, so that two launchers neither submit a run twice nor call it lost.
+        # Hold the lock, so that two launchers neither submit a run twice nor mark it as lost.
         with self.store.locked():
             runs = list(filter(None, (self.store.read(run.id) for run in (*active, *queued))))
-            fresh = [r for r in runs if r.status == "queued" and not (r.handle or r.batch)]
+            unsubmitted = [r for r in runs if r.status == "queued" and not (r.handle or r.batch)]
             on_slurm = sum(r.is_under_way and not r.batch for r in runs)
-            # Slurm keeps `max_parallel` within an array, so beside other arrays it is kept here.
-            room = len(fresh)
+            # Slurm enforces `max_parallel` only within one array, so enforce it here across arrays.
+            room = len(unsubmitted)
             if on_slurm and self.options.max_parallel:
                 room = max(0, self.options.max_parallel - on_slurm)
-            submitted = self._submit_what_fits(fresh[:room], job_for)
-        left = {run.id for run in fresh[submitted:]}
-        self.held_back = len(left)
-        self.next_submission = time.monotonic() + self.poll_seconds if left else 0
-        return [run.id for run in queued if run.id not in left]
+            submitted = self._submit_what_fits(unsubmitted[:room], job_for)
+        remaining = {run.id for run in unsubmitted[submitted:]}
+        self.held_back = len(remaining)
+        self.next_submission = time.monotonic() + self.poll_seconds if remaining else 0
+        return [run.id for run in queued if run.id not in remaining]
 
     def _submit_what_fits(self, runs: list[RunRecord], job_for: JobFor) -> int:
-        """Slurm does not say how much room it has, so an array that it refuses is halved."""
+        """Submit runs in arrays until the queue is full, and return how many were submitted.
+
+        Slurm does not say how much room it has, so a refused array is retried at half the size.
+        """
         largest = slurm_commands.largest_array(self.arrays.clusters) if runs else 0
-        done, earlier = 0, list[str]()
-        while done < len(runs):
-            array = runs[done : done + int(min(largest, self.array_size))]
-            takes_turns = done + len(array) > (self.options.max_parallel or math.inf)
+        submitted, earlier_arrays = 0, list[str]()
+        while submitted < len(runs):
+            array = runs[submitted : submitted + int(min(largest, self.array_size))]
+            must_wait = submitted + len(array) > (self.options.max_parallel or math.inf)
             try:
-                job_id = self.arrays.submit(array, job_for, after=earlier if takes_turns else ())
+                job_id = self.arrays.submit(
+                    array, job_for, after=earlier_arrays if must_wait else ()
+                )
             except slurm_commands.QueueFull as limit:
                 self.array_size = max(1, len(array) // 2)
                 if len(array) == 1:
-                    self._explain_full_queue(str(limit), len(runs) - done)
+                    self._explain_full_queue(str(limit), len(runs) - submitted)
                     break
             else:
-                earlier = [job_id] if takes_turns else [*earlier, job_id]
-                done += len(array)
+                earlier_arrays = [job_id] if must_wait else [*earlier_arrays, job_id]
+                submitted += len(array)
                 self.array_size = min(largest, 2 * self.array_size)
                 self.poll_seconds, self.refused_while_idle = 0.5, False
-        return done
+        return submitted
 
     def _explain_full_queue(self, limit: str, waiting: int) -> None:
-        is_the_users_own = limit in ("AssocMaxSubmitJobLimit", "QOSMaxSubmitJobPerUserLimit")
-        if is_the_users_own and not slurm_commands.user_has_jobs(self.arrays.clusters):
-            if self.refused_while_idle:  # the first time, the last job may just have ended
+        """Tell the user that the queue is full, or raise if it would never accept a job."""
+        is_per_user_limit = limit in ("AssocMaxSubmitJobLimit", "QOSMaxSubmitJobPerUserLimit")
+        if is_per_user_limit and not slurm_commands.user_has_jobs(self.arrays.clusters):
+            if self.refused_while_idle:  # After one refusal, the last job may only just have ended.
                 raise UserError(
-                    f"Slurm takes no job of yours ({limit}), though you have none queued. Choose "
+                    f"Slurm refuses all your jobs ({limit}), though you have none queued. Choose "
                     "another account or QOS, as with --slurm-options=--account=NAME."
                 )
             self.refused_while_idle = True
@@ -119,8 +128,8 @@ class SlurmExecutor(Executor):
         self.refused_while_idle = False
         self._say_once(
             limit,
-            f"Slurm takes no more jobs for now ({limit}). {counted(waiting, 'job')} will be "
-            "submitted as room appears, so leave this running.",
+            f"Slurm accepts no more jobs for now ({limit}). {counted(waiting, 'job')} will be "
+            "submitted as room appears, so leave this command running.",
         )
 
     def poll(self, active: list[RunRecord]) -> None:
@@ -130,16 +139,18 @@ class SlurmExecutor(Executor):
         self.poll_seconds = min(1.2 * self.poll_seconds, LONGEST_POLL_SECONDS)
         self.next_poll = time.monotonic() + self.poll_seconds
         try:
-            with self.store.locked():  # waits out a submission by another launcher
+            with self.store.locked():  # Wait for any submission by another launcher to finish.
                 pass
             jobs = slurm_commands.queued_jobs(active)
             for run in active:
                 if run.handle and run.id not in jobs:
                     self._record_vanished(run)
-        except UserError as error:  # a busy controller says nothing about the jobs
-            self._say_once("squeue", f"{error}\nThe jobs go on, and Slurm will be asked again.")
+        except UserError as error:  # A busy controller does not mean that the jobs failed.
+            self._say_once(
+                "squeue", f"{error}\nThe jobs keep running, and Slurm will be asked again."
+            )
             return
-        for reason in {job.reason for job in jobs.values()}.difference(EVERYDAY):
+        for reason in {job.reason for job in jobs.values()}.difference(ORDINARY_REASONS):
             if NEVER_STARTS.search(reason):
                 slurm_commands.cancel_jobs(self.store.cancel_queued(active))
                 raise UserError(
@@ -149,11 +160,12 @@ class SlurmExecutor(Executor):
                 )
             self._say_once(
                 reason,
-                f"Slurm is holding jobs back (its reason: {reason}). If that will not pass, end "
-                "them with: curvediff cancel",
+                f"Slurm is holding jobs back (its reason: {reason}). If that will not clear up by "
+                "itself, end them with: curvediff cancel",
             )
 
     def _record_vanished(self, seen: RunRecord) -> None:
+        """Record the outcome of a run whose job left the queue without recording one."""
         with self.store.locked():
             run = self.store.read(seen.id)
             if not run or run.status not in ACTIVE or run.handle != seen.handle:
@@ -164,38 +176,40 @@ class SlurmExecutor(Executor):
                 if slurm_commands.was_cancelled(slurm_commands.task_of(run)[0]):
                     outcome = CANCELLED
                 elif not self.arrays.was_accepted(slurm_commands.task_of(run)[0]):
-                    self.arrays.withdraw([run])  # its launcher died before sbatch answered
+                    self.arrays.withdraw([run])  # Its launcher died before sbatch answered.
                     return
             lost = Outcome("lost", "was lost: its Slurm job left no result")
             self.store.end(run.id, outcome or lost)
 
     def _say_once(self, topic: str, message: str) -> None:
-        if topic not in self.said:
-            self.said.add(topic)
+        if topic not in self.reported_topics:
+            self.reported_topics.add(topic)
             self.say(message)
 
     def interrupt(self) -> str:
         waiting = f", except {self.held_back:,} not yet submitted" if self.held_back else ""
         return (
-            f"The jobs go on{waiting}. Re-attach with the same command, or end them with: "
-            "curvediff cancel"
+            f"The jobs keep running{waiting}. Repeat the command to follow them, or end them "
+            "with: curvediff cancel"
         )
 
 
 class ArraySubmitter:
+    """Writes the script of a job array, and submits it with `sbatch`."""
+
     def __init__(self, store: Store, options: SlurmOptions) -> None:
         self.store, self.options = store, options
         self.folder = store.root / "slurm"
         self.user_words = [word for option in options.options for word in shlex.split(option)]
         if unusable := UNUSABLE_OPTIONS & {word.partition("=")[0] for word in self.user_words}:
             raise UserError(
-                f"With {min(unusable)}, sbatch would not hand back a job that runs the command. "
-                "Take it out of the Slurm options."
+                f"With {min(unusable)}, sbatch would not return the id of a job that runs the "
+                "command. Remove it from the Slurm options."
             )
         self.clusters = slurm_commands.clusters_asked_for(self.user_words)
 
     def submit(self, runs: list[RunRecord], job_for: JobFor, after: Sequence[str]) -> str:
-        """Returns Slurm's id for the array, which starts once the jobs `after` have ended."""
+        """Submit runs as one array that waits for the jobs in `after`, and return its job id."""
         name = slurm_commands.new_array_name(self.clusters)
         jobs = [
             job_for(run).hand_over(self.store, Handle(SlurmExecutor.name, f"{name}/{task}"))
@@ -212,11 +226,12 @@ class ArraySubmitter:
             self.withdraw(runs)
             raise
         (self.folder / f"{name}.id").write_text(job_id)
-        if cluster:  # later arrays go there too: a job id means nothing on another cluster
+        if cluster:  # Send later arrays to the same cluster, since a job id is only valid there.
             self.clusters = [cluster]
         return job_id
 
     def withdraw(self, runs: list[RunRecord]) -> None:
+        """Mark runs as not submitted, so that they can be submitted again."""
         for run in runs:
             self.store.update(run.id, handle=None)
 
@@ -234,7 +249,7 @@ class ArraySubmitter:
 
     def _sbatch_options(self, name: str, tasks: int, after: Sequence[str]) -> list[str]:
         options = self.options
-        # A site's SBATCH_EXPORT=NONE would give a run other variables than it has locally.
+        # With a site's SBATCH_EXPORT=NONE, a run would lose the variables that it has locally.
         assignments = [part for part in os.getenv("SBATCH_EXPORT", "").split(",") if "=" in part]
         defaults = {
             "partition": options.partition,
@@ -249,19 +264,19 @@ class ArraySubmitter:
         log = f"{str(self.folder).replace('%', '%%')}/{name}-%a.log"
         return [
             *(f"--{option}={value}" for option, value in defaults.items() if value),
-            *self.user_words,  # the last of each option counts
+            *self.user_words,  # These override the defaults, since sbatch uses the last value.
             *slurm_commands.cluster_flags(self.clusters),
-            "--no-requeue",  # a preempted run is retried as a new attempt, on record
+            "--no-requeue",  # curvediff retries a preempted run itself, and records the attempt.
             f"--job-name={name}",
             f"--array=0-{tasks - 1}{throttle}",
             f"--chdir={self.folder}",
             f"--output={log}",
-            f"--error={log}",  # Slurm says there why it ended a job
+            f"--error={log}",  # Slurm writes its reason for ending a job to this file.
         ]
 
 
 def outcome_from_notice(folder: Path) -> Outcome | None:
-    """Why Slurm ended a job, from its notice in the job's output: this needs no accounting."""
+    """Read why Slurm ended a job from the notice in its log, which needs no accounting daemon."""
     log = folder / "slurm.log"
     text = log.read_text(errors="replace") if log.exists() else ""
     notice = re.search(r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+( DUE TO [A-Za-z ]+)?", text)
@@ -277,5 +292,5 @@ def outcome_from_notice(folder: Path) -> Outcome | None:
     return CANCELLED
 
 
-if __name__ == "__main__":  # on a node
+if __name__ == "__main__":  # The job script runs this on a compute node.
     run_saved_job(sys.argv[1], outcome_from_notice)

@@ -98,9 +98,9 @@ def test_the_picture_is_inline_where_it_may_be_hosted(github):
     assert (github.refs, github.objects[5]["parents"]) == ({"refs/heads/pictures": "5"}, ["2"])
     assert "](https://github.com/o/r/blob/5/" in github.comments[1]["body"]
     github.objects[5]["message"] = "somebody's work"
-    assert "holds other work" in comment("--image-branch", "pictures")
+    assert "commits that curvediff did not make" in comment("--image-branch", "pictures")
     github.may_push = False
-    assert "linked, not shown" in comment("--image-branch", "pictures")
+    assert "comment only links to it" in comment("--image-branch", "pictures")
     assert "![" not in github.comments[1]["body"]
 
 

@@ -142,7 +142,7 @@ def test_no_secret_travels_and_the_curves_stay_whole():
     done = push(store, "remote", [], True)
     assert (done.failures, done.notices) == (
         [],
-        [f"{folder}/model.pt holds a secret, and stays here."],
+        [f"{folder}/model.pt holds a secret, so it was not pushed."],
     )
     theirs, _ = pulled(artifacts=True)
     everything = b"".join(files_in(theirs.root).values())
@@ -189,8 +189,8 @@ def rewritten(data, members=(), **manifest):
         (lambda data: rewritten(data, {"../../../out": "x"}), "leads out"),
         (lambda data: rewritten(data, {str(Path("out").resolve()): "x"}), "leads out"),
         (lambda data: rewritten(data, {".trace": '{"files": 1}'}), "Trace"),
-        (lambda data: rewritten(data, id="../../out"), "not the finished run"),
-        (lambda data: rewritten(data, status="running"), "not the finished run"),
+        (lambda data: rewritten(data, id="../../out"), "another run id, or is of an unfinished run"),
+        (lambda data: rewritten(data, status="running"), "another run id, or is of an unfinished run"),
         (lambda data: rewritten(data, seed="one"), "`seed`"),
         (lambda data: rewritten(data, format_version=99), "Upgrade curvediff"),
     ],

@@ -82,7 +82,7 @@ def test_a_run_of_the_working_tree_is_not_trusted(project):
     project.edit(LEVEL=50)
     result = check()
     assert result.verdict == "broken"
-    assert "its own version of that file differs" in result.sentence
+    assert "differs from that file in the version under test" in result.sentence
 
 
 def test_a_python_that_cannot_be_seen_earns_no_pass(project, package):

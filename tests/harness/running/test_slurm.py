@@ -81,7 +81,7 @@ def test_a_split_sweep_runs_the_submitted_code_after_the_user_has_left(project, 
     launcher, release = held_launch(project, *flags)
     wait_until(lambda: len(project.started) == 3)
     launcher.send_signal(signal.SIGINT)
-    assert "The jobs go on" in launcher.communicate()[0]
+    assert "The jobs keep running" in launcher.communicate()[0]
     assert slurm("squeue", "-hr", "-o%C %m %l %k").splitlines() == ["2 100M 7:00 extra"] * 6
     assert len(slurm("squeue", "-ht", "running").splitlines()) == 3
     project.edit(LEVEL=5)
@@ -197,7 +197,7 @@ def test_an_impossible_request_is_reported_and_can_be_corrected(project):
         ("--slurm-template-path=a.slurm_template", "--slurm-partition"),
         ("--slurm-ntasks=2", "--slurm-options=--ntasks=2"),
         ("--slurm_nodes=3", "--slurm-options=--nodes=3"),
-        ("--slurm-options=--wait", "Take it out"),
+        ("--slurm-options=--wait", "Remove it from the Slurm options"),
     ],
 )
 def test_a_flag_that_cannot_work_is_explained(project, flag, words):

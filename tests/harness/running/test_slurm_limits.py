@@ -44,7 +44,7 @@ def test_at_the_users_limit_what_fits_is_submitted_and_the_rest_follows(project)
     assert (project.statuses(), len(project.started)) == (["finished"] * 3, 3)
 
     limit_jobs(0)
-    assert "takes no job of yours" in curvediff(*LAUNCH, "--num-seeds", "4", expect=2)
+    assert "refuses all your jobs" in curvediff(*LAUNCH, "--num-seeds", "4", expect=2)
 
 
 def test_at_the_clusters_limit_the_launcher_says_so_and_lets_its_jobs_run(
