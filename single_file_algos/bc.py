@@ -1,7 +1,7 @@
 """Behavioural cloning into a stock Stable-Baselines3 policy.
 
-A step here is one demonstration step trained on. The policy is evaluated on the real env as it
-trains, and those returns are the run's curve.
+The step counter counts the demonstration steps that were trained on. The policy is evaluated on the
+real env during training, and those returns form the run's learning curve.
 """
 
 from collections.abc import Callable
@@ -40,19 +40,19 @@ class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, `module:Id` for your own env, or a Procgen game such as `starpilot`"""
     seed: int = 1
-    """decides everything that is random, Procgen's levels included"""
+    """the seed for all randomness, Procgen's levels included"""
     seeds: tuple[int, ...] = ()
-    """in place of --seed: train these in turn"""
+    """instead of --seed: train these in turn"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
-    """Procgen: how many different levels there are (0: no limit)"""
+    """Procgen: the number of distinct levels (0: no limit)"""
     start_level: int = 0
-    """Procgen: the first of those levels"""
+    """Procgen: the index of the first level"""
     exp_name: str = ""
     """the experiment's name in the run's folder and in W&B (default: the script's name)"""
     cuda: bool = True
-    """use CUDA when it is there"""
+    """use CUDA if it is available"""
     torch_deterministic: bool = True
     """use only kernels that give the same result each time"""
     track: bool = False
@@ -77,11 +77,11 @@ class Args(cli.RunArgs):
     ent_coef: float = 1e-3
     """weight of the entropy bonus"""
     augment: tuple[Augmentation, ...] = ()
-    """applied to training images, in this order"""
+    """augmentations to apply to training images, in this order"""
     norm_obs: bool = True
     """standardize vector observations with the demonstrations' statistics"""
     num_evals: int = 10
-    """evaluations, evenly spaced, besides one before training"""
+    """the number of evenly spaced evaluations, in addition to one before training"""
     num_envs: int = 10
     """envs in an evaluation; each plays one episode"""
     eval_deterministic: bool = True
@@ -103,10 +103,10 @@ def defaults_for(env_id: str) -> dict[str, Any]:
 
 
 class PolicyView:
-    """Makes any observation, the env's or a demonstration's, into the one that networks see.
+    """Converts an observation from the env or from a demonstration into the networks' input.
 
-    Images come out channels first, whichever way they came in. SB3 would transpose in its env
-    wrapper and in `predict` but not in `forward`; handed channels first, it never does.
+    Images always come out channels first. SB3 transposes channels-last images in its env wrapper
+    and in `predict`, but not in `forward`. Given channels-first images, it never transposes.
     """
 
     def __init__(self, space: gym.Space, demos: Demonstrations, standardize: bool) -> None:
@@ -125,10 +125,11 @@ class PolicyView:
             elif isinstance(part, gym.spaces.Box):
                 self.parts[key] = gym.spaces.Box(-np.inf, np.inf, part.shape, np.float32)
                 if standardize:
-                    seen = demos.obs[key]
-                    deviation = seen.std(0, dtype=np.float64)
-                    deviation[deviation < 1e-6] = 1  # constant for the expert, maybe not for us
-                    self.moments[key] = seen.mean(0, dtype=np.float64), deviation
+                    demo_obs = demos.obs[key]
+                    deviation = demo_obs.std(0, dtype=np.float64)
+                    # The learner may vary what the expert never did.
+                    deviation[deviation < 1e-6] = 1
+                    self.moments[key] = demo_obs.mean(0, dtype=np.float64), deviation
         self.images = [key for key, part in self.parts.items() if is_image_space(part)]
         self.space = (
             self.parts[spaces.WHOLE]
@@ -137,11 +138,11 @@ class PolicyView:
         )
 
     def __call__(self, obs: Any, key: str = spaces.WHOLE) -> Any:
-        """Takes one observation or a batch."""
+        """Convert one observation or a batch."""
         if isinstance(obs, dict):
             return {key: self(obs[key], key) for key in self.parts}
         if key in self.images and obs.shape[-3:] != self.parts[key].shape:
-            obs = np.moveaxis(obs, -1, -3)  # the only transposition
+            obs = np.moveaxis(obs, -1, -3)  # The only place where images are transposed.
         if key in self.moments:
             mean, deviation = self.moments[key]
             obs = (obs - mean) / deviation
@@ -149,6 +150,8 @@ class PolicyView:
 
 
 class ViewedEnvs(VecEnvWrapper):
+    """Applies a `PolicyView` to every observation of a vector env, including terminal ones."""
+
     def __init__(self, envs: VecEnv, view: PolicyView) -> None:
         super().__init__(envs, view.space)
         self.view = view
@@ -167,7 +170,7 @@ class ViewedEnvs(VecEnvWrapper):
 
 
 def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callable[[Any], Any]:
-    """A function over batches of tensors. Each sample gets its own draw from torch's generator."""
+    """Return a function that augments a batch of observations, each sample independently."""
     if not names:
         return lambda obs: obs
     if not view.images:
@@ -177,8 +180,8 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
     except ImportError as error:
         raise cli.missing_extra("--augment", "augment") from error
 
-    # Geometry moves all channels together. Colour and noise would differ between stacked
-    # frames, so those see the stack as one tall picture, or one frame's noise repeated.
+    # Geometric transforms already move all channels together. To treat stacked frames alike, colour
+    # jitter sees the stack as one tall image, and the same noise is added to each frame.
     jitter = kornia.ColorJiggle(0.1, 0.2, 0.2, 0.05, p=1)
     noise = kornia.RandomGaussianNoise(std=0.03, p=1)
 
@@ -212,7 +215,7 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
         images = obs / 255
         for name in names:
             images = transforms[name](images)
-        return 255 * images.clamp(0, 1)  # SB3's networks divide by 255 themselves
+        return 255 * images.clamp(0, 1)  # SB3's networks divide by 255 themselves.
 
     return augment
 
@@ -223,17 +226,24 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
 def cloning_loss(
     policy: ActorCriticPolicy, obs: Any, actions: Tensor, ent_coef: float
 ) -> tuple[Tensor, dict[str, float]]:
+    """Return the negative log-likelihood of the actions minus an entropy bonus, and metrics."""
     distribution: Any = policy.get_distribution(obs)
     flat_actions = actions.flatten(1) if actions.ndim > 1 else actions
-    surprise, entropy = -distribution.log_prob(flat_actions).mean(), distribution.entropy().mean()
-    metrics = {"losses/neg_log_prob": surprise.item(), "losses/entropy": entropy.item()}
-    return surprise - ent_coef * entropy, metrics
+    neg_log_prob, entropy = (
+        -distribution.log_prob(flat_actions).mean(),
+        distribution.entropy().mean(),
+    )
+    metrics = {"losses/neg_log_prob": neg_log_prob.item(), "losses/entropy": entropy.item()}
+    return neg_log_prob - ent_coef * entropy, metrics
 
 
 def evaluate(
     model: PPO, view: PolicyView, args: Args, log: logs.RunLog, step: int, video: bool
 ) -> None:
-    """One episode from each env, since taking the first to end would favour short ones."""
+    """Play one episode in each env, and log the returns.
+
+    Taking the first episodes to end instead would favour short ones.
+    """
     games = make_envs(args, args.num_envs, log.video_dir if video else None)
     first_episodes = FirstEpisodes(args.num_envs)
     with closing(ViewedEnvs(sb3.AsVecEnv(games, args.seed, first_episodes.add), view)) as envs:
@@ -284,7 +294,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
 
 
 def train(args: Args) -> Path:
-    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    """Train, and return the run's folder. With `seeds`, return the folder that holds all runs."""
     return seeds.train_in_turn(train_seed, args, "bc")
 
 

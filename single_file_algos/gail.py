@@ -1,7 +1,8 @@
 """Generative Adversarial Imitation Learning (Ho and Ermon 2016), on Stable-Baselines3's PPO.
 
-The learner never sees the env's reward. By default it never sees an episode end either: a
-reward of one sign would teach it to survive, or to die, whatever the demonstrations show.
+The learner never sees the env's reward. By default it does not see the env's episode ends either. A
+reward that is always positive (or negative) would otherwise teach it to survive (or to die),
+whatever the demonstrations show.
 """
 
 import copy
@@ -39,7 +40,7 @@ else:  # started as a file
     from support.episodes import EpisodeTotals
 
 Augmentation = Literal["shift", "rotate", "flip", "jitter", "erase", "noise", "blur"]
-PPO_METRICS = {  # CleanRL's name, and SB3's
+PPO_METRICS = {  # Maps CleanRL's metric names to SB3's.
     "charts/learning_rate": "learning_rate",
     "losses/policy_loss": "policy_gradient_loss",
     "losses/value_loss": "value_loss",
@@ -54,19 +55,19 @@ class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, `module:Id` for your own env, or a Procgen game such as `starpilot`"""
     seed: int = 1
-    """decides everything that is random, Procgen's levels included"""
+    """the seed for all randomness, Procgen's levels included"""
     seeds: tuple[int, ...] = ()
-    """in place of --seed: train these in turn"""
+    """instead of --seed: train these in turn"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
-    """Procgen: how many different levels there are (0: no limit)"""
+    """Procgen: the number of distinct levels (0: no limit)"""
     start_level: int = 0
-    """Procgen: the first of those levels"""
+    """Procgen: the index of the first level"""
     exp_name: str = ""
     """the experiment's name in the run's folder and in W&B (default: the script's name)"""
     cuda: bool = True
-    """use CUDA when it is there"""
+    """use CUDA if it is available"""
     torch_deterministic: bool = True
     """use only kernels that give the same result each time"""
     track: bool = False
@@ -87,7 +88,7 @@ class Args(cli.RunArgs):
     anneal_lr: bool = True
     """lower both learning rates linearly to zero"""
     num_envs: int = 16
-    """envs that run side by side"""
+    """the number of parallel envs"""
     num_steps: int = 128
     """steps of each env in one round"""
     gamma: float = 0.99
@@ -107,15 +108,15 @@ class Args(cli.RunArgs):
     disc_updates: int = 16
     """the discriminator's gradient steps in one round"""
     disc_batch_size: int = 256
-    """expert steps in each of those, and as many of the policy's"""
+    """expert steps in each discriminator batch; the batch has as many policy steps too"""
     reward: Literal["gail", "logit"] = "logit"
     """the paper's -log(1 - D), or log D - log(1 - D), which still ranks steps where D is near 0"""
     horizon: int = 1000
-    """the fixed length of the learner's episodes (0: the env's own, which can leak the task)"""
+    """the fixed length of the learner's episodes (0: the env's own, which biases the reward)"""
     norm_reward_std: float = 1.0
     """the learned reward is scaled so that its discounted return has this standard deviation"""
     augment: tuple[Augmentation, ...] = ()
-    """applied to the discriminator's training images, the expert's and the policy's alike"""
+    """augmentations to apply to the discriminator's training images, from both expert and policy"""
     norm_obs: bool = True
     """standardize vector observations with the demonstrations' statistics"""
 
@@ -140,10 +141,10 @@ def defaults_for(env_id: str) -> dict[str, Any]:
 
 
 class PolicyView:
-    """Makes any observation, the env's or a demonstration's, into the one that networks see.
+    """Converts an observation from the env or from a demonstration into the networks' input.
 
-    Images come out channels first, whichever way they came in. SB3 would transpose in its env
-    wrapper and in `predict` but not in `forward`; handed channels first, it never does.
+    Images always come out channels first. SB3 transposes channels-last images in its env wrapper
+    and in `predict`, but not in `forward`. Given channels-first images, it never transposes.
     """
 
     def __init__(self, space: gym.Space, demos: Demonstrations, standardize: bool) -> None:
@@ -162,10 +163,11 @@ class PolicyView:
             elif isinstance(part, gym.spaces.Box):
                 self.parts[key] = gym.spaces.Box(-np.inf, np.inf, part.shape, np.float32)
                 if standardize:
-                    seen = demos.obs[key]
-                    deviation = seen.std(0, dtype=np.float64)
-                    deviation[deviation < 1e-6] = 1  # constant for the expert, maybe not for us
-                    self.moments[key] = seen.mean(0, dtype=np.float64), deviation
+                    demo_obs = demos.obs[key]
+                    deviation = demo_obs.std(0, dtype=np.float64)
+                    # The learner may vary what the expert never did.
+                    deviation[deviation < 1e-6] = 1
+                    self.moments[key] = demo_obs.mean(0, dtype=np.float64), deviation
         self.images = [key for key, part in self.parts.items() if is_image_space(part)]
         self.space = (
             self.parts[spaces.WHOLE]
@@ -174,11 +176,11 @@ class PolicyView:
         )
 
     def __call__(self, obs: Any, key: str = spaces.WHOLE) -> Any:
-        """Takes one observation or a batch."""
+        """Convert one observation or a batch."""
         if isinstance(obs, dict):
             return {key: self(obs[key], key) for key in self.parts}
         if key in self.images and obs.shape[-3:] != self.parts[key].shape:
-            obs = np.moveaxis(obs, -1, -3)  # the only transposition
+            obs = np.moveaxis(obs, -1, -3)  # The only place where images are transposed.
         if key in self.moments:
             mean, deviation = self.moments[key]
             obs = (obs - mean) / deviation
@@ -186,6 +188,8 @@ class PolicyView:
 
 
 class ViewedEnvs(VecEnvWrapper):
+    """Applies a `PolicyView` to every observation of a vector env, including terminal ones."""
+
     def __init__(self, envs: VecEnv, view: PolicyView) -> None:
         super().__init__(envs, view.space)
         self.view = view
@@ -204,7 +208,7 @@ class ViewedEnvs(VecEnvWrapper):
 
 
 def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callable[[Any], Any]:
-    """A function over batches of tensors. Each sample gets its own draw from torch's generator."""
+    """Return a function that augments a batch of observations, each sample independently."""
     if not names:
         return lambda obs: obs
     if not view.images:
@@ -214,8 +218,8 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
     except ImportError as error:
         raise cli.missing_extra("--augment", "augment") from error
 
-    # Geometry moves all channels together. Colour and noise would differ between stacked
-    # frames, so those see the stack as one tall picture, or one frame's noise repeated.
+    # Geometric transforms already move all channels together. To treat stacked frames alike, colour
+    # jitter sees the stack as one tall image, and the same noise is added to each frame.
     jitter = kornia.ColorJiggle(0.1, 0.2, 0.2, 0.05, p=1)
     noise = kornia.RandomGaussianNoise(std=0.03, p=1)
 
@@ -249,7 +253,7 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
         images = obs / 255
         for name in names:
             images = transforms[name](images)
-        return 255 * images.clamp(0, 1)  # SB3's networks divide by 255 themselves
+        return 255 * images.clamp(0, 1)  # SB3's networks divide by 255 themselves.
 
     return augment
 
@@ -258,7 +262,7 @@ def make_augmenter(names: tuple[Augmentation, ...], view: PolicyView) -> Callabl
 
 
 class Discriminator(nn.Module):
-    """The logit of D(s, a), the probability that a step is the expert's."""
+    """Computes the logit of D(s, a), the probability that a step came from the expert."""
 
     def __init__(
         self, policy: ActorCriticPolicy, reward: str, integer_actions: bool = False
@@ -267,15 +271,15 @@ class Discriminator(nn.Module):
         self.integer_actions = integer_actions
         self.rewards_logit = reward == "logit"
         self.observations, self.actions = policy.observation_space, policy.action_space
-        self.encoder = policy.make_features_extractor()  # of the same kind, but its own
+        self.encoder = policy.make_features_extractor()  # Same architecture, separate weights.
         # With torch's default weights a CNN's features barely differ, and nothing is learned.
         self.encoder.apply(lambda layer: policy.init_weights(layer, math.sqrt(2)))
         sizes = spaces.choices(self.actions)
         self.discrete = bool(sizes)
-        self.offsets = np.cumsum([0, *sizes])[:-1]  # where each component's outputs start
+        self.offsets = np.cumsum([0, *sizes])[:-1]  # Where each component's outputs start.
         size = gym.spaces.flatdim(self.actions)
-        # One output for each discrete action: a one-hot input would drown among 512 features.
-        # The logit of an action with several components is the sum of theirs.
+        # Use one output for each discrete action, since a one-hot input would have little influence
+        # beside 512 features. For an action with several components, their logits are summed.
         inputs, outputs = (0, size) if self.discrete else (size, 1)
         if self.discrete and isinstance(self.encoder, NatureCNN):
             self.head = nn.Sequential(nn.Linear(self.encoder.features_dim, outputs))
@@ -291,8 +295,8 @@ class Discriminator(nn.Module):
         if self.discrete:
             outputs = actions.long() + torch.as_tensor(self.offsets, device=actions.device)
             return self.head(features).gather(1, outputs).sum(1)
-        # Actions are clipped, and perhaps rounded, on their way to the env. A policy must not be
-        # told from the expert by the part that is dropped.
+        # Actions are clipped, and perhaps rounded, before they reach the env. Do the same here, or
+        # the discriminator could recognize the policy by values that have no effect.
         actions = actions.round() if self.integer_actions else actions
         box: Any = self.actions
         low, high = (features.new_tensor(bound).flatten() for bound in (box.low, box.high))
@@ -300,7 +304,7 @@ class Discriminator(nn.Module):
 
     @torch.no_grad()
     def reward(self, obs: Any, actions: np.ndarray, next_obs: Any, dones: np.ndarray) -> np.ndarray:
-        """High where a step passes for the expert's.
+        """Return the learned reward, which is high where a step looks like the expert's.
 
         With D = sigmoid(logit), 1 - D = 1 / (1 + exp(logit)). So -log(1 - D) is softplus(logit),
         always positive, and log D - log(1 - D) is the logit itself, of either sign.
@@ -311,7 +315,7 @@ class Discriminator(nn.Module):
 
 
 def discriminator_loss(expert_logits: Tensor, policy_logits: Tensor) -> Tensor:
-    """Cross-entropy, with the expert as class 1."""
+    """Return the binary cross-entropy, with the expert as class 1."""
     return (
         functional.softplus(-expert_logits).mean() + functional.softplus(policy_logits).mean()
     ) / 2
@@ -325,20 +329,20 @@ def train_discriminator(
     augment: Callable[[Any], Any],
     args: Args,
 ) -> dict[str, float]:
-    """Tell the demonstrations from the round that PPO has just played."""
+    """Train the discriminator on demonstrations and PPO's last rollout, and return metrics."""
     history = []
     for _ in range(args.disc_updates):
-        played = next(model.rollout_buffer.get(args.disc_batch_size))
-        obs, actions = expert_batch(len(played.actions))
-        # Both sides alike, or the augmentation itself would give one away.
+        rollout = next(model.rollout_buffer.get(args.disc_batch_size))
+        obs, actions = expert_batch(len(rollout.actions))
+        # Augment both batches, or the discriminator would learn to detect the augmentation.
         expert_logits = discriminator(augment(obs), actions)
-        policy_logits = discriminator(augment(played.observations), played.actions)
+        policy_logits = discriminator(augment(rollout.observations), rollout.actions)
         loss = discriminator_loss(expert_logits, policy_logits)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        right = (expert_logits > 0).float().mean(), (policy_logits < 0).float().mean()
-        history.append([value.item() for value in (loss, *right)])
+        accuracies = (expert_logits > 0).float().mean(), (policy_logits < 0).float().mean()
+        history.append([value.item() for value in (loss, *accuracies)])
     names = ("disc/loss", "disc/expert_accuracy", "disc/policy_accuracy")
     return dict(zip(names, np.mean(history, 0), strict=True))
 
@@ -393,7 +397,7 @@ class LearnedReward(VecEnvWrapper):
 
 
 class FixedHorizon(VecEnvWrapper):
-    """Episodes of one length. Where the env's own episode ends, it starts over within ours."""
+    """Gives all episodes one length. The env resets within them, hidden from the learner."""
 
     def __init__(self, envs: VecEnv, horizon: int) -> None:
         super().__init__(envs)
@@ -407,20 +411,21 @@ class FixedHorizon(VecEnvWrapper):
         obs: Any
         obs, rewards, _, infos = self.venv.step_wait()
         self.steps += 1
-        over = self.steps % self.horizon == 0
+        at_horizon = self.steps % self.horizon == 0
         for env, info in enumerate(infos):
             info.pop("terminal_observation", None)
-            info["TimeLimit.truncated"] = over  # PPO then bootstraps, so this end is worth nothing
-            if over:
+            # PPO bootstraps at a truncation, so the end of an episode carries no signal.
+            info["TimeLimit.truncated"] = at_horizon
+            if at_horizon:
                 is_dict = isinstance(obs, dict)
                 info["terminal_observation"] = (
                     {k: v[env] for k, v in obs.items()} if is_dict else obs[env]
                 )
-        return obs, rewards, np.full(self.num_envs, over), infos
+        return obs, rewards, np.full(self.num_envs, at_horizon), infos
 
 
 class ScaledReward(VecNormalize):
-    """SB3's reward normalizer, to a chosen standard deviation."""
+    """SB3's reward normalizer, scaled so that returns have a chosen standard deviation."""
 
     def __init__(self, envs: VecEnv, gamma: float, std: float) -> None:
         super().__init__(envs, norm_obs=False, gamma=gamma)
@@ -439,7 +444,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
     rng = np.random.default_rng(args.seed)
     augment = make_augmenter(args.augment, view)
 
-    true_returns = EpisodeTotals((args.num_envs,), log.episode)  # beneath every wrapper
+    true_returns = EpisodeTotals((args.num_envs,), log.episode)  # Counted inside all wrappers.
     viewed = ViewedEnvs(sb3.AsVecEnv(games, args.seed, true_returns.add), view)
     learned = LearnedReward(viewed, lambda *step: discriminator.reward(*step))
     episodes = FixedHorizon(learned, args.horizon) if args.horizon else learned
@@ -458,7 +463,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
         seed=args.seed,
         device=device,
     )
-    model.set_logger(Logger(None, []))  # silent; its last values are read after each round
+    model.set_logger(Logger(None, []))  # Prints nothing. Its values are read after each round.
     integer_actions = spaces.is_integer_box(games.single_action_space)
     discriminator: Discriminator = Discriminator(model.policy, args.reward, integer_actions).to(
         device
@@ -474,11 +479,14 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
         if args.horizon:
             print(f"The learner's episodes have a fixed horizon of {args.horizon} steps.")
         else:
-            print("warning: with --horizon 0, the length of an episode can leak the task.")
-        for done in range(rounds):
-            left = 1 - done / rounds if args.anneal_lr else 1
-            model.lr_schedule = lambda _, left=left: args.learning_rate * left  # type: ignore[misc]
-            optimizer.param_groups[0]["lr"] = args.disc_learning_rate * left
+            print(
+                "warning: with --horizon 0, the agent can learn to lengthen or shorten its "
+                "episodes instead of imitating."
+            )
+        for round_index in range(rounds):
+            lr_factor = 1 - round_index / rounds if args.anneal_lr else 1
+            model.lr_schedule = lambda _, lr_factor=lr_factor: args.learning_rate * lr_factor  # type: ignore[misc]
+            optimizer.param_groups[0]["lr"] = args.disc_learning_rate * lr_factor
 
             model.learn(round_size, reset_num_timesteps=False)
             metrics = train_discriminator(
@@ -486,7 +494,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
             )
 
             policy = model.logger.name_to_value
-            metrics |= {ours: policy[f"train/{theirs}"] for ours, theirs in PPO_METRICS.items()}
+            metrics |= {name: policy[f"train/{sb3_name}"] for name, sb3_name in PPO_METRICS.items()}
             metrics["losses/entropy"] = -policy["train/entropy_loss"]
             if learned.recent_returns:
                 metrics["rollout/ep_rew_wrapped_mean"] = float(np.mean(learned.recent_returns))
@@ -496,7 +504,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
 
 
 def train(args: Args) -> Path:
-    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    """Train, and return the run's folder. With `seeds`, return the folder that holds all runs."""
     return seeds.train_in_turn(train_seed, args, "gail")
 
 

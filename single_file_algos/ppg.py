@@ -1,7 +1,9 @@
 """Phasic Policy Gradient (Cobbe et al. 2020), for vectors and images.
 
-Policy and value have a network each. A policy phase is PPO on both. An auxiliary phase then
-teaches the policy's network the values, while a KL term holds its policy in place.
+The policy and the value function have separate networks. A policy phase trains both with PPO. An
+auxiliary phase then trains the policy network to predict values too, while a KL term keeps its
+policy from changing.
+
 Defaults depend on the env: `--env-id starpilot --help` shows Procgen's.
 """
 
@@ -33,21 +35,21 @@ class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, `module:Id` for your own env, or a Procgen game such as `starpilot`"""
     seed: int = 1
-    """decides everything that is random, Procgen's levels included"""
+    """the seed for all randomness, Procgen's levels included"""
     seeds: tuple[int, ...] = ()
-    """in place of --seed: train these in turn"""
+    """instead of --seed: train these in turn"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
-    """Procgen: how many different levels there are (0: no limit)"""
+    """Procgen: the number of distinct levels (0: no limit)"""
     start_level: int = 0
-    """Procgen: the first of those levels"""
+    """Procgen: the index of the first level"""
     envpool: bool = False
     """run classic control on EnvPool's faster envs, not on Gymnasium's"""
     exp_name: str = ""
     """the experiment's name in the run's folder and in W&B (default: the script's name)"""
     cuda: bool = True
-    """use CUDA when it is there"""
+    """use CUDA if it is available"""
     torch_deterministic: bool = True
     """use only kernels that give the same result each time"""
     track: bool = False
@@ -66,11 +68,11 @@ class Args(cli.RunArgs):
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
     num_envs: int = 4
-    """envs that run side by side"""
+    """the number of parallel envs"""
     num_steps: int = 128
     """steps of each env in one rollout"""
     gamma: float = 0.99
-    """the discount"""
+    """the discount factor"""
     gae_lambda: float = 0.95
     """lambda of generalized advantage estimation"""
     num_minibatches: int = 4
@@ -84,9 +86,9 @@ class Args(cli.RunArgs):
     e_auxiliary: int = 2
     """E_aux: passes over the whole phase's rollouts in an auxiliary phase"""
     beta_clone: float = 1.0
-    """weight of the KL term that holds the policy in place"""
+    """weight of the KL term that keeps the policy from changing in an auxiliary phase"""
     num_aux_rollouts: int = 4
-    """an auxiliary minibatch is this many whole rollouts, each of one env"""
+    """the size of an auxiliary minibatch, in single-env rollouts"""
     adv_norm_fullbatch: bool = True
     """standardize each rollout's advantages"""
     clip_coef: float = 0.2
@@ -94,19 +96,19 @@ class Args(cli.RunArgs):
     ent_coef: float = 0.01
     """weight of the entropy bonus"""
     max_grad_norm: float | None = 0.5
-    """the gradient is scaled down to this norm (None: never, as in the paper's code)"""
+    """clip the gradient to this norm (None: never, as in the paper's code)"""
     norm_obs: bool = False
     """standardize vector observations with running statistics"""
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
     reward_norm_gamma: float | None = None
-    """the discount of that return (default: --gamma; OpenAI's Procgen code used 0.99)"""
+    """the reward normalizer's discount (default: --gamma; OpenAI's Procgen code used 0.99)"""
     network: Literal["auto", "mlp", "nature", "impala"] = "auto"
     """auto: an MLP for vectors, Nature for images, IMPALA for images under 36 pixels"""
     channels: Literal["auto", "first", "last"] = "auto"
-    """where the env's images have their channels"""
+    """whether the env's images have their channel axis first or last"""
     slice_size: int | None = None
-    """rows in one backward pass; no effect on the gradient (default: what suits the device)"""
+    """samples per backward pass; does not change the gradient (default: chosen for the device)"""
     compile: bool = False
     """compile acting and the update, and capture them as CUDA graphs (untested on CUDA)"""
     bfloat16: bool = False
@@ -114,7 +116,7 @@ class Args(cli.RunArgs):
 
 
 def defaults_for(env_id: str) -> dict[str, Any]:
-    """The paper's settings for Procgen, and PPO's with an auxiliary phase for other envs."""
+    """Return the paper's settings for Procgen, and settings based on PPO's for other envs."""
     paper = dict(e_policy=1, v_value=1, e_auxiliary=6, max_grad_norm=None)
     families: dict[str, dict[str, Any]] = {
         "discrete": {},
@@ -154,7 +156,7 @@ class RewardNormalizer:
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma if args.reward_norm_gamma is None else args.reward_norm_gamma
         self.returns = np.zeros(args.num_envs)
-        self.count, self.sum, self.sum_of_squares = 1e-4, 0.0, 1e-4  # a faint prior of variance 1
+        self.count, self.sum, self.sum_of_squares = 1e-4, 0.0, 1e-4  # A weak prior of variance 1.
 
     def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
         returns = np.empty(rewards.shape)
@@ -170,7 +172,7 @@ class RewardNormalizer:
 
 
 def normed(layer: Any, norm: float = 1.0) -> nn.Module:
-    """The initialization in the paper's code: each unit's weights are scaled to this norm."""
+    """Scale each unit's weights to this norm, as the paper's code initializes them."""
     units = layer.weight.data.flatten(1)
     units *= norm / units.norm(dim=1, keepdim=True)
     nn.init.zeros_(layer.bias)
@@ -178,13 +180,13 @@ def normed(layer: Any, norm: float = 1.0) -> nn.Module:
 
 
 def mlp(shape: tuple[int, ...]) -> tuple[nn.Module, int]:
-    """Returns the network and its number of features, like the two below."""
+    """Return an MLP encoder and its number of output features."""
     first, second = normed(nn.Linear(shape[0], 64), 1.4), normed(nn.Linear(64, 64), 1.4)
     return nn.Sequential(first, nn.Tanh(), second, nn.Tanh()), 64
 
 
 def nature_cnn(shape: tuple[int, ...]) -> tuple[nn.Module, int]:
-    """Mnih et al. 2015."""
+    """Return the CNN of Mnih et al. 2015, and its number of output features."""
     net = nn.Sequential(
         *(normed(nn.Conv2d(shape[0], 32, 8, stride=4), 1.4), nn.ReLU(inplace=True)),
         *(normed(nn.Conv2d(32, 64, 4, stride=2), 1.4), nn.ReLU(inplace=True)),
@@ -205,8 +207,8 @@ class ResidualBlock(nn.Module):
 
 
 def impala_cnn(shape: tuple[int, ...]) -> tuple[nn.Module, int]:
-    """Espeholt et al. 2018, sized and initialized as in PPG's code."""
-    norm = 6**-0.25  # so that each of the six blocks, with its two layers, scales by 1 / sqrt(6)
+    """Return the CNN of Espeholt et al. 2018, sized and initialized as in PPG's code."""
+    norm = 6**-0.25  # Each of the six two-layer blocks then scales by 1 / sqrt(6).
     net = nn.Sequential()
     for inputs, outputs in ((shape[0], 16), (16, 32), (32, 32)):
         net.append(normed(nn.Conv2d(inputs, outputs, 3, padding=1)))
@@ -257,7 +259,7 @@ class Agent(nn.Module):
         return torch.cat([x.log_softmax(-1) for x in policy.split(self.choices, -1)], -1)
 
     def kl_from(self, old_policy: Tensor, old_log_std: Tensor, policy: Tensor) -> Tensor:
-        """KL(old || new), for each row."""
+        """Return KL(old policy || new policy) for each sample."""
         if self.choices:
             old, new = self.log_softmax(old_policy), self.log_softmax(policy)
             return (old.exp() * (old - new)).sum(-1)
@@ -279,15 +281,15 @@ class Agent(nn.Module):
         return rng.gumbel(size=shape) if self.choices else rng.standard_normal(shape, np.float32)
 
     def choose(self, policy: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sampled actions, as the loss takes them and as the envs do."""
+        """Sample actions, and return them in two forms: for the loss, and for the envs."""
         if self.choices:
-            return spaces.argmax(self.action_space, policy + noise)  # the Gumbel-max trick
+            return spaces.argmax(self.action_space, policy + noise)  # The Gumbel-max trick.
         actions = policy + noise * self.log_std.exp().numpy(force=True)
         return actions, spaces.clip(self.action_space, actions)
 
 
 class Collector:
-    """Plays rollouts. Observations go to the device once, and stay there."""
+    """Collects rollouts. Each observation is copied to the device once, and stays there."""
 
     def __init__(
         self, envs: gym.vector.VectorEnv, observe: ObservationFilter, args: Args, log: logs.RunLog
@@ -298,7 +300,7 @@ class Collector:
 
     @torch.no_grad()
     def collect(self, agent: Agent, act: Callable, obs: Tensor, noise: np.ndarray) -> tuple:
-        """Fills `obs`, and returns the rest of the rollout as arrays of [steps, envs, ...]."""
+        """Fill `obs` with a rollout, and return its other data as [steps, envs, ...] arrays."""
         final_values, rows = np.zeros(obs.shape[:2], np.float32), []
         for t, seen in enumerate(obs):
             seen.copy_(gpu.upload(self.next_obs, seen.device))
@@ -309,14 +311,14 @@ class Collector:
             done = terminated | truncated
             self.episodes.add(reward, done, info)
             rows.append((policy, action, reward, done, value))
-            # A time limit is no part of the task, so the state where it struck keeps its value.
+            # A time limit is not part of the task, so bootstrap from the final observation.
             if truncated.any():
                 final_obs = gpu.upload(self.observe(info["final_obs"]), obs.device)
                 _, final_value = gpu.download(*agent(final_obs))
                 final_values[t] = np.where(terminated, 0, final_value)
 
         policies, actions, rewards, dones, values = map(np.array, zip(*rows, strict=True))
-        if agent.network == "mlp":  # one pass of its critic over all steps is much cheaper
+        if agent.network == "mlp":  # One batched pass of the critic is much cheaper.
             _, values = gpu.download(*agent(obs))
         _, last_value = gpu.download(*agent(gpu.upload(self.next_obs, obs.device)))
         next_values = np.where(dones, final_values, np.vstack([values[1:], last_value]))
@@ -356,11 +358,11 @@ def make_batch(agent: Agent, obs: Tensor, *arrays: np.ndarray) -> Batch:
     return Batch(obs.flatten(0, 1), actions, logprobs, *rest)
 
 
-Loss = tuple[Tensor, dict[str, Tensor]]  # what to minimize and what to log, for each row
+Loss = tuple[Tensor, dict[str, Tensor]]  # The loss and the metrics to log, for each sample.
 
 
 def policy_loss(agent: Agent, args: Args, old: Batch) -> Loss:
-    """The paper's L_clip, with the entropy bonus."""
+    """Return the clipped surrogate loss (the paper's L_clip), with the entropy bonus."""
     logprobs, entropy = agent.log_prob_and_entropy(agent.policy(old.obs), old.actions)
     logratio = logprobs - old.logprobs
     ratio = logratio.exp()
@@ -375,13 +377,13 @@ def policy_loss(agent: Agent, args: Args, old: Batch) -> Loss:
 
 
 def value_loss(agent: Agent, args: Args, old: Batch | AuxBatch) -> Loss:
-    """The paper's L_value."""
+    """Return the value network's squared error (the paper's L_value)."""
     v_loss = 0.5 * (agent.value(old.obs) - old.returns).square()
     return v_loss, {"losses/value_loss": v_loss.detach()}
 
 
 def auxiliary_loss(agent: Agent, args: Args, old: AuxBatch) -> Loss:
-    """L_value, and L_joint: learn the values in the policy's network too, but keep the policy."""
+    """Return the paper's L_joint + L_value: fit both value heads, and keep the policy unchanged."""
     features = agent.features(agent.encoder, old.obs)
     aux_value_loss = 0.5 * (agent.aux_critic(features).squeeze(-1) - old.returns).square()
     kl_loss = agent.kl_from(old.policies, old.log_stds, agent.actor(features))
@@ -394,12 +396,12 @@ def auxiliary_loss(agent: Agent, args: Args, old: AuxBatch) -> Loss:
 
 
 class Trainer:
-    """Minimizes one loss, with Adam's moments to itself. Weights outside that loss stay put."""
+    """Minimizes one loss with its own Adam optimizer. Weights that the loss omits do not move."""
 
     def __init__(self, agent: Agent, loss_of: Callable, args: Args, tuning: gpu.Tuning) -> None:
         self.agent, self.args, self.device = agent, args, tuning.device
         self.slice_size = machine.slice_size(args.slice_size, agent.network, self.device)
-        # A CUDA graph would freeze a float.
+        # A CUDA graph would freeze a float, so the learning rate is a tensor.
         self.rate = torch.tensor(float(args.learning_rate), device=self.device)
         self.optimizer = torch.optim.Adam(
             agent.parameters(), self.rate, eps=1e-8, fused=True, capturable=args.compile
@@ -427,7 +429,10 @@ class Trainer:
         minibatches: int,
         rng: np.random.Generator,
     ) -> dict[str, float]:
-        """Return the last epoch's metrics. `groups` lists the rows that are shuffled together."""
+        """Train for some epochs, and return the last epoch's mean metrics.
+
+        Each element of `groups` holds the indices of samples that stay together in a minibatch.
+        """
         for _ in range(epochs):
             order = gpu.upload(rng.permutation(groups), batch.obs.device)
             logged = []
@@ -440,7 +445,10 @@ class Trainer:
 def auxiliary_phase(
     trainer: Trainer, policy_of: Callable, obs: Tensor, returns: Tensor, rng: np.random.Generator
 ) -> dict[str, float]:
-    """`obs` and `returns` are the phase's, [rollouts, steps, envs, ...], on the host or a GPU."""
+    """Train on all rollouts of the last policy phase, and return the metrics.
+
+    `obs` and `returns` have the shape [rollouts, steps, envs, ...], on the host or a GPU.
+    """
     agent, args = trainer.agent, trainer.args
     by_env = np.arange(returns.numel()).reshape(returns.shape).swapaxes(1, 2)
     rollouts = by_env.reshape(-1, args.num_steps)
@@ -515,7 +523,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
 
 
 def train(args: Args) -> Path:
-    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    """Train, and return the run's folder. With `seeds`, return the folder that holds all runs."""
     return seeds.train_in_turn(train_seed, args, "ppg")
 
 

@@ -32,21 +32,21 @@ class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, `module:Id` for your own env, or a Procgen game such as `starpilot`"""
     seed: int = 1
-    """decides everything that is random, Procgen's levels included"""
+    """the seed for all randomness, Procgen's levels included"""
     seeds: tuple[int, ...] = ()
-    """in place of --seed: train these in turn (for vectors, ppo_batched.py is far faster)"""
+    """instead of --seed: train these in turn (for vectors, ppo_batched.py is far faster)"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
-    """Procgen: how many different levels there are (0: no limit)"""
+    """Procgen: the number of distinct levels (0: no limit)"""
     start_level: int = 0
-    """Procgen: the first of those levels"""
+    """Procgen: the index of the first level"""
     envpool: bool = False
     """run classic control on EnvPool's faster envs, not on Gymnasium's"""
     exp_name: str = ""
     """the experiment's name in the run's folder and in W&B (default: the script's name)"""
     cuda: bool = True
-    """use CUDA when it is there"""
+    """use CUDA if it is available"""
     torch_deterministic: bool = True
     """use only kernels that give the same result each time"""
     track: bool = False
@@ -65,11 +65,11 @@ class Args(cli.RunArgs):
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
     num_envs: int = 4
-    """envs that run side by side"""
+    """the number of parallel envs"""
     num_steps: int = 128
     """steps of each env in one rollout"""
     gamma: float = 0.99
-    """the discount"""
+    """the discount factor"""
     gae_lambda: float = 0.95
     """lambda of generalized advantage estimation"""
     num_minibatches: int = 4
@@ -81,13 +81,13 @@ class Args(cli.RunArgs):
     clip_coef: float = 0.2
     """how far the probability ratio may move before it is clipped"""
     clip_vloss: bool = True
-    """clip the value's movement too"""
+    """also clip the change in the value prediction, by --clip-coef"""
     ent_coef: float = 0.01
     """weight of the entropy bonus"""
     vf_coef: float = 0.5
     """weight of the value loss"""
     max_grad_norm: float = 0.5
-    """the gradient is scaled down to this norm"""
+    """clip the gradient to this norm"""
     target_kl: float | None = None
     """stop an update after the epoch whose approximate KL exceeds this"""
     norm_obs: bool = False
@@ -95,13 +95,13 @@ class Args(cli.RunArgs):
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
     reward_norm_gamma: float | None = None
-    """the discount of that return (default: --gamma; OpenAI's Procgen code used 0.99)"""
+    """the reward normalizer's discount (default: --gamma; OpenAI's Procgen code used 0.99)"""
     network: Literal["auto", "mlp", "nature", "impala"] = "auto"
     """auto: an MLP for vectors, Nature for images, IMPALA for images under 36 pixels"""
     channels: Literal["auto", "first", "last"] = "auto"
-    """where the env's images have their channels"""
+    """whether the env's images have their channel axis first or last"""
     slice_size: int | None = None
-    """rows in one backward pass; no effect on the gradient (default: what suits the device)"""
+    """samples per backward pass; does not change the gradient (default: chosen for the device)"""
     compile: bool = False
     """compile acting and the update, and capture them as CUDA graphs (untested on CUDA)"""
     bfloat16: bool = False
@@ -109,7 +109,7 @@ class Args(cli.RunArgs):
 
 
 def defaults_for(env_id: str) -> dict[str, Any]:
-    """The published settings for each family of envs. `Args` holds those for discrete control."""
+    """Return the published settings for an env's family. `Args` has those for discrete control."""
     families: dict[str, dict[str, Any]] = {
         "discrete": {},
         "continuous": dict(
@@ -148,7 +148,7 @@ class RewardNormalizer:
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma if args.reward_norm_gamma is None else args.reward_norm_gamma
         self.returns = np.zeros(args.num_envs)
-        self.count, self.sum, self.sum_of_squares = 1e-4, 0.0, 1e-4  # a faint prior of variance 1
+        self.count, self.sum, self.sum_of_squares = 1e-4, 0.0, 1e-4  # A weak prior of variance 1.
 
     def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
         returns = np.empty(rewards.shape)
@@ -184,7 +184,7 @@ def mlp(inputs: int, outputs: int, gain: float) -> nn.Sequential:
 
 
 def nature_cnn(shape: tuple[int, ...]) -> tuple[nn.Module, int]:
-    """Mnih et al. 2015. Returns the network and its number of features."""
+    """Return the CNN of Mnih et al. 2015, and its number of output features."""
     net = nn.Sequential(
         *(orthogonal(nn.Conv2d(shape[0], 32, 8, stride=4)), nn.ReLU(inplace=True)),
         *(orthogonal(nn.Conv2d(32, 64, 4, stride=2)), nn.ReLU(inplace=True)),
@@ -205,7 +205,7 @@ class ResidualBlock(nn.Module):
 
 
 def impala_cnn(shape: tuple[int, ...]) -> tuple[nn.Module, int]:
-    """Espeholt et al. 2018, sized and initialized as in OpenAI's Procgen baselines."""
+    """Return the CNN of Espeholt et al. 2018, as configured in OpenAI's Procgen baselines."""
     net = nn.Sequential()
     for inputs, outputs in ((shape[0], 16), (16, 32), (32, 32)):
         net.append(glorot(nn.Conv2d(inputs, outputs, 3, padding=1)))
@@ -259,15 +259,15 @@ class Agent(nn.Module):
         return rng.gumbel(size=shape) if self.choices else rng.standard_normal(shape, np.float32)
 
     def choose(self, policy: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Sampled actions, as the loss takes them and as the envs do."""
+        """Sample actions, and return them in two forms: for the loss, and for the envs."""
         if self.choices:
-            return spaces.argmax(self.action_space, policy + noise)  # the Gumbel-max trick
+            return spaces.argmax(self.action_space, policy + noise)  # The Gumbel-max trick.
         actions = policy + noise * self.log_std.exp().numpy(force=True)
         return actions, spaces.clip(self.action_space, actions)
 
 
 class Collector:
-    """Plays rollouts. Observations go to the device once, and stay there."""
+    """Collects rollouts. Each observation is copied to the device once, and stays there."""
 
     def __init__(
         self, envs: gym.vector.VectorEnv, observe: ObservationFilter, args: Args, log: logs.RunLog
@@ -278,7 +278,7 @@ class Collector:
 
     @torch.no_grad()
     def collect(self, agent: Agent, act: Callable, obs: Tensor, noise: np.ndarray) -> tuple:
-        """Fills `obs`, and returns the rest of the rollout as arrays of [steps, envs, ...]."""
+        """Fill `obs` with a rollout, and return its other data as [steps, envs, ...] arrays."""
         final_values, rows = np.zeros(obs.shape[:2], np.float32), []
         for t, seen in enumerate(obs):
             seen.copy_(gpu.upload(self.next_obs, seen.device))
@@ -289,14 +289,14 @@ class Collector:
             done = terminated | truncated
             self.episodes.add(reward, done, info)
             rows.append((policy, action, reward, done, value))
-            # A time limit is no part of the task, so the state where it struck keeps its value.
+            # A time limit is not part of the task, so bootstrap from the final observation.
             if truncated.any():
                 final_obs = gpu.upload(self.observe(info["final_obs"]), obs.device)
                 _, final_value = gpu.download(*agent(final_obs))
                 final_values[t] = np.where(terminated, 0, final_value)
 
         policies, actions, rewards, dones, values = map(np.array, zip(*rows, strict=True))
-        if agent.network == "mlp":  # one pass of its critic over all steps is much cheaper
+        if agent.network == "mlp":  # One batched pass of the critic is much cheaper.
             _, values = gpu.download(*agent(obs))
         _, last_value = gpu.download(*agent(gpu.upload(self.next_obs, obs.device)))
         next_values = np.where(dones, final_values, np.vstack([values[1:], last_value]))
@@ -331,7 +331,7 @@ def make_batch(agent: Agent, obs: Tensor, *arrays: np.ndarray) -> Batch:
 
 
 def ppo_loss(agent: Agent, args: Args, old: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-    """What to minimize and what to log, for each row."""
+    """Return PPO's loss for each sample, and the per-sample metrics to log."""
     policy, values = agent(old.obs)
     logprobs, entropy = agent.log_prob_and_entropy(policy, old.actions)
     logratio = logprobs - old.logprobs
@@ -394,7 +394,8 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
     device = machine.start_torch(args, observe.is_image)
     rng = np.random.default_rng(args.seed)
     agent = Agent(observe, envs.single_action_space, args).to(device)
-    rate = torch.tensor(float(args.learning_rate), device=device)  # a graph would freeze a float
+    # A CUDA graph would freeze a float, so the learning rate is a tensor.
+    rate = torch.tensor(float(args.learning_rate), device=device)
     optimizer = torch.optim.Adam(
         agent.parameters(), rate, eps=1e-5, fused=True, capturable=args.compile
     )
@@ -429,7 +430,7 @@ def train_seed(args: Args, log: logs.RunLog) -> None:
 
 
 def train(args: Args) -> Path:
-    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    """Train, and return the run's folder. With `seeds`, return the folder that holds all runs."""
     if len(args.seeds) > 1 and env_kind(args.env_id) in ("discrete", "continuous"):
         print("The seeds train in turn. ppo_batched.py trains them at once, several times faster.")
     return seeds.train_in_turn(train_seed, args, "ppo")

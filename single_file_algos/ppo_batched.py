@@ -1,8 +1,9 @@
 """ppo.py for many seeds at once, on vector observations: `--seeds 1 2 3`.
 
-Each seed learns what it would in ppo.py, up to rounding. Weights and minibatches have a seed axis
-first, [S, ...], and rollouts are [steps, S, envs, ...]. An edit must keep the seeds apart: take
-statistics as `.mean(1)`, never `.mean()`, and draw random numbers from each seed's own generator.
+Each seed learns what it would in ppo.py, up to rounding. Weights and minibatches have a leading
+seed axis, [S, ...], and rollouts are [steps, S, envs, ...]. When you edit this file, keep the seeds
+independent: take statistics with `.mean(1)`, never `.mean()`, and draw random numbers from each
+seed's own generator.
 """
 
 import math
@@ -33,15 +34,15 @@ class Args(cli.RunArgs):
     env_id: str = "CartPole-v1"
     """a Gymnasium id, or `module:Id` for your own env"""
     seed: int = 1
-    """decides everything that is random"""
+    """the seed for all randomness"""
     seeds: tuple[int, ...] = ()
-    """in place of --seed: train all of these at once"""
+    """instead of --seed: train all of these at once"""
     envpool: bool = False
     """run classic control on EnvPool's faster envs, not on Gymnasium's"""
     exp_name: str = ""
     """the experiment's name in the run's folder and in W&B (default: the script's name)"""
     cuda: bool = True
-    """use CUDA when it is there"""
+    """use CUDA if it is available"""
     torch_deterministic: bool = True
     """use only kernels that give the same result each time"""
     track: bool = False
@@ -58,11 +59,11 @@ class Args(cli.RunArgs):
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
     num_envs: int = 4
-    """envs that run side by side"""
+    """the number of parallel envs"""
     num_steps: int = 128
     """steps of each env in one rollout"""
     gamma: float = 0.99
-    """the discount"""
+    """the discount factor"""
     gae_lambda: float = 0.95
     """lambda of generalized advantage estimation"""
     num_minibatches: int = 4
@@ -74,23 +75,23 @@ class Args(cli.RunArgs):
     clip_coef: float = 0.2
     """how far the probability ratio may move before it is clipped"""
     clip_vloss: bool = True
-    """clip the value's movement too"""
+    """also clip the change in the value prediction, by --clip-coef"""
     ent_coef: float = 0.01
     """weight of the entropy bonus"""
     vf_coef: float = 0.5
     """weight of the value loss"""
     max_grad_norm: float = 0.5
-    """the gradient is scaled down to this norm"""
+    """clip the gradient to this norm"""
     norm_obs: bool = False
     """standardize vector observations with running statistics"""
     norm_reward: bool = True
     """divide rewards by the running standard deviation of the discounted return"""
     reward_norm_gamma: float | None = None
-    """the discount of that return (default: --gamma; OpenAI's Procgen code used 0.99)"""
+    """the reward normalizer's discount (default: --gamma; OpenAI's Procgen code used 0.99)"""
 
 
 def defaults_for(env_id: str) -> dict[str, Any]:
-    """The published settings for continuous control. `Args` holds those for discrete control."""
+    """Return the published settings for continuous control, or no overrides for other envs."""
     continuous = dict(
         total_timesteps=1_000_000, learning_rate=3e-4, num_envs=4, num_steps=512,
         num_minibatches=32, update_epochs=10, ent_coef=0.0, norm_obs=True,
@@ -110,15 +111,17 @@ class ObservationFilter(spaces.Layout):
         obs = self.arrange(obs).reshape(self.num_seeds, -1, *self.shape)
         if self.moments:
             if learn:
-                self.moments.update(obs.swapaxes(0, 1))  # it averages over the first axis
+                self.moments.update(obs.swapaxes(0, 1))  # `update` averages over the first axis.
             mean, var = self.moments.mean[:, None], self.moments.var[:, None]
             obs = ((obs - mean) / np.sqrt(var + 1e-8)).clip(-10, 10)
         return obs.astype(np.float32, copy=False)
 
     def moments_of(self, index: int) -> SimpleNamespace | None:
-        if not (both := self.moments):
+        if not (moments := self.moments):
             return None
-        return SimpleNamespace(mean=both.mean[index], var=both.var[index], count=both.count)
+        return SimpleNamespace(
+            mean=moments.mean[index], var=moments.var[index], count=moments.count
+        )
 
 
 class RewardNormalizer:
@@ -127,7 +130,7 @@ class RewardNormalizer:
     def __init__(self, args: Args, num_seeds: int) -> None:
         self.gamma = args.gamma if args.reward_norm_gamma is None else args.reward_norm_gamma
         self.returns = np.zeros((num_seeds, args.num_envs))
-        self.count = 1e-4  # a faint prior of variance 1
+        self.count = 1e-4  # A weak prior of variance 1.
         self.sum, self.sum_of_squares = np.zeros(num_seeds), np.full(num_seeds, 1e-4)
 
     def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
@@ -148,7 +151,7 @@ class RewardNormalizer:
 
 
 def initial_weights(seed: int, inputs: int, outputs: int) -> dict[str, Tensor]:
-    """One seed's, with the names and the values that ppo.py gives them."""
+    """Return one seed's initial weights, with the same names and values as in ppo.py."""
     torch.manual_seed(seed)
     weights = {"log_std": torch.zeros(outputs)}
     for network, size, last_gain in (("actor", outputs, 0.01), ("critic", 1, 1.0)):
@@ -157,18 +160,23 @@ def initial_weights(seed: int, inputs: int, outputs: int) -> dict[str, Tensor]:
             2: (64, 64, math.sqrt(2)),
             4: (64, size, last_gain),
         }
-        for place, (fan_in, fan_out, gain) in layers.items():
+        for position, (fan_in, fan_out, gain) in layers.items():
             layer = nn.Linear(fan_in, fan_out)
-            weights[f"{network}.{place}.weight"] = nn.init.orthogonal_(layer.weight.data, gain)
-            weights[f"{network}.{place}.bias"] = torch.zeros(fan_out)
+            weights[f"{network}.{position}.weight"] = nn.init.orthogonal_(layer.weight.data, gain)
+            weights[f"{network}.{position}.bias"] = torch.zeros(fan_out)
     return weights
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Keeps a seed's rounding the same among any companions, so that its stored runs repeat."""
-    if x.shape[1] * x.shape[2] % 4:  # each seed's inputs would be aligned differently in memory
+    """Apply each seed's linear layer to its own inputs.
+
+    A seed's rounding must not depend on the other seeds in the batch, or its stored runs would not
+    be reproducible. The two special cases below ensure that.
+    """
+    # Pad, so that every seed's inputs have the same memory alignment.
+    if x.shape[1] * x.shape[2] % 4:
         x, weight = (nn.functional.pad(each, (0, -x.shape[2] % 4)) for each in (x, weight))
-    if len(x) == 1:  # a lone seed would get another kernel
+    if len(x) == 1:  # torch would use a different kernel for a single seed.
         return linear(*(each.expand(2, *each.shape[1:]) for each in (x, weight, bias)))[:1]
     return torch.baddbmm(bias.unsqueeze(1), x, weight.mT)
 
@@ -190,16 +198,19 @@ class Agents(nn.Module):
         super().__init__()
         self.action_space, self.choices = action_space, spaces.choices(action_space)
         self.policy_size = spaces.policy_size(action_space)
-        each = [initial_weights(seed, inputs, self.policy_size) for seed in run_seeds]
-        self.shapes = {name: weight.shape for name, weight in each[0].items()}
+        weights_by_seed = [initial_weights(seed, inputs, self.policy_size) for seed in run_seeds]
+        self.shapes = {name: weight.shape for name, weight in weights_by_seed[0].items()}
         self.sizes = [shape.numel() for shape in self.shapes.values()]
-        rows = torch.stack([nn.utils.parameters_to_vector(own.values()) for own in each])
-        # Vector instructions round a tensor's last few elements differently, so rows have no tail.
+        rows = torch.stack(
+            [nn.utils.parameters_to_vector(weights.values()) for weights in weights_by_seed]
+        )
+        # SIMD code rounds the last few elements of a tensor differently, so pad each row to a
+        # multiple of 64.
         self.sizes.append(-rows.shape[1] % 64)
         self.rows = nn.Parameter(nn.functional.pad(rows, (0, self.sizes[-1])))
 
     def weights(self) -> dict[str, Tensor]:
-        """Views of `rows`, each [S, ...]."""
+        """Return each layer's weights by name, as [S, ...] views of `rows`."""
         parts = zip(self.shapes.items(), self.rows.split(self.sizes, dim=1), strict=False)
         return {name: part.unflatten(1, shape) for (name, shape), part in parts}
 
@@ -219,9 +230,9 @@ class Agents(nn.Module):
         return rng.gumbel(size=shape) if self.choices else rng.standard_normal(shape, np.float32)
 
     def choose(self, policy: np.ndarray, std: np.ndarray, noise: np.ndarray) -> tuple:
-        """Sampled actions, as the loss takes them and as the envs do."""
+        """Sample actions, and return them in two forms: for the loss, and for the envs."""
         if self.choices:
-            return spaces.argmax(self.action_space, policy + noise)  # the Gumbel-max trick
+            return spaces.argmax(self.action_space, policy + noise)  # The Gumbel-max trick.
         actions = policy + noise * std[:, None]
         return actions, spaces.clip(self.action_space, actions)
 
@@ -253,7 +264,7 @@ class Collector:
             self.episodes.add(reward, done, info)
             rows.append((self.next_obs, policy, action, reward, done))
             self.next_obs = self.observe(next_obs, learn=True)
-            # A time limit is no part of the task, so the state where it struck keeps its value.
+            # A time limit is not part of the task, so bootstrap from the final observation.
             if truncated.any():
                 final_value = predict("critic", self.observe(info["final_obs"]))[..., 0]
                 final_values[t] = np.where(truncated & ~terminated, final_value, 0)
@@ -296,7 +307,7 @@ def make_batch(agents: Agents, *arrays: np.ndarray) -> Batch:
 
 
 def ppo_loss(agents: Agents, args: Args, old: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-    """What to minimize and what to log, for each row of each seed."""
+    """Return PPO's loss for each sample of each seed, and the per-sample metrics to log."""
     weights = agents.weights()
     policy, values = mlp(weights, "actor", old.obs), mlp(weights, "critic", old.obs).squeeze(-1)
     logprobs, entropy = agents.log_prob_and_entropy(policy, weights["log_std"], old.actions)
@@ -330,10 +341,12 @@ def gradient_step(
         minibatch = minibatch._replace(advantages=(minibatch.advantages - mean) / (std + 1e-8))
     optimizer.zero_grad()
     loss, metrics = ppo_loss(agents, args, minibatch)
-    loss.mean(1).sum().backward()  # seeds share no weights, so each gets its own mean's gradient
+    # Seeds share no weights, so the sum gives each seed the gradient of its own mean loss.
+    loss.mean(1).sum().backward()
     gradients: Any = agents.rows.grad
     norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
-    gradients *= (args.max_grad_norm / (norms + 1e-6)).clamp(max=1)  # clip_grad_norm_, by seed
+    # This is `clip_grad_norm_`, applied to each seed separately.
+    gradients *= (args.max_grad_norm / (norms + 1e-6)).clamp(max=1)
     optimizer.step()
     return metrics
 
@@ -388,18 +401,20 @@ def train_seeds(args: Args, log: seeds.SeedLogs) -> None:
             metrics = update(agents, optimizer, batch, args, rngs)
 
             log.iteration((iteration + 1) * batch_size, {**metrics, "charts/learning_rate": lr})
-            if not log.live:  # all have diverged
+            if not log.live:  # Every seed has diverged.
                 break
-        for index, own_log in log.live.items():  # ppo.py's `load_agent` opens these
-            weights = {name: of_all[index] for name, of_all in agents.weights().items()}
+        for index, seed_log in log.live.items():  # ppo.py's `load_agent` can open these.
+            weights = {name: stacked[index] for name, stacked in agents.weights().items()}
             statistics = observe.moments_of(index), normalize.statistics_of(index)
-            own_log.save_checkpoint("ppo", weights, *statistics)
+            seed_log.save_checkpoint("ppo", weights, *statistics)
 
 
 def train(args: Args) -> Path:
-    """Train, and return the run's folder. With `seeds`, it is the folder that holds their runs."""
+    """Train, and return the run's folder. With `seeds`, return the folder that holds all runs."""
     if env_kind(args.env_id) in ("image", "procgen"):
-        raise cli.ScriptError("This script is for vectors. For images use ppo.py, with --seeds.")
+        raise cli.ScriptError(
+            "This script only supports vector observations. For images, use ppo.py with --seeds."
+        )
     return seeds.train_together(train_seeds, args, "ppo_batched")
 
 

@@ -1,7 +1,7 @@
 """Record demonstrations for BC and GAIL, and print the expert's return.
 
-The expert is a checkpoint.pt of our PPO or PPG, a Stable-Baselines3 zip, or `random`. An SB3 zip
-and its statistics are pickles, so load only ones that you trust.
+The expert is a checkpoint.pt from ppo.py or ppg.py, a Stable-Baselines3 zip, or `random`. An SB3
+zip and its statistics are pickles, so load only ones that you trust.
 """
 
 import copy
@@ -33,7 +33,7 @@ else:  # started as a file
     from support.envs import make_envs, reset
     from support.episodes import EpisodeTotals
 
-Expert = Callable[[Any], np.ndarray]  # from the env's observations to its actions
+Expert = Callable[[Any], np.ndarray]  # Maps a batch of observations to actions.
 MAX_ENVS = 16
 MAX_EPISODE_STEPS = 1_000_000
 
@@ -41,34 +41,34 @@ MAX_EPISODE_STEPS = 1_000_000
 @dataclass
 class Args(cli.EnvArgs):
     env_id: str = ""
-    """the env; a checkpoint of ours knows its own, and its Procgen levels"""
+    """the env (default: the env and Procgen levels that the checkpoint.pt was trained on)"""
     seed: int = 1
-    """decides everything that is random, Procgen's levels included"""
+    """the seed for all randomness, Procgen's levels included"""
     distribution_mode: Literal["easy", "hard"] = "easy"
     """Procgen: the difficulty"""
     num_levels: int = 0
-    """Procgen: how many different levels there are (0: no limit)"""
+    """Procgen: the number of distinct levels (0: no limit)"""
     start_level: int = 0
-    """Procgen: the first of those levels"""
+    """Procgen: the index of the first level"""
     expert: str = ""
     """a checkpoint.pt or its run's folder, an SB3 zip, or `random`"""
     out: Path = Path("demos.npz")
     """the file to write"""
     episodes: int = 20
-    """how many to record"""
+    """the number of episodes to record"""
     deterministic: bool = False
     """take the likeliest action, not a sampled one"""
     vecnormalize: Path | None = None
     """an SB3 expert's statistics (default: a vecnormalize.pkl beside its zip)"""
     overwrite: bool = False
-    """replace --out if it is there"""
+    """replace the --out file if it exists"""
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         checkpoint = torch.load(path, weights_only=True)
         version = checkpoint["format_version"]
-    except Exception as error:  # torch has no one error for a file that is not its own
+    except Exception as error:  # torch raises many exception types for a foreign file.
         raise cli.ScriptError(
             f"{path} is neither a checkpoint of our PPO or PPG nor an SB3 zip. Check --expert."
         ) from error
@@ -77,7 +77,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def our_expert(checkpoint: dict[str, Any], envs: VectorEnv, args: Args) -> Expert:
+def checkpoint_expert(checkpoint: dict[str, Any], envs: VectorEnv, args: Args) -> Expert:
+    """Return the policy of a checkpoint from ppo.py or ppg.py."""
     script: Any = {"ppo": ppo, "ppg": ppg}[checkpoint["algorithm"]]
     try:
         agent, observe = script.load_agent(
@@ -100,7 +101,7 @@ def our_expert(checkpoint: dict[str, Any], envs: VectorEnv, args: Args) -> Exper
 
 
 def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
-    """Only the policy is built, so the algorithm need not be known."""
+    """Return the policy in an SB3 zip. Only the policy is built, so any algorithm's zip works."""
     data: Any
     data, weights, _ = load_from_zip_file(path, device="cpu")
     options = data["policy_kwargs"] | ({"use_sde": True} if data.get("use_sde") else {})
@@ -113,15 +114,17 @@ def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
         sb3.sb3_actions(envs.single_action_space),
     ):
         raise cli.ScriptError(
-            f"{path} acts in {data['action_space']}, and {args.env_id} in "
+            f"{path} has the action space {data['action_space']}, but {args.env_id} has "
             f"{envs.single_action_space}. Check --env-id."
         )
 
-    beside = (
+    nearby_statistics = (
         *path.parent.glob("vec*normalize*.pkl"),
         *(path.parent / path.stem).glob("vecnormalize.pkl"),
     )
-    statistics = args.vecnormalize or (beside[0] if len(beside) == 1 else None)
+    statistics = args.vecnormalize or (
+        nearby_statistics[0] if len(nearby_statistics) == 1 else None
+    )
     raw = data.get("_last_original_obs")
     was_normalized = raw is not None and not data_equivalence(raw, data["_last_obs"])
     if (was_normalized or statistics) and not (statistics and statistics.is_file()):
@@ -138,8 +141,8 @@ def sb3_expert(path: Path, envs: VectorEnv, args: Args) -> Expert:
             actions = policy.predict(seen, deterministic=args.deterministic)[0]
         except ValueError as error:
             raise cli.ScriptError(
-                f"{path} sees {data['observation_space']}, and {args.env_id} gives "
-                f"{envs.single_observation_space}. Check --env-id."
+                f"{path} has the observation space {data['observation_space']}, but {args.env_id} "
+                f"has {envs.single_observation_space}. Check --env-id."
             ) from error
         space = envs.single_action_space
         return spaces.to_box(space, actions) if spaces.is_integer_box(space) else actions
@@ -164,22 +167,22 @@ def play(
 
     obs = reset(envs, seed)
     episodes: list[dict[str, Any]] = []
-    under_way = [begin(first) for first in iterate(space, obs)]
+    in_progress = [begin(first) for first in iterate(space, obs)]
     while quotas.any():
         actions = expert(obs)
         obs, rewards, terminated, truncated, info = envs.step(actions)
         totals.add(rewards, (terminated | truncated) & (quotas > 0), info)
         final_obs = list(iterate(space, info.get("final_obs", obs)))
-        for env, seen in enumerate(iterate(space, obs)):
+        for env, env_obs in enumerate(iterate(space, obs)):
             if not quotas[env]:
                 continue
-            episode, ended = under_way[env], terminated[env] or truncated[env]
-            episode["obs"].append(copy.deepcopy(final_obs[env] if ended else seen))
+            episode, done = in_progress[env], terminated[env] or truncated[env]
+            episode["obs"].append(copy.deepcopy(final_obs[env] if done else env_obs))
             episode["acts"].append(actions[env])
             episode["rews"].append(float(rewards[env]))
-            if ended:
+            if done:
                 episodes.append(episode | {"terminal": bool(terminated[env])})
-                under_way[env], quotas[env] = begin(seen), quotas[env] - 1
+                in_progress[env], quotas[env] = begin(env_obs), quotas[env] - 1
             elif len(episode["acts"]) >= MAX_EPISODE_STEPS:
                 raise cli.ScriptError(
                     "An episode passed a million steps. Give the env a time limit."
@@ -193,7 +196,7 @@ def record(args: Args) -> float:
     args.check()
     if args.out.exists() and not args.overwrite:
         raise cli.ScriptError(
-            f"{args.out} is already there. Choose another --out, or add --overwrite."
+            f"{args.out} already exists. Choose another --out, or add --overwrite."
         )
     path, checkpoint = Path(args.expert), None
     if args.expert != "random":
@@ -207,16 +210,18 @@ def record(args: Args) -> float:
     if checkpoint and args.env_id in ("", checkpoint["args"]["env_id"]):
         names = ("env_id", "distribution_mode", "num_levels", "start_level")
         unset = [name for name in names if getattr(args, name) == getattr(Args, name)]
-        saved = checkpoint["args"]  # ppo_batched.py has no Procgen flags
+        saved = checkpoint["args"]  # ppo_batched.py saves no Procgen flags.
         args = replace(args, **{name: saved[name] for name in unset if name in saved})
     if not args.env_id:
-        raise cli.ScriptError("This expert does not know its env. Name it with --env-id.")
+        raise cli.ScriptError(
+            "This expert does not record which env it is for. Name the env with --env-id."
+        )
 
     torch.manual_seed(args.seed)
     with closing(make_envs(args, min(args.episodes, MAX_ENVS))) as envs:
         envs.action_space.seed(args.seed)
         if checkpoint:
-            expert = our_expert(checkpoint, envs, args)
+            expert = checkpoint_expert(checkpoint, envs, args)
         elif args.expert == "random":
             expert = lambda _: envs.action_space.sample()  # noqa: E731
         else:

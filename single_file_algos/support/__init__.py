@@ -1,1 +1,1 @@
-"""Plumbing for the scripts. Nothing here decides what is learned."""
+"""Flags, envs, logs and files for the scripts. Nothing here decides what is learned."""

@@ -1,4 +1,4 @@
-"""How a script reads its flags, starts and fails."""
+"""Parse and validate a script's flags, and report its errors without a traceback."""
 
 import argparse
 import sys
@@ -19,11 +19,11 @@ FRACTIONS = ("gamma", "gae_lambda", "reward_norm_gamma")
 
 
 class ScriptError(Exception):
-    """Something the user can put right; shown without a traceback."""
+    """An error that the user can fix. It is shown without a traceback."""
 
 
 class EnvArgs:
-    """What support/ reads to make envs. A script declares these flags itself, with the rest."""
+    """The flags that support/ needs to make envs. Each script declares them again in its `Args`."""
 
     env_id: str
     seed: int
@@ -33,7 +33,7 @@ class EnvArgs:
     envpool = False
 
     def check(self) -> None:
-        """Refuse values out of range, for whichever of the known flags a script has."""
+        """Raise ScriptError if any flag that this script has is out of range."""
         flags = {name: value for name, value in vars(self).items() if value is not None}
         for name, value in flags.items():
             flag = f"--{name.replace('_', '-')}"
@@ -52,7 +52,7 @@ class EnvArgs:
 
 
 class RunArgs(EnvArgs):
-    """What support/ reads to start and log a run."""
+    """The flags that support/ needs to start a run and log it."""
 
     exp_name: str
     cuda: bool
@@ -72,7 +72,7 @@ def parse_args(
     argv: list[str] | None = None,
     description: str | None = None,
 ) -> ArgsT:
-    """Parse flags over the defaults of the chosen env, which `--help` then shows."""
+    """Parse the flags, using the defaults for the chosen env, which `--help` also shows."""
     peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     peek.add_argument("--env-id", "--env_id", default=args_class.env_id)
     defaults = args_class(**defaults_for(peek.parse_known_args(argv)[0].env_id))
@@ -84,6 +84,7 @@ def run_script(
     args_class: type[ArgsT],
     defaults_for: Callable[[str], Mapping[str, Any]] = lambda env_id: {},
 ) -> None:
+    """Call `main` with the parsed flags. Exit with status 2 on a ScriptError."""
     try:
         main(parse_args(args_class, defaults_for, description=sys.modules[main.__module__].__doc__))
     except ScriptError as error:

@@ -1,4 +1,4 @@
-"""Demonstration files: imitation's npz, a plain npz, or imitation's Hugging Face folder.
+"""Read and write demonstrations: imitation's npz, a plain npz, or a Hugging Face folder.
 
 Nothing is unpickled, and images are neither copied nor transposed here.
 """
@@ -24,15 +24,15 @@ LAYOUT = "It needs the arrays `obs` and `actions`, with a row for each step: see
 
 @dataclass
 class Demonstrations:
-    obs: dict[str, np.ndarray]  # by Dict key; may hold each episode's final observation too
+    obs: dict[str, np.ndarray]  # By Dict key. May include each episode's final observation.
     rows: np.ndarray  # [N]: the row of `obs` at which each action was taken
-    actions: np.ndarray  # [N, ...]; discrete ones are counted from 0
+    actions: np.ndarray  # [N, ...]. Discrete actions are zero-based indices.
 
     def __len__(self) -> int:
         return len(self.actions)
 
     def take(self, steps: np.ndarray) -> tuple[Any, np.ndarray]:
-        """Observations, as an array or a dict of arrays, and their actions."""
+        """Return the observations (an array or a dict of arrays) and actions at these steps."""
         obs = {key: array[self.rows[steps]] for key, array in self.obs.items()}
         return obs.get(WHOLE, obs), self.actions[steps]
 
@@ -44,10 +44,10 @@ class Demonstrations:
 
 
 def load_demos(path: Path | None, observations: gym.Space, actions: gym.Space) -> Demonstrations:
-    """Read them, and refuse any that do not fit the env."""
+    """Load demonstrations, and raise ScriptError if they do not fit the env's spaces."""
     if path is None or not path.exists():
         cause = f"There is no file {path}." if path else "--demos PATH is needed."
-        raise ScriptError(f"{cause} Record some with: python -m single_file_algos.record")
+        raise ScriptError(f"{cause} Record demonstrations with: python -m single_file_algos.record")
     demos = _read_dataset(path, observations) if path.is_dir() else _read_npz(path)
     if not len(demos):
         raise ScriptError(f"{path} holds no steps. Record it again.")
@@ -57,7 +57,10 @@ def load_demos(path: Path | None, observations: gym.Space, actions: gym.Space) -
 
 
 def save_demos(path: Path, episodes: list[dict[str, Any]]) -> None:
-    """In imitation's layout. An episode has lists `obs`, `acts` and `rews`, and `terminal`."""
+    """Write episodes as an npz file in imitation's layout.
+
+    Each episode has the lists `obs`, `acts` and `rews`, and the flag `terminal`.
+    """
     frames = [obs for episode in episodes for obs in episode["obs"]]
     if isinstance(frames[0], dict):
         arrays = {f"obs.{key}": np.array([obs[key] for obs in frames]) for key in frames[0]}
@@ -75,13 +78,13 @@ def save_demos(path: Path, episodes: list[dict[str, Any]]) -> None:
 
 
 def _rows(steps: int, starts: np.ndarray) -> np.ndarray:
-    """Each earlier episode's final observation pushes a step one row down."""
+    """Return each step's row in `obs`, which has an extra final observation for each episode."""
     return np.arange(steps) + np.searchsorted(starts, np.arange(steps), side="right")
 
 
 def _read_npz(path: Path) -> Demonstrations:
     if not zipfile.is_zipfile(path):
-        raise ScriptError(f"{path} is not a whole npz file. Write it with numpy.savez. {LAYOUT}")
+        raise ScriptError(f"{path} is not a complete npz file. Write it with numpy.savez. {LAYOUT}")
     try:
         with np.load(path, allow_pickle=False) as file:
             names = {name.lower(): name for name in file.files}
@@ -118,7 +121,10 @@ def _read_npz(path: Path) -> Demonstrations:
 
 
 def _read_dataset(folder: Path, observations: gym.Space) -> Demonstrations:
-    """Straight from Arrow's buffers: the `datasets` library makes a Python object of each pixel."""
+    """Read a Hugging Face dataset folder directly from its Arrow buffers.
+
+    The `datasets` library is avoided because it creates a Python object for each pixel.
+    """
     try:
         import pyarrow
     except ImportError as error:
@@ -139,7 +145,7 @@ def _read_dataset(folder: Path, observations: gym.Space) -> Demonstrations:
             )
             for key, part in parts.items():
                 values = _unnest(part)
-                if key not in obs:  # a dataset may hold pixels as wider integers
+                if key not in obs:  # A dataset may store pixels as wider integers.
                     pixels = (
                         key in spaces and spaces[key].dtype == np.uint8 and values.dtype.kind == "i"
                     )
@@ -170,7 +176,8 @@ def _episodes(folder: Path) -> Iterator[tuple[Any, Any]]:
     import pyarrow.parquet
 
     for path in sorted([*folder.rglob("data*.arrow"), *folder.rglob("*.parquet")]):
-        # Mapped, since one batch may be a whole shard, and over half of it list offsets.
+        # Use a memory map, since one batch may be a whole shard, over half of which is list
+        # offsets.
         with pyarrow.memory_map(str(path)) as file:
             if path.suffix == ".arrow":
                 batches = pyarrow.ipc.open_stream(file)
@@ -184,6 +191,7 @@ def _episodes(folder: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def _unnest(array: Any) -> np.ndarray:
+    """Convert nested Arrow lists of equal length to a NumPy array."""
     shape = [len(array)]
     while hasattr((array := getattr(array, "storage", array)).type, "value_type"):
         shape.append(len(array[0]))
@@ -196,19 +204,19 @@ def _check_observations(demos: Demonstrations, space: gym.Space, path: Path) -> 
         return str(shapes.get(WHOLE, shapes))
 
     parts = parts_of(space)
-    theirs = {key: array.shape[1:] for key, array in demos.obs.items()}
+    demo_shapes = {key: array.shape[1:] for key, array in demos.obs.items()}
 
     def fits(key: str) -> bool:
         shape = parts[key].shape
         is_image = len(shape) == 3 and parts[key].dtype == np.uint8
         others = (shape[1:] + shape[:1], shape[2:] + shape[:2]) if is_image else ()
-        return theirs[key] in (shape, *others)
+        return demo_shapes[key] in (shape, *others)
 
-    if theirs.keys() != parts.keys() or not all(map(fits, parts)):
-        ours = {key: part.shape for key, part in parts.items()}
+    if demo_shapes.keys() != parts.keys() or not all(map(fits, parts)):
+        env_shapes = {key: part.shape for key, part in parts.items()}
         raise ScriptError(
-            f"{path} has observations of shape {describe(theirs)}, and the env's are "
-            f"{describe(ours)}. Check --env-id, or record demonstrations on this env."
+            f"{path} has observations of shape {describe(demo_shapes)}, and the env's are "
+            f"{describe(env_shapes)}. Check --env-id, or record demonstrations on this env."
         )
     for key, array in demos.obs.items():
         part = parts[key]

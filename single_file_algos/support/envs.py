@@ -1,8 +1,9 @@
-"""From an id to a vector env.
+"""Create a vector env from an env id.
 
-Every env resets in the step that ends an episode. `info["final_obs"]` is then the batch of
-observations before that reset. So each step is a real transition, with no autoreset rows to mask.
-`info["reported_episodes"]` has the totals of envs that count their own; see episodes.py.
+Every env resets in the same step that ends an episode, and `info["final_obs"]` then holds the batch
+of observations from before that reset. So each step is a real transition, with no autoreset rows to
+mask. `info["reported_episodes"]` has the totals of envs that count their own episodes; see
+episodes.py.
 """
 
 import copy
@@ -27,7 +28,7 @@ EnvKind = Literal["procgen", "image", "discrete", "continuous"]
 
 
 class GymnasiumEnvs(SyncVectorEnv):
-    """Gymnasium's own `step` also merges the envs' infos, and adds half to CartPole's cost."""
+    """A SyncVectorEnv that skips merging the envs' infos, which adds 50% to CartPole's cost."""
 
     def __init__(self, members: list[gym.Env]) -> None:
         makers: list[Any] = [lambda env=env: env for env in members]
@@ -36,14 +37,14 @@ class GymnasiumEnvs(SyncVectorEnv):
         self.counters = [find_episode_counter(env) for env in members]
 
     def step(self, actions: np.ndarray) -> Step:
-        # An env may change its action in place, and callers go on to store or reward theirs.
+        # Copy the actions, since an env may modify them in place and callers use them afterwards.
         steps = [
             env.step(action) for env, action in zip(self.envs, copy.copy(actions), strict=True)
         ]
-        each_obs, rewards, deaths, time_limits, infos = map(list, zip(*steps, strict=True))
-        terminated, truncated = np.array(deaths, bool), np.array(time_limits, bool)
+        each_obs, rewards, terminations, truncations, infos = map(list, zip(*steps, strict=True))
+        terminated, truncated = np.array(terminations, bool), np.array(truncations, bool)
         info: dict[str, Any] = {}
-        if any(deaths) or any(time_limits):
+        if any(terminations) or any(truncations):
             info["final_obs"] = self._batch(each_obs)
             info["reported_episodes"] = {}
             for env in np.flatnonzero(terminated | truncated):
@@ -51,9 +52,9 @@ class GymnasiumEnvs(SyncVectorEnv):
                 each_obs[env] = self.envs[env].reset()[0]
                 if episode := reported_episode(infos[env]):
                     info["reported_episodes"][env] = episode
-                elif counted:  # a wrapper outside the counter ended this episode
-                    goes_on = not was_restarted(self.counters[env], counted)
-                    info["reported_episodes"][env] = None if goes_on else counted
+                elif counted:  # A wrapper outside the counter ended this episode.
+                    game_continues = not was_restarted(self.counters[env], counted)
+                    info["reported_episodes"][env] = None if game_continues else counted
         return self._batch(each_obs), np.array(rewards, float).ravel(), terminated, truncated, info
 
     def _batch(self, each_obs: list[Any]) -> Any:
@@ -82,7 +83,7 @@ def make_env(env_id: str, render: bool = False) -> gym.Env:
 def make_envs(
     args: EnvArgs, num_envs: int, video_dir: Path | None = None, run_seeds: Sequence[int] = ()
 ) -> VectorEnv:
-    """`num_envs` envs for each of `run_seeds` (default: `args.seed`), one run's after another."""
+    """Create one vector env with `num_envs` envs for each run seed (default: `args.seed`)."""
     run_seeds = run_seeds or [args.seed]
     num_envs *= len(run_seeds)
     if args.env_id in GAMES:
@@ -90,7 +91,7 @@ def make_envs(
         return RecordFirstEnv(games, video_dir, lambda obs: obs[0]) if video_dir else games
     if args.envpool:
         if video_dir:
-            raise ScriptError("--capture-video needs Gymnasium's envs. Drop it, or --envpool.")
+            raise ScriptError("--capture-video does not work with --envpool. Drop one of them.")
         return make_classic_control(args.env_id, env_seeds(run_seeds, num_envs))
     if video_dir and "rgb_array" not in make_env(args.env_id).metadata.get("render_modes", ()):
         raise ScriptError(f"{args.env_id} cannot render to an image. Drop --capture-video.")
@@ -100,9 +101,13 @@ def make_envs(
 
 
 def env_seeds(run_seeds: Sequence[int], num_envs: int) -> list[int]:
-    """A seed for each env. Gymnasium's `seed + index` would give runs 1 and 2 the same envs."""
-    each = num_envs // len(run_seeds)
-    return [int(x) for seed in run_seeds for x in np.random.SeedSequence(seed).generate_state(each)]
+    """Derive a seed for each env. With Gymnasium's `seed + index`, runs 1 and 2 would overlap."""
+    envs_per_run = num_envs // len(run_seeds)
+    return [
+        int(x)
+        for seed in run_seeds
+        for x in np.random.SeedSequence(seed).generate_state(envs_per_run)
+    ]
 
 
 def reset(envs: VectorEnv, *run_seeds: int) -> Any:
@@ -112,7 +117,7 @@ def reset(envs: VectorEnv, *run_seeds: int) -> Any:
 
 
 def env_kind(env_id: str) -> EnvKind:
-    """The family that a script takes its default settings from."""
+    """Return the env's family, which decides a script's default settings."""
     if env_id in GAMES:
         return "procgen"
     env = make_env(env_id)

@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-Totals = tuple[float, int]  # an episode's return and length
+Totals = tuple[float, int]  # An episode's return and length.
 
 
 def reported_episode(info: Mapping[str, Any]) -> Totals | None:
@@ -26,7 +26,7 @@ def reported_episode(info: Mapping[str, Any]) -> Totals | None:
 def find_episode_counter(env: gym.Env) -> gym.Wrapper | None:
     """Return the env's outermost `RecordEpisodeStatistics` or SB3 `Monitor`, if it has one."""
     while isinstance(env, gym.Wrapper):
-        is_monitor = hasattr(env, "get_episode_rewards")  # PPO and PPG run without SB3 installed
+        is_monitor = hasattr(env, "get_episode_rewards")  # Avoids importing SB3, which is optional.
         if is_monitor or isinstance(env, gym.wrappers.RecordEpisodeStatistics):
             return env
         env = env.env
@@ -57,19 +57,19 @@ class EpisodeTotals:
     """Reports the raw return and the length of every episode that a vector env finishes."""
 
     def __init__(self, shape: tuple[int, ...], log_episode: Callable[..., None]) -> None:
-        """`shape` is [N] for a `RunLog`'s `episode`, or [S, N] for that of `SeedLogs`."""
+        """Use a `shape` of [N] with `RunLog.episode`, or [S, N] with `SeedLogs.episode`."""
         self.log_episode = log_episode
         self.step = 0
         self.returns = np.zeros(shape)
         self.started_at = np.zeros(shape, np.int64)
 
-    def add(self, rewards: np.ndarray, ended: np.ndarray, info: Mapping[str, Any]) -> None:
+    def add(self, rewards: np.ndarray, dones: np.ndarray, info: Mapping[str, Any]) -> None:
         """Count one step. The totals that an env reports in `info` replace the sums here."""
         num_envs = self.returns.shape[-1]
         self.step += num_envs
         self.returns += rewards
-        for env in zip(*ended.nonzero(), strict=True):
-            index = env[-1] + num_envs * sum(env[:-1])  # in the vector env, which is flat
+        for env in zip(*dones.nonzero(), strict=True):
+            index = env[-1] + num_envs * sum(env[:-1])  # The index in the flat vector env.
             length = (self.step - self.started_at[env]) // num_envs
             if episode := finished_episode(info, index, self.returns[env], length):
                 self.log_episode(self.step, *episode, *env[:-1])
@@ -77,16 +77,16 @@ class EpisodeTotals:
 
 
 class FirstEpisodes:
-    """The raw return and the length of each env's first episode, or of as much as was played."""
+    """Tracks the raw return and length of each env's first episode, finished or not."""
 
     def __init__(self, num_envs: int) -> None:
         self.returns, self.lengths = np.zeros(num_envs), np.zeros(num_envs, int)
         self.playing = np.ones(num_envs, bool)
 
-    def add(self, rewards: np.ndarray, ended: np.ndarray, info: Mapping[str, Any]) -> None:
+    def add(self, rewards: np.ndarray, dones: np.ndarray, info: Mapping[str, Any]) -> None:
         self.returns += rewards * self.playing
         self.lengths += self.playing
-        for env in np.flatnonzero(ended & self.playing).tolist():
+        for env in np.flatnonzero(dones & self.playing).tolist():
             if episode := finished_episode(info, env, self.returns[env], self.lengths[env]):
                 self.returns[env], self.lengths[env] = episode
                 self.playing[env] = False

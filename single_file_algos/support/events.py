@@ -1,7 +1,7 @@
-"""A TensorBoard event file.
+"""A minimal writer of TensorBoard event files.
 
-TensorBoard's own writer starts a thread and computes its checksums in Python, which costs more than
-the short episodes that it logs.
+TensorBoard's own writer starts a thread and computes its checksums in Python, so logging a short
+episode would take longer than playing it.
 """
 
 import os
@@ -41,6 +41,6 @@ class EventFile:
 
 
 def checksum(data: bytes) -> bytes:
-    """TFRecord's masked CRC-32C."""
+    """Return the masked CRC-32C that the TFRecord format uses."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -15,11 +15,11 @@ from .cli import ScriptError
 from .machine import GIB, require_memory
 from .spaces import Layout
 
-WARM_UP_CALLS = 3  # they compile, choose kernels and create the optimizer's state
+WARM_UP_CALLS = 3  # These calls compile, choose kernels and create the optimizer's state.
 
 
 def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory, so that the host does not wait for the device."""
+    """Copy an array to the device through pinned memory, so that the host need not wait."""
     tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
     if tensor.is_cpu and device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -31,19 +31,19 @@ def download(*tensors: Tensor | None) -> list[Any]:
 
 
 def channels_last(images: Tensor) -> Tensor:
-    """The same [N, C, H, W] images, in the memory layout on which convolutions are fastest."""
+    """Return [N, C, H, W] images in channels-last memory order, which convolutions prefer."""
     return images.movedim(-3, -1).contiguous().movedim(-1, -3)
 
 
 def empty_observations(layout: Layout, count: tuple[int, ...], device: torch.device) -> Tensor:
-    """[*count, *layout.shape]. Images are bytes if the env's are, with channels last in memory."""
+    """Allocate a buffer of shape [*count, *layout.shape], with channels last in memory."""
     first, *rest = layout.shape
     dtype = getattr(torch, layout.dtype.name)
     return torch.empty(*count, *rest, first, dtype=dtype, device=device).movedim(-1, len(count))
 
 
 def place_for(what: str, size: int, device: torch.device, remedy: str) -> torch.device:
-    """The device if `size` bytes leave half of its free memory for training, or else the host."""
+    """Choose the GPU for a buffer if it needs at most half the free memory, or else the host."""
     if device.type != "cuda" or size > torch.cuda.mem_get_info(device)[0] / 2:
         device = torch.device("cpu")
         require_memory(what, size, remedy)
@@ -53,9 +53,9 @@ def place_for(what: str, size: int, device: torch.device, remedy: str) -> torch.
 
 
 class Tuning:
-    """What `--compile` does. Without it, `compile` and `capture` return what they are given.
+    """Implements `--compile`. If that is off, `compile` and `capture` return their argument.
 
-    Call their results inside `with tuning`, which keeps compiled kernels repeatable.
+    Call the returned functions inside `with tuning`, which keeps compiled kernels deterministic.
     """
 
     def __init__(self, enabled: bool, deterministic: bool, device: torch.device) -> None:
@@ -70,11 +70,13 @@ class Tuning:
 
     def __enter__(self) -> None:
         if self.enabled:
-            torch.compiler.reset()  # earlier seeds would use up the allowance of recompilations
-            warnings.filterwarnings("ignore", ".*constructed with capturable=True")  # the warm-up
+            # Otherwise earlier seeds would use up the limit on recompilations.
+            torch.compiler.reset()
+            # torch warns about this during the warm-up calls.
+            warnings.filterwarnings("ignore", ".*constructed with capturable=True")
         if self.deterministic:
-            # Or the compiler picks kernels by timing them, and adds up max-pooling's gradient in
-            # any order.
+            # Otherwise the compiler picks kernels by timing them, and sums the gradient of
+            # max-pooling in a nondeterministic order.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -114,7 +116,7 @@ class Captured:
 
 
 class Graph:
-    """Each `run` has the effect of exactly one call, be it a warm-up, the capture or a replay."""
+    """One CUDA graph. Each `run` acts as exactly one call, whether it warms up or replays."""
 
     def __init__(self, function: Callable, inputs: tuple) -> None:
         self.function, self.calls = function, 0
@@ -135,7 +137,9 @@ class Graph:
                 # Destroying a graph during a capture breaks the capture. An earlier seed's graphs
                 # may linger in reference cycles, and torch no longer collects those first.
                 gc.collect()
-                with torch.cuda.graph(self.graph, stream=self.stream):  # records, and runs nothing
+                # Capturing records the kernels without running them.
+                with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outputs = self.function(*self.inputs)
             self.graph.replay()
-        return tree_map_only(Tensor, torch.clone, self.outputs)  # the next replay overwrites them
+        # Clone the outputs, since the next replay overwrites them.
+        return tree_map_only(Tensor, torch.clone, self.outputs)

@@ -1,4 +1,4 @@
-"""A run's folder: its settings, its TensorBoard events, and optionally a copy in W&B."""
+"""Write a run's folder: its settings, TensorBoard events and checkpoint. Optionally log to W&B."""
 
 import copy
 import json
@@ -26,14 +26,14 @@ CHECKPOINT_VERSION = 2
 
 
 class Diverged(ScriptError):
-    """The fault of one seed, where any other `ScriptError` is about the settings."""
+    """One seed's loss became non-finite. Other ScriptErrors concern settings that all share."""
 
 
 class RunLog:
-    """Nothing is written until `open`, so a refused run leaves no folder behind."""
+    """The log of one run. Nothing is written before `open`, so a refused run leaves no folder."""
 
     def __init__(self, args: RunArgs, script: str, seed: int | None = None) -> None:
-        """`seed` is given for one of the runs of `--seeds`."""
+        """Pass `seed` for a run that is one of several in `--seeds`."""
         self.alone = seed is None
         self.args = copy.copy(args)
         self.args.seed = args.seed if seed is None else seed
@@ -44,7 +44,7 @@ class RunLog:
         self.tracked = args.track or bool(os.environ.get("CURVEDIFF_TRACK"))
         if run_dir := os.environ.get("CURVEDIFF_RUN_DIR"):
             self.folder = Path(run_dir) if self.alone else Path(run_dir, f"seed-{seed}")
-            self.tracked &= self.alone  # the launcher uploads each of several seeds afterwards
+            self.tracked &= self.alone  # With --seeds, curvediff uploads each run afterwards.
         self.prefix = "" if self.alone else f"seed {seed}: "
         self.failed = False
         self.video_dir = self.folder / "videos" if args.capture_video else None
@@ -52,16 +52,19 @@ class RunLog:
         self.recent_returns: deque[float] = deque(maxlen=100)
 
     def flags(self) -> dict[str, Any]:
-        """Without `seeds`, since a run is the same whatever its companions."""
+        """Return the run's flags, except `seeds`: the other seeds do not affect this run."""
         return {name: value for name, value in vars(self.args).items() if name != "seeds"}
 
     def open(self, envs: VectorEnv, device: torch.device, **facts: Any) -> "RunLog":
-        """Start logging. `facts` join the flags in `config.json`, which `compare` reads."""
+        """Start logging.
+
+        The flags and `facts` are saved in `config.json`, which `compare` reads.
+        """
         config = self.flags() | dict(device=device.type, engine=envs.metadata.get("engine")) | facts
         if self.tracked:
             self.tracker = Tracker(self.args, self.name, config, self.folder, self.alone)
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / "error.txt").unlink(missing_ok=True)  # of an earlier attempt
+        (self.folder / "error.txt").unlink(missing_ok=True)  # Left by an earlier attempt.
         (self.folder / "config.json").write_text(json.dumps(config, indent=2, default=str))
         self.events = EventFile(self.folder)
         self.started = self.last_printed = time.perf_counter()
@@ -89,6 +92,7 @@ class RunLog:
             print(f"{self.prefix}step {step:,}: {self._recent()}, {speed:,.0f} steps/s", flush=True)
 
     def require_finite(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Raise Diverged if any loss is NaN or infinite."""
         if all(math.isfinite(value) for tag, value in metrics.items() if tag.endswith("loss")):
             return
         if not self.alone:
@@ -122,14 +126,14 @@ class RunLog:
         torch.save(checkpoint, self.folder / "checkpoint.pt")
 
     def fail(self, reason: str) -> None:
-        """Fail one of several seeds. A launcher learns of it from the file."""
+        """Mark one of several seeds as failed, by writing the `error.txt` that curvediff reads."""
         self.failed = True
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / "error.txt").write_text(f"{reason}\n", encoding="utf-8")
         print(f"warning: {self.prefix}{reason}", file=sys.stderr)
 
     def discard(self) -> None:
-        """Forget an attempt, before the run starts again."""
+        """Delete what this attempt logged, so that the run can start again."""
         if hasattr(self, "events"):
             self.events.path.unlink(missing_ok=True)
         self.recent_returns.clear()
@@ -154,7 +158,7 @@ class RunLog:
 
 
 def means(logged: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
-    """Each metric's mean over the rows, its last axis, of several minibatches."""
+    """Return each metric's mean over all samples (its last axis) of several minibatches."""
     return {
         tag: torch.cat([metrics[tag] for metrics in logged], -1).double().mean(-1).tolist()
         for tag in logged[0]

@@ -1,4 +1,4 @@
-"""EnvPool's envs behind Gymnasium's vector interface."""
+"""Adapt EnvPool's envs to Gymnasium's vector interface."""
 
 import warnings
 from typing import Any
@@ -18,7 +18,10 @@ Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
 class PoolEnvs(VectorEnv):
-    """Seeded when built. EnvPool would reset a step late, so finished envs are reset by hand."""
+    """An EnvPool that resets in the step that ends an episode, rather than in the next one.
+
+    The envs are seeded on construction, so `reset` ignores its seed.
+    """
 
     def __init__(self, task: str, num_envs: int, **settings: Any) -> None:
         try:
@@ -31,7 +34,8 @@ class PoolEnvs(VectorEnv):
         self.pool = envpool.make_gymnasium(task, num_envs=num_envs, **settings)
         self.num_envs = num_envs
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # of its own spaces' bounds
+            # EnvPool's own spaces cause this warning.
+            warnings.filterwarnings("ignore", ".*precision lowered")
             self.single_observation_space = self.pool.observation_space
             self.single_action_space = self.pool.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
@@ -47,11 +51,11 @@ class PoolEnvs(VectorEnv):
 
     def step(self, actions: np.ndarray) -> Step:
         obs, rewards, terminated, truncated, _ = self.pool.step(actions)
-        ended = np.flatnonzero(terminated | truncated).astype(np.int32)
-        if not len(ended):
+        done_envs = np.flatnonzero(terminated | truncated).astype(np.int32)
+        if not len(done_envs):
             return obs, rewards, terminated, truncated, {}
         final_obs, obs = obs, obs.copy()
-        first_obs, info = self.pool.reset(ended)
+        first_obs, info = self.pool.reset(done_envs)
         obs[info["env_id"]] = first_obs
         return obs, rewards, terminated, truncated, {"final_obs": final_obs}
 

@@ -1,4 +1,4 @@
-"""Procgen's 16 games behind Gymnasium's vector interface, on either of two engines."""
+"""Procgen's 16 games as Gymnasium vector envs, on OpenAI's engine or on EnvPool."""
 
 import importlib.util
 import os
@@ -19,14 +19,14 @@ GAMES = (
 
 
 def env_threads(num_envs: int) -> int:
-    """One for each core that the run was given: a launcher's share, or all that it may use."""
+    """Return the threads for stepping envs: OMP_NUM_THREADS if set, or else one for each core."""
     share = os.environ.get("OMP_NUM_THREADS", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min(num_envs, int(share) if share.isdigit() else cores or 1))
 
 
 class OpenAIProcgen(VectorEnv):
-    """OpenAI's engine. It never shows an episode's last frame and calls a timeout a death."""
+    """OpenAI's engine. It hides an episode's last frame, and reports timeouts as terminations."""
 
     def __init__(self, args: EnvArgs, num_envs: int, seed: int) -> None:
         import procgen
@@ -53,23 +53,23 @@ class OpenAIProcgen(VectorEnv):
         self.frames = self.games.observe()[1]["rgb"]
 
     def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        """The current frames: this engine cannot abandon an episode."""
+        """Return the current frames, since this engine cannot abandon an episode."""
         return self.frames, {}
 
     def step(self, actions: np.ndarray) -> Step:
         self.games.act(np.asarray(actions, np.int32))
-        rewards, obs, ended = self.games.observe()
-        before, self.frames = self.frames, obs["rgb"]
+        rewards, obs, dones = self.games.observe()
+        previous_frames, self.frames = self.frames, obs["rgb"]
         # The frame before the last is the nearest thing to a final observation.
-        return self.frames, rewards, ended, np.zeros_like(ended), {"final_obs": before}
+        return self.frames, rewards, dones, np.zeros_like(dones), {"final_obs": previous_frames}
 
     def close_extras(self, **_: Any) -> None:
         self.games.close()
 
 
 def make_procgen(args: EnvArgs, num_envs: int, run_seed: int) -> VectorEnv:
-    """Channels last, and seeded when built."""
-    # Hashed, since engines add the env's index to the seed and runs 1 and 2 would share levels.
+    """Create seeded Procgen envs with channels-last frames, on whichever engine is installed."""
+    # Hash the seed. The engines add the env's index to it, so runs 1 and 2 would share levels.
     seed = int(np.random.SeedSequence(run_seed).generate_state(1)[0] >> 2)
     if importlib.util.find_spec("procgen"):
         try:

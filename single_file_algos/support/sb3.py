@@ -1,4 +1,4 @@
-"""Fitting Stable-Baselines3: its env interface, its stock policies, and its zip files."""
+"""Adapters for Stable-Baselines3: its env interface, its stock policies, and its zip files."""
 
 import math
 from collections.abc import Callable
@@ -30,11 +30,11 @@ from .spaces import (
 )
 
 CNN_FEATURES_IN_DICT = 256  # CombinedExtractor's default
-MAX_FLATTENED_PIXELS = 4_096  # up to here an MLP can stand in for a CNN
+MAX_FLATTENED_PIXELS = 4_096  # The largest image that an MLP may take as a flat vector.
 
 
 def sb3_actions(space: gym.Space) -> gym.Space:
-    """The nearest space that SB3 acts in: bounded floats, or choices in one row, counted from 0."""
+    """Return the closest action space that SB3 supports: bounded floats or zero-based choices."""
     if isinstance(space, gym.spaces.Box):
         if is_integer_box(space):
             return gym.spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32))
@@ -49,7 +49,7 @@ def sb3_actions(space: gym.Space) -> gym.Space:
 
 
 class AsVecEnv(VecEnv):
-    """One of our vector envs, its observations untouched and its actions as in `sb3_actions`."""
+    """Wraps a Gymnasium vector env as an SB3 VecEnv, with the action space of `sb3_actions`."""
 
     def __init__(
         self,
@@ -100,14 +100,17 @@ class AsVecEnv(VecEnv):
 
 
 def _is_native(space: gym.Space) -> bool:
-    """Whether SB3 understands the space's values as they are."""
+    """Return whether SB3 can use a space's values without conversion."""
     if not isinstance(space, ARRAY_SPACES):
         return False
     return not choices(space) or (len(space.shape or ()) < 2 and not np.any(first_choice(space)))
 
 
 def choose_policy(observations: gym.Space, actions: gym.Space) -> str:
-    """The stock SB3 policy for these spaces, which is what lets plain SB3 load the result."""
+    """Return the name of the stock SB3 policy for these spaces, or raise if there is none.
+
+    Using a stock policy means that plain SB3 can load the saved result.
+    """
     require_array_actions(actions)
     is_dict, has_cnn = isinstance(observations, gym.spaces.Dict), False
     for part in parts_of(observations).values():
@@ -125,17 +128,17 @@ def choose_policy(observations: gym.Space, actions: gym.Space) -> str:
                 )
         elif is_image(part) and math.prod(part.shape) > MAX_FLATTENED_PIXELS:
             raise ScriptError(
-                "SB3's policies take images as uint8 with three axes, not "
-                f"{part}. In the env, give "
-                "grey images a channel axis, and join stacked frames along theirs."
+                f"SB3's policies take images as uint8 with three axes, not {part}. In the env, "
+                "give grey images a channel axis, and concatenate stacked frames along the "
+                "channel axis."
             )
     return "MultiInputPolicy" if is_dict else "CnnPolicy" if has_cnn else "MlpPolicy"
 
 
 def _predicting_in(space: gym.Space, stock: Any) -> Any:
-    """The stock policy class, with `predict` giving the actions of `space`.
+    """Return a subclass of a stock policy whose `predict` returns actions in `space`.
 
-    A class made in a function is pickled whole, so the zip still opens without our code.
+    A class defined inside a function is pickled by value, so the zip opens without this package.
     """
     first, shape = first_choice(space), space.shape or ()
 
@@ -166,10 +169,10 @@ def save_policy(
     moments: dict[str, tuple[np.ndarray, np.ndarray]],
     path: Path,
 ) -> None:
-    """Save a zip whose `predict` takes the env's own observations, and gives its actions.
+    """Save an SB3 zip whose `predict` takes the env's raw observations and returns its actions.
 
-    `moments` are the means and deviations, by key, that the inputs were standardized with. That
-    is linear, so it folds into the first layers, and no statistics file is left to lose.
+    `moments` holds the means and standard deviations, by key, that the inputs were standardized
+    with. Standardizing is linear, so it is folded into the first layers and needs no extra file.
     """
     name = choose_policy(envs.single_observation_space, envs.single_action_space)
     policy: Any = PPO.policy_aliases[name]

@@ -1,4 +1,4 @@
-"""`--seeds`: each seed gets a run of its own, and fails by itself."""
+"""Implement `--seeds`: each seed gets its own run, and can fail without stopping the others."""
 
 import os
 import random
@@ -17,11 +17,11 @@ from gymnasium.vector import VectorEnv
 from .cli import ScriptError
 from .logs import Diverged, RunLog
 
-MAX_SEEDS = 200  # each keeps a file open, and 256 is a common limit
+MAX_SEEDS = 200  # Each seed keeps a file open, and 256 open files is a common limit.
 
 
 class SeedLogs:
-    """The logs of seeds that train together. `live` has those still going, by index."""
+    """The logs of seeds that train together. `live` has those that have not failed, by index."""
 
     def __init__(self, logs: Sequence[RunLog]) -> None:
         self.live = dict(enumerate(logs))
@@ -38,12 +38,15 @@ class SeedLogs:
             self.live[index].episode(step, raw_return, length)
 
     def iteration(self, step: int, values: Mapping[str, Any]) -> None:
-        """A value is one for all seeds, or a list. The log of a seed that has diverged ends."""
-        for place, (index, log) in enumerate(list(self.live.items())):
-            own = {tag: x[index] if isinstance(x, list) else x for tag, x in values.items()}
-            log.iteration(step, own, quiet=place > 0)
+        """Log one iteration for every live seed, and fail any seed that has diverged.
+
+        Each value is either a list with an element for each seed, or a scalar for all of them.
+        """
+        for position, (index, log) in enumerate(list(self.live.items())):
+            seed_values = {tag: x[index] if isinstance(x, list) else x for tag, x in values.items()}
+            log.iteration(step, seed_values, quiet=position > 0)
             try:
-                log.require_finite(step, own)
+                log.require_finite(step, seed_values)
             except Diverged as error:
                 if log.alone:
                     raise
@@ -55,13 +58,17 @@ Train = Callable[[Any, Sequence[RunLog]], None]
 
 
 def train_in_turn(train_seed: Callable[[Any, RunLog], None], args: Any, script: str) -> Path:
-    """Train `args.seed` and return its folder, or `args.seeds` and the folder that holds theirs."""
-    return train_all(lambda own, logs: train_seed(own, logs[0]), args, script, group_size=1)
+    """Train each seed separately. Return the run's folder or, with `--seeds`, their parent."""
+    return train_all(
+        lambda seed_args, logs: train_seed(seed_args, logs[0]), args, script, group_size=1
+    )
 
 
 def train_together(train: Callable[[Any, SeedLogs], None], args: Any, script: str) -> Path:
-    """The same, in one call of `train`."""
-    return train_all(lambda own, logs: train(own, SeedLogs(logs)), args, script, MAX_SEEDS)
+    """Train all seeds in one call. Return the run's folder or, with `--seeds`, their parent."""
+    return train_all(
+        lambda seed_args, logs: train(seed_args, SeedLogs(logs)), args, script, MAX_SEEDS
+    )
 
 
 def train_all(train: Train, args: Any, script: str, group_size: int) -> Path:
@@ -77,7 +84,8 @@ def train_all(train: Train, args: Any, script: str, group_size: int) -> Path:
         train_group(train, args, logs[first : first + group_size])
 
     failed = [str(log.args.seed) for log in logs if log.failed]
-    # A launcher reads each seed's outcome from its folder, and would take an error for all of them.
+    # Under curvediff, each seed's outcome is read from its folder, and a nonzero exit status would
+    # fail all seeds.
     if len(failed) == len(logs) or (failed and "CURVEDIFF_RUN_DIR" not in os.environ):
         raise ScriptError(f"These seeds failed, for the reasons above: {' '.join(failed)}.")
     return logs[0].folder.parent
@@ -91,7 +99,9 @@ def check_seeds(args: Any) -> None:
         listed = " ".join(map(str, seeds))
         raise ScriptError(f"--seeds must be 0 or more and all different, not {listed}.")
     if len(seeds) > MAX_SEEDS:
-        raise ScriptError(f"One process takes {MAX_SEEDS} seeds, not {len(seeds)}. Split --seeds.")
+        raise ScriptError(
+            f"One process can train at most {MAX_SEEDS} seeds, not {len(seeds)}. Split --seeds."
+        )
 
 
 def start(train: Train, args: Any, logs: Sequence[RunLog]) -> None:
@@ -102,13 +112,17 @@ def start(train: Train, args: Any, logs: Sequence[RunLog]) -> None:
 
 
 def train_group(train: Train, args: Any, logs: Sequence[RunLog]) -> None:
-    """An exception does not say whose it is, so each half starts again until one seed is left."""
+    """Train a group of seeds together, and isolate any seed that raises an exception.
+
+    An exception does not say which seed caused it, so the group is split in half and each half is
+    restarted, until the failing seed is alone.
+    """
     try:
         return start(train, args, logs)
     except Diverged as error:
         return logs[0].fail(str(error))
     except ScriptError:
-        raise  # about the settings, which all seeds share
+        raise  # The settings are wrong, which affects all seeds.
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"
         if len(logs) == 1:

@@ -1,4 +1,4 @@
-"""Between Gymnasium's spaces and the arrays that networks take and give."""
+"""Convert between Gymnasium's spaces and the arrays that networks take and produce."""
 
 import math
 from typing import Any
@@ -9,10 +9,10 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from .cli import ScriptError
 
-WHOLE = ""  # the key of an observation that is not a Dict
+WHOLE = ""  # The key for an observation that is not a Dict.
 ARRAY_SPACES = (Box, Discrete, MultiDiscrete, MultiBinary)
 NATURE_MIN_SIDE = 36
-LARGEST_PIXEL_BOUND = 2**16  # that of a 16-bit camera
+LARGEST_PIXEL_BOUND = 2**16  # The range of a 16-bit camera.
 
 
 def parts_of(space: gym.Space) -> dict[str, Any]:
@@ -20,14 +20,14 @@ def parts_of(space: gym.Space) -> dict[str, Any]:
 
 
 def is_image(space: gym.Space) -> bool:
-    """Whether this is a picture. A small 2-D float array is a stack of vectors instead."""
+    """Return whether a space holds images. A small 2-D float array counts as stacked vectors."""
     if not isinstance(space, Box) or len(space.shape) < 2:
         return False
     return len(space.shape) > 2 or space.dtype == np.uint8 or min(space.shape) >= 32
 
 
 def choices(space: gym.Space) -> list[int]:
-    """How many values each discrete component can take. A Box has no such components."""
+    """Return the number of values of each discrete component, or an empty list for a Box."""
     if isinstance(space, Discrete):
         return [int(space.n)]
     if isinstance(space, MultiDiscrete):
@@ -36,12 +36,12 @@ def choices(space: gym.Space) -> list[int]:
 
 
 def first_choice(space: gym.Space) -> Any:
-    """The lowest value of each discrete component."""
+    """Return the lowest value of each discrete component."""
     return getattr(space, "start", 0)
 
 
 def to_indices(space: gym.Space, values: np.ndarray) -> np.ndarray:
-    """A batch of a discrete space's values as [N, components], each counted from 0."""
+    """Convert a batch of discrete values to zero-based indices of shape [N, components]."""
     return (values - first_choice(space)).reshape(-1, len(choices(space)))
 
 
@@ -51,8 +51,8 @@ def from_indices(space: gym.Space, indices: np.ndarray) -> np.ndarray:
 
 
 def argmax(space: gym.Space, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The best choice of each component: one-hot in the shape of `scores`, and as env actions."""
-    if isinstance(space, Discrete):  # the same as below, but faster
+    """Pick the highest score of each component, and return it as one-hot and as env actions."""
+    if isinstance(space, Discrete):  # A faster special case of the code below.
         best = scores.argmax(-1, keepdims=True)
         return best == np.arange(space.n), (best.ravel() + space.start).astype(space.dtype)
     parts = np.split(scores, np.cumsum(choices(space))[:-1], axis=-1)
@@ -62,7 +62,7 @@ def argmax(space: gym.Space, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def clip(space: Any, actions: np.ndarray) -> np.ndarray:
-    """Flat actions as a Box takes them. Never NaN: a diverged seed must not crash its env."""
+    """Reshape and clip flat actions for a Box. NaN becomes 0, so that it cannot crash the env."""
     return to_box(space, np.nan_to_num(actions).reshape(-1, *space.shape))
 
 
@@ -77,7 +77,7 @@ def is_integer_box(space: gym.Space) -> bool:
 
 
 def policy_size(space: gym.Space) -> int:
-    """The outputs that an actor needs: a logit for each choice, or a mean for each dimension."""
+    """Return the actor's output size: one logit per choice, or one mean per action dimension."""
     require_array_actions(space)
     return sum(choices(space)) or gym.spaces.flatdim(space)
 
@@ -91,7 +91,7 @@ def require_array_actions(space: gym.Space) -> None:
 
 
 def vector_size(space: gym.Space) -> int:
-    """The length of what `as_vectors` makes of an observation."""
+    """Return the length of an observation after `as_vectors`, or raise if it is unsupported."""
     if not all(isinstance(p, ARRAY_SPACES) and not is_image(p) for p in parts_of(space).values()):
         raise ScriptError(
             f"Observations must be one image, a vector or a flat Dict of vectors, not {space}. "
@@ -101,7 +101,7 @@ def vector_size(space: gym.Space) -> int:
 
 
 def as_vectors(space: gym.Space, batch: Any) -> np.ndarray:
-    """A batch of observations as [N, D]: a Dict's parts side by side, and discrete ones one-hot."""
+    """Flatten a batch of observations to [N, D]. Discrete parts become one-hot."""
     if isinstance(space, (Box, MultiBinary)):
         return batch.reshape(-1, math.prod(space.shape))
     if isinstance(space, Dict):
@@ -111,7 +111,7 @@ def as_vectors(space: gym.Space, batch: Any) -> np.ndarray:
 
 
 def has_channels_last(shape: tuple[int, ...], channels: str) -> bool:
-    """The channels are at whichever end of the last three axes is the only short one."""
+    """Return whether images have their channels last. With "auto", the short axis decides."""
     if len(shape) == 2 or channels != "auto":
         return len(shape) > 2 and channels == "last"
     for short in (4, 16):
@@ -143,7 +143,7 @@ def saved_image_scale(checkpoint: dict[str, Any], space: gym.Space) -> float:
 
 
 class Layout:
-    """Arranges observations as [N, C, H, W] images or [N, D] vectors. No value changes."""
+    """Reshapes observations to [N, C, H, W] images or [N, D] vectors, without scaling them."""
 
     def __init__(self, space: gym.Space, channels: str = "auto") -> None:
         self.space, self.is_image = space, is_image(space)
@@ -165,11 +165,12 @@ class Layout:
         if not self.is_image:
             return as_vectors(self.space, obs)
         if self.transpose:
-            obs = np.moveaxis(obs, -1, -3)  # the only transposition; stacked frames become channels
+            # The only place where images are transposed. Stacked frames become channels.
+            obs = np.moveaxis(obs, -1, -3)
         return obs.reshape(-1, *self.shape)
 
     def network_for(self, network: str, bfloat16: bool) -> str:
-        """What `--network` means for these observations, if it fits them."""
+        """Resolve `--network` for these observations, or raise if it does not fit them."""
         fitting = ["nature", "impala"] if self.is_image else ["mlp"]
         if self.is_image and min(self.shape[1:]) < NATURE_MIN_SIDE:
             fitting.remove("nature")

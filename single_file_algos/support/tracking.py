@@ -1,4 +1,4 @@
-"""A live copy of a run in Weights & Biases. Trouble there never stops the training."""
+"""Log a run live to Weights & Biases. A W&B failure during training only causes a warning."""
 
 import os
 import sys
@@ -17,10 +17,10 @@ class Tracker:
         import wandb
 
         self.run: Any = None
-        with self._surviving():
+        with self._warning_on_failure():
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                # No `tags` or `group` here: arguments would erase the launcher's variables.
+                # Passing `tags` or `group` would override the variables that curvediff sets.
                 self.run = wandb.init(
                     project=args.wandb_project_name or os.environ.get("WANDB_PROJECT", "curvediff"),
                     entity=args.wandb_entity,
@@ -30,7 +30,7 @@ class Tracker:
                     reinit=None if alone else "create_new",
                 )
             except wandb.errors.UsageError as error:
-                if "CURVEDIFF_RUN_DIR" in os.environ:  # the launcher has checked what it can
+                if "CURVEDIFF_RUN_DIR" in os.environ:  # Under curvediff, warn and keep training.
                     raise
                 raise ScriptError(
                     f"--track cannot start: {error} To log offline and sync later, set "
@@ -39,23 +39,24 @@ class Tracker:
             self.run.define_metric("*", step_metric="global_step")
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        # A row for each call: TensorBoard sync would keep one of the episodes that end together.
+        # Log a row for each call. TensorBoard sync would keep only one of the episodes that end
+        # together.
         if self.run:
-            with self._surviving():
+            with self._warning_on_failure():
                 self.run.log({**values, "global_step": step})
 
     def finish(self, video_dir: Path | None, failed: bool) -> None:
         import wandb
 
         if self.run:
-            with self._surviving():
+            with self._warning_on_failure():
                 videos = video_dir.glob("*.mp4") if video_dir else ()
                 for path in sorted(videos, key=lambda path: path.stat().st_mtime):
                     self.run.log({"videos": wandb.Video(str(path), format="mp4")})
                 self.run.finish(exit_code=int(failed))
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except ScriptError:

@@ -1,4 +1,4 @@
-"""MP4 files of some of the first env's episodes, written without a display."""
+"""Record some of the first env's episodes as MP4 files, without a display."""
 
 import importlib.util
 from collections.abc import Callable, Generator
@@ -13,12 +13,15 @@ from .cli import missing_extra
 
 
 def is_recorded(episode: int) -> bool:
-    """Gymnasium's schedule: the cubes, then every thousandth."""
+    """Return whether to record an episode: cubes below 1,000, then every 1,000th."""
     return round(episode ** (1 / 3)) ** 3 == episode if episode < 1000 else episode % 1000 == 0
 
 
 class RecordFirstEnv(VectorWrapper):
-    """Streams frames to disk. Gymnasium's recorders need `render`, which Procgen lacks."""
+    """Streams the first env's frames to disk.
+
+    Unlike Gymnasium's recorders, it needs no `render`.
+    """
 
     def __init__(self, envs: VectorEnv, folder: Path, get_frame: Callable[[Any], Any]) -> None:
         super().__init__(envs)

@@ -105,7 +105,7 @@ def test_misfits_are_refused_by_name(arrays, message):
 def test_a_cut_off_file_is_refused():
     path = saved(obs=np.zeros((99, 1)), actions=np.zeros(99))
     path.write_bytes(path.read_bytes()[:500])
-    with pytest.raises(ScriptError, match="not a whole npz"):
+    with pytest.raises(ScriptError, match="not a complete npz"):
         load_demos(path, VECTORS, CHOICES)
 
 

@@ -97,7 +97,7 @@ def test_seeds_in_turn_are_the_runs_that_they_would_be_alone(script, capsys):
 
 
 def test_batched_seeds_refuse_images():
-    with pytest.raises(ScriptError, match=r"For images use ppo\.py"):
+    with pytest.raises(ScriptError, match=r"For images, use ppo\.py"):
         train(ppo_batched, "Pixels-last-v0")
 
 
