@@ -1,7 +1,7 @@
-"""How far a script's result on one batch moves under other settings, such as `compile=True`.
+"""Measure how much a setting such as `compile=True` changes a script's result on one rollout.
 
-A CUDA graph hides the optimizer from lockstep. So both runs train on one rollout from the same
-weights, the second is given the first's actions, and what they end with is compared.
+Lockstep cannot do this, because a CUDA graph hides the optimizer from it. Instead, two runs start
+from the same weights and train on one rollout, the second replaying the first's actions.
 """
 
 import os
@@ -18,23 +18,24 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from single_file_algos.support.logs import RunLog
 
 
-class Outcome(NamedTuple):
-    policies: np.ndarray  # what the actor gave while acting
-    gradient: np.ndarray  # of the first step, which comes before any capture
+class RolloutResult(NamedTuple):
+    policies: np.ndarray  # The actor's outputs during the rollout.
+    gradient: np.ndarray  # From the first optimizer step, before any graph is captured.
     losses: np.ndarray
     weights: np.ndarray
     actions: list[Any]
 
 
-def train_on_one_rollout(script: Any, args: Any, actions: list[Any] | None = None) -> Outcome:
+def train_on_one_rollout(script: Any, args: Any, actions: list[Any] | None = None) -> RolloutResult:
+    """Train on a single rollout, replaying `actions` if given, and return what was computed."""
     policies: list[np.ndarray] = []
     chosen: list[Any] = []
     gradient: list[torch.Tensor] = []
-    own_choice = script.Agent.choose
+    original_choose = script.Agent.choose
 
     def choose(agent: Any, policy: np.ndarray, noise: np.ndarray) -> Any:
         policies.append(policy)
-        chosen.append(actions[len(chosen)] if actions else own_choice(agent, policy, noise))
+        chosen.append(actions[len(chosen)] if actions else original_choose(agent, policy, noise))
         return chosen[-1]
 
     def keep_first_gradient(optimizer: Any, *_: object) -> None:
@@ -53,24 +54,26 @@ def train_on_one_rollout(script: Any, args: Any, actions: list[Any] | None = Non
         weights = torch.load(Path(folder, "checkpoint.pt"))["agent"].values()
     losses = [value for tag, value in iteration.call_args.args[1].items() if tag.endswith("loss")]
     flat = torch.cat([weight.flatten() for weight in weights]).numpy()
-    return Outcome(np.array(policies), gradient[0].cpu().numpy(), np.array(losses), flat, chosen)
+    return RolloutResult(
+        np.array(policies), gradient[0].cpu().numpy(), np.array(losses), flat, chosen
+    )
 
 
 def differences(script: Any, args: Any, **variants: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """For each variant of `args`: its distance from the plain run, as a share of the plain one."""
+    """Return each variant's relative distance from the run with unchanged `args`."""
 
     def relative(other: np.ndarray, plain: np.ndarray) -> float:
         return float(np.linalg.norm(other - plain) / np.linalg.norm(plain))
 
     plain = train_on_one_rollout(script, args)
     start = train_on_one_rollout(script, replace(args, learning_rate=0)).weights
-    found = {}
+    distances = {}
     for name, settings in variants.items():
         other = train_on_one_rollout(script, replace(args, **settings), plain.actions)
-        found[name] = {
+        distances[name] = {
             "policy": relative(other.policies, plain.policies),
             "gradient": relative(other.gradient, plain.gradient),
             "losses": relative(other.losses, plain.losses),
             "update": relative(other.weights - start, plain.weights - start),
         }
-    return found
+    return distances

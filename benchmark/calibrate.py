@@ -1,4 +1,4 @@
-"""How often is the verdict wrong, and what does it cost? Plants known drops in real seeds.
+"""Measure how often the verdict is wrong and how many runs it takes, by planting known drops.
 
     python -m benchmark.calibrate TABLE [POOL ...] [--trials 300]
 
@@ -39,16 +39,17 @@ from harness.planning.reuse import VERIFICATION_SEEDS
 from harness.planning.seeds import choose_seeds
 
 BASELINE = 40
-NOISY = 0.1  # the standard deviation of final scores, as a share of their mean
+# A task is noisy if its final scores' standard deviation is above this fraction of the mean.
+NOISY = 0.1
 CHECKS_OF_A_BASELINE = 20
 ROUND_COLUMNS = ("Pass", "Regression", "New runs an env", "Watched")
 NAIVE_RULES = ("Mean", "Bands", "Bootstrap", "Welch")
 
-Table = Iterator[Sequence[object]]  # the header first
+Table = Iterator[Sequence[object]]  # The first row is the header.
 
 
 def pick_envs(pools: list[Pool], envs: int, rng: Rng) -> Pool:
-    """Of one method."""
+    """Pick one pool at random, and return this many of its environments."""
     large_enough = [pool for pool in pools if len(pool) >= envs]
     if not large_enough:
         raise harness.UserError(f"This table needs a pool with {envs} environments.")
@@ -81,19 +82,20 @@ def summary(outcomes: Sequence[Outcome]) -> list[str]:
 def planted_rows(
     pick: Callable[[], Pool], plants: Sequence[str], trials: int, rng: Rng
 ) -> Iterator[list[str]]:
-    """Each trial has a baseline of its own, against which every plant is checked on fresh seeds."""
+    """Yield a summary row for each planted change. Each trial draws a new baseline and heads."""
     outcomes: dict[str, list[Outcome]] = {plant: [] for plant in plants}
     for _ in range(trials):
         pool = pick()
         replay = advised(pool, BASELINE, rng)
         for plant in plants:
             outcomes[plant].append(check(replay, draw(pool, MAX_SEEDS, rng), plant, rng))
-    return ([plant, *summary(found)] for plant, found in outcomes.items())
+    return ([plant, *summary(results)] for plant, results in outcomes.items())
 
 
 def rounds(
     pools: list[Pool], trials: int, rng: Rng, sizes: Sequence[int], plants: Sequence[str]
 ) -> Table:
+    """Tabulate `check` against a stored baseline, for each suite size and planted change."""
     yield "Envs", "Planted", *ROUND_COLUMNS
     for envs in sizes:
         for row in planted_rows(partial(pick_envs, pools, envs, rng), plants, trials, rng):
@@ -101,6 +103,7 @@ def rounds(
 
 
 def shapes(pools: list[Pool], trials: int, rng: Rng) -> Table:
+    """Tabulate `check` on synthetic scores from each of the distributions in `SHAPES`."""
     yield "Scores", "Planted", *ROUND_COLUMNS
     plants = "nothing", "10% on all", "50% on one"
     for shape in SHAPES:
@@ -110,7 +113,7 @@ def shapes(pools: list[Pool], trials: int, rng: Rng) -> Table:
 
 
 def baselines(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """Many harmless changes against each of `trials` baselines, on the same suites at each size."""
+    """Tabulate how much error rates vary between baselines, for each baseline size."""
     yield "Baseline", *ROUND_COLUMNS, "Baselines that pass under half", "That alarm on a fifth"
     suites = [pick_envs(pools, 3, rng) for _ in range(trials)]
     for stored in (10, 20, 40):
@@ -126,7 +129,10 @@ def baselines(pools: list[Pool], trials: int, rng: Rng) -> Table:
 
 
 def metrics(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """Three methods are the commands. Three other tasks stand in for the second metric."""
+    """Tabulate unchanged code in a suite with three commands and two metrics.
+
+    Three pools stand in for the commands, and other tasks of those pools for the second metric.
+    """
     yield "3 commands x 3 envs x 2 metrics", *ROUND_COLUMNS
     if len(pools) < 3:
         raise harness.UserError("This table needs the pools of three methods.")
@@ -148,7 +154,7 @@ def metrics(pools: list[Pool], trials: int, rng: Rng) -> Table:
 
 
 def real(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """No run is resampled. The head is a second pool, or else other seeds of the first."""
+    """Tabulate `check` without resampling. The head is a second pool, or unused seeds."""
     yield "Baseline", "Planted", *ROUND_COLUMNS
     seeds = min(len(runs) for pool in pools for runs in pool.values()) if pools else 0
     largest = seeds - MAX_SEEDS * (len(pools) == 1)
@@ -166,7 +172,7 @@ def real(pools: list[Pool], trials: int, rng: Rng) -> Table:
 
 
 def fixed(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """`compare` on two disjoint sets of a pool's own seeds."""
+    """Tabulate `compare` and four naive rules on two disjoint sets of a pool's own seeds."""
     yield "Planted", "Envs x seeds", "Regression", "Pass", *NAIVE_RULES
     noisy = [{env: runs for env, runs in pool.items() if is_noisy(runs)} for pool in pools]
     sizes = [(pools, envs, seeds, "") for seeds in (3, 5) for envs in (1, 3, 12)]
@@ -180,7 +186,7 @@ def fixed(pools: list[Pool], trials: int, rng: Rng) -> Table:
 
 
 def correlated(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """Made-up cases that share their seeds' luck, or the seeds that collapse."""
+    """Tabulate synthetic cases whose scores, or whose collapses, are correlated by seed."""
     yield "Situation", "Command", "Pass", "Regression", "New runs an env"
 
     def checked(base: Pool, head: Pool, stored: int) -> Outcome:
@@ -196,13 +202,13 @@ def correlated(pools: list[Pool], trials: int, rng: Rng) -> Table:
         "`compare`, 3 seeds": partial(compared, seeds=3),
         "`compare`, 5 seeds": partial(compared, seeds=5),
     }
-    situations = {  # cases, their spread and correlation, and the share of seeds that collapse
+    situations = {  # Each value is (cases, spread, correlation, fraction of seeds that collapse).
         "6 cases correlated by 0.6, no change": (6, 0.2, 0.6, 0),
         "3 cases, the same third of seeds collapses": (3, 0.02, 0, 1 / 3),
     }
     for situation, (envs, spread, correlation, collapsing) in situations.items():
         for name, command in commands.items():
-            if collapsing and "compare" in name:  # it takes the seeds that it is given
+            if collapsing and "compare" in name:  # `compare` cannot ask for more seeds.
                 continue
             pool = partial(correlated_pool, envs, envs * MAX_SEEDS, spread, correlation, rng)
             outcomes = [command(pool(0), pool(collapsing)) for _ in range(trials)]
@@ -210,11 +216,11 @@ def correlated(pools: list[Pool], trials: int, rng: Rng) -> Table:
 
 
 def large_baseline(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """`compare` with gate = "suite" on 12 made-up cases that share seeds: 40 against 8."""
+    """Tabulate `compare` with gate = "suite" on 12 synthetic cases, with 40 seeds against 8."""
     yield "Spread", "Correlation of base; head", "Planted", "Pass", "Regression"
     situations = [
         (0.25, 0, 0, "nothing"),
-        (0.25, 0, 0, "40% on one"),  # half of what these curves gain
+        (0.25, 0, 0, "40% on one"),  # Half of what these curves gain in training.
         (0.2, 0.6, 0.6, "nothing"),
         (0.2, 0.6, 0.6, "10% on all"),
         (0.2, 0, 0.2, "10% on all"),
@@ -230,7 +236,7 @@ def large_baseline(pools: list[Pool], trials: int, rng: Rng) -> Table:
 
 
 def few_seeds(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """`compare` on unchanged code with three seeds a side, where lucky splits are most likely."""
+    """Tabulate false alarms with three seeds per version, where lucky splits are most likely."""
     yield "Scores", "Envs", "Regression"
     for shape in ("two peaks", "at a ceiling", "rare collapse", "normal, 10%"):
         for envs in (3, 12):
@@ -276,34 +282,45 @@ def compare_pools(base: Pool, head: Pool, gate: Gate = "each") -> str:
 
 
 def hardware(pools: list[Pool], trials: int, rng: Rng) -> Table:
-    """The same seeds, as the baseline's machine and as the check's ran them.
+    """Tabulate `check` against a baseline from another machine.
 
-    A case whose stored runs are not kept gets a baseline from the check's machine.
+    The two pools hold the same seeds, run on the other machine and on this one. If a case's stored
+    runs fail verification, it gets a new baseline from this machine.
     """
     yield "Baseline", "Kept", "Planted", *ROUND_COLUMNS
     if len(pools) != 2:
         raise harness.UserError("This table needs two pools: from another machine, and this one.")
-    other, own = pools
-    sources = {"This machine": own, "Other machine": other}
+    other_machine, this_machine = pools
+    sources = {"This machine": this_machine, "Other machine": other_machine}
     for shift in (0.1, -0.1, 0.3, -0.3):
-        shifted = {case: [lowered(c, shift) for c in curves] for case, curves in other.items()}
+        shifted = {
+            case: [lowered(c, shift) for c in curves] for case, curves in other_machine.items()
+        }
         sources[f"Other, which scores {-shift:+.0%}"] = shifted
     for name, source in sources.items():
         kept, outcomes = [], {"nothing": list[Outcome](), "10% on all": [], "20% on all": []}
         for _ in range(trials):
             base, head = {}, {}
-            for case, curves in own.items():
+            for case, curves in this_machine.items():
                 seeds, others = np.split(rng.permutation(len(curves)).tolist(), [MAX_SEEDS])
                 stored = {seed: source[case][seed] for seed in seeds}
-                known = {s: final_score(c, c.steps[0], c.steps[-1]) for s, c in stored.items()}
-                again = choose_seeds({case: known}, {case: ()}, {case: VERIFICATION_SEEDS}, 0)[case]
-                kept.append(within_spread(stored, {seed: curves[seed] for seed in again}))
+                stored_scores = {
+                    s: final_score(c, c.steps[0], c.steps[-1]) for s, c in stored.items()
+                }
+                verification_seeds = choose_seeds(
+                    {case: stored_scores}, {case: ()}, {case: VERIFICATION_SEEDS}, 0
+                )[case]
+                kept.append(
+                    within_spread(stored, {seed: curves[seed] for seed in verification_seeds})
+                )
                 base[case] = [(source[case] if kept[-1] else curves)[seed] for seed in seeds]
                 head[case] = [curves[seed] for seed in others[:MAX_SEEDS]]
-            for plant, found in outcomes.items():
-                found.append(check(Replay({"return": base}, MAX_SEEDS, "suite"), head, plant, rng))
-        for plant, found in outcomes.items():
-            yield name, f"{np.mean(kept):.0%}", plant, *summary(found)
+            for plant, results in outcomes.items():
+                results.append(
+                    check(Replay({"return": base}, MAX_SEEDS, "suite"), head, plant, rng)
+                )
+        for plant, results in outcomes.items():
+            yield name, f"{np.mean(kept):.0%}", plant, *summary(results)
 
 
 def is_noisy(curves: list[Curve]) -> bool:
@@ -312,7 +329,7 @@ def is_noisy(curves: list[Curve]) -> bool:
 
 
 def split(pool: Pool, seeds: int, plant: str, rng: Rng) -> tuple[str, np.ndarray]:
-    """Our verdict, and whether each naive rule raises an alarm."""
+    """Compare two disjoint sets of seeds. Return the verdict, and each naive rule's alarm."""
     base = {case: shuffled(curves, rng) for case, curves in pool.items()}
     replay = Replay({"return": base})
     head = planted(
@@ -328,7 +345,7 @@ def split(pool: Pool, seeds: int, plant: str, rng: Rng) -> tuple[str, np.ndarray
 
 
 def naive_alarms(before: np.ndarray, after: np.ndarray, rng: Rng) -> list[bool]:
-    """What four common habits make of one environment's final scores."""
+    """Return whether each of `NAIVE_RULES` reports a drop in one environment's final scores."""
     drop = before.mean() - after.mean()
     old, new = (rng.choice(side, (1000, len(side))).mean(1) for side in (before, after))
     return [

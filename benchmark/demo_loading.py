@@ -1,4 +1,4 @@
-"""Time and memory to load many Procgen-sized frames, from an npz and from a dataset folder.
+"""Measure the time and memory to load Procgen-sized frames from an npz and a dataset folder.
 
 python -m benchmark.demo_loading
 """
@@ -18,12 +18,12 @@ import tyro
 from single_file_algos.support.demos import load_demos
 
 SHAPE, EPISODE = (64, 64, 3), 500
-SHARD = 34  # episodes in the 500 MB at which the `datasets` library starts a new file
+SHARD = 34  # Episodes per file. The `datasets` library starts a new file at 500 MB.
 
 
 def peak_bytes() -> int:
-    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(found[1]) if found else 0
+    match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(match[1]) if match else 0
 
 
 def load(path: Path) -> tuple[float, int]:

@@ -1,4 +1,4 @@
-"""Trains the experts that the imitation suites copy, and records them into demos/.
+"""Train the experts for the imitation suites, and record their demonstrations in demos/.
 
     python -m benchmark.experts CartPole-v1 Pendulum-v1 starpilot
 

@@ -1,4 +1,4 @@
-"""Every measurement that needs a GPU. Each part adds to OUT/results.md as it goes.
+"""TimedRun the measurements that need a GPU. Each part appends its results to OUT/results.md.
 
     python -m benchmark.gpu OUT --cleanrl PATH/cleanrl --openai PATH/results
     python -m benchmark.gpu OUT --parts ppo-speed sharing    # where a command's time is limited
@@ -37,8 +37,8 @@ CORES = len(os.sched_getaffinity(0))
 Part = Literal[
     "agreement", "ppo-speed", "ppg-speed", "sharing", "profile", "scripts", "check", "curve"
 ]
-# Runs a script, ours or a peer's, and then writes down the most GPU and host memory that it held.
-# A child's `ru_maxrss` starts at its parent's peak, but VmHWM starts again with each program.
+# Runs a training script, and then writes its peak GPU and host memory to a file. This reads VmHWM
+# because a child's `ru_maxrss` starts at its parent's peak.
 WITH_PEAK = """import os, runpy, sys, torch
 sys.argv.pop(0)
 sys.path[0] = os.path.dirname(sys.argv[0])
@@ -47,11 +47,11 @@ host_kib = open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
 print(torch.cuda.max_memory_reserved(), 1024 * int(host_kib), file=open("peak", "w"))"""
 
 
-class Run(NamedTuple):
+class TimedRun(NamedTuple):
     folder: Path
-    steps: np.ndarray  # at the end of each rollout or phase, from the last one of the warm-up
+    steps: np.ndarray  # At the end of each rollout or phase, starting with the end of the warm-up.
     times: np.ndarray
-    warm_up: float  # seconds from the start of the process
+    warm_up: float  # Seconds from the start of the process.
     host_gib: float
     gpu_gib: float
 
@@ -78,7 +78,7 @@ class Benchmark:
     curve_steps: int = 5_013_504
     """the length of the curve"""
     tiny: bool = False
-    """a few envs and steps, whose figures mean nothing"""
+    """use only a few envs and steps, to test this script; the figures are then meaningless"""
 
     def say(self, *cells: object) -> None:
         line = f"| {' | '.join(map(str, cells))} |" if len(cells) > 1 else f"\n{cells[0]}\n"
@@ -91,7 +91,7 @@ class Benchmark:
         self.say(*["---"] * len(columns))
 
     def flags(self, script: str, periods: int) -> list[str]:
-        """The published settings, for this many rollouts of PPO or whole phases of PPG."""
+        """Return flags for the published settings, with this many PPO rollouts or PPG phases."""
         flags, period = "--env-id starpilot", 64 * 256 * (32 if script == "ppg" else 1)
         if self.tiny:
             flags += " --num-envs 4 --num-steps 8 --num-minibatches 2"
@@ -100,11 +100,11 @@ class Benchmark:
         return [*flags.split(), "--total-timesteps", str(periods * period)]
 
     def start(self, folder: Path, *command: object, cores: int = CORES, **more: str) -> None:
-        """Run a command to its end."""
+        """Run a command in a folder, wait for it, and raise if it fails."""
         folder.mkdir(parents=True, exist_ok=True)
         variables = os.environ | {"OMP_NUM_THREADS": str(cores)} | more
         variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path[1:]])
-        if command[0] != sys.executable:  # a peer's Python has its own packages
+        if command[0] != sys.executable:  # A peer's Python has its own packages.
             del variables["PYTHONPATH"]
         with (folder / "output.log").open("a") as log:
             words = list(map(str, command))
@@ -116,8 +116,10 @@ class Benchmark:
         shutil.rmtree(folder := self.out / "runs" / name, ignore_errors=True)
         return folder
 
-    def timed(self, name: str, path: Path, *flags: str, cores: int = CORES, **more: str) -> Run:
-        """The warm-up is PPO's first two rollouts, or PPG's first phase."""
+    def timed(
+        self, name: str, path: Path, *flags: str, cores: int = CORES, **more: str
+    ) -> TimedRun:
+        """Run a script and time it. PPO's first two rollouts, or PPG's first phase, are warm-up."""
         python = sys.executable if path.parent == SCRIPTS else str(self.cleanrl_python)
         folder, started = self.fresh(name), time.time()
         self.start(folder, python, "-c", WITH_PEAK, path, *flags, cores=cores, **more)
@@ -125,7 +127,7 @@ class Benchmark:
         events = EventAccumulator(str(next(folder.rglob("*tfevents*")))).Reload().Scalars(tag)
         steps, times = np.array([(event.step, event.wall_time) for event in events[skipped:]]).T
         gpu_gib, host_gib = (int(size) / 2**30 for size in (folder / "peak").read_text().split())
-        return Run(folder, steps, times, times[0] - started, host_gib, gpu_gib)
+        return TimedRun(folder, steps, times, times[0] - started, host_gib, gpu_gib)
 
     def agreement(self) -> None:
         self.say("Against the plain path, on one batch, with TensorFloat-32 off.")
@@ -139,27 +141,31 @@ class Benchmark:
         for name, script in (("ppo", ppo), ("ppg", ppg)):
             args = parse_args(script.Args, script.defaults_for, self.flags(name, 1))
             torch.backends.cudnn.allow_tf32 = False
-            found = differences(script, args, **variants)
+            distances = differences(script, args, **variants)
             torch.backends.cudnn.allow_tf32 = True
-            for variant, sizes in found.items():
+            for variant, sizes in distances.items():
                 self.say(name, variant, *(f"{size:.0e}" for size in sizes.values()))
         torch.cuda.empty_cache()
 
     def speed(self, script: str, periods: int) -> None:
         self.say("The warm-up includes start-up. The compiler's cache is empty for each row.")
         self.table("Script", "Steps a second", "To CleanRL", "Warm-up, s", "GPU GiB", "Host GiB")
-        ours = SCRIPTS / f"{script}.py"
+        own_script = SCRIPTS / f"{script}.py"
         contenders = [(self.cleanrl / f"{script}_procgen.py", "")] if self.cleanrl else []
-        contenders += [(ours, "--compile"), (ours, "--compile --bfloat16"), (ours, "")]
-        peer = None
-        for path, more in contenders:
-            name = f"{path.name} {more}".strip()
+        contenders += [
+            (own_script, "--compile"),
+            (own_script, "--compile --bfloat16"),
+            (own_script, ""),
+        ]
+        peer_speed = None
+        for path, extra_flags in contenders:
+            name = f"{path.name} {extra_flags}".strip()
             with tempfile.TemporaryDirectory() as cache:
-                flags = *self.flags(script, periods), *more.split()
+                flags = *self.flags(script, periods), *extra_flags.split()
                 cold = {} if self.tiny else {"TORCHINDUCTOR_CACHE_DIR": cache}
                 run = self.timed(name.replace(" ", ""), path, *flags, cores=CORES, **cold)
-            peer = peer if path == ours else run.speed()
-            ratio = f"{run.speed() / peer:.2f}x" if peer else ""
+            peer_speed = peer_speed if path == own_script else run.speed()
+            ratio = f"{run.speed() / peer_speed:.2f}x" if peer_speed else ""
             memory = f"{run.gpu_gib:.1f}", f"{run.host_gib:.1f}"
             self.say(name, f"{run.speed():,.0f}", ratio, f"{run.warm_up:.0f}", *memory)
 
@@ -170,11 +176,14 @@ class Benchmark:
         self.speed("ppg", periods=2)
 
     def sharing(self) -> None:
-        """All runs have one seed, so this also shows whether the tuned path repeats."""
+        """Measure throughput with 1, 2 and 4 runs on one GPU.
+
+        All runs use the same seed, so this also shows whether `--compile` is deterministic.
+        """
         self.table("PPO runs at once", "Total steps a second", "GPU GiB", "Same weights as alone")
         flags = *self.flags("ppo", 12 if self.tiny else 32), "--compile"
 
-        def run(index: int, count: int) -> Run:
+        def run(index: int, count: int) -> TimedRun:
             cores = max(1, CORES // count)
             return self.timed(f"{index}-of-{count}", SCRIPTS / "ppo.py", *flags, cores=cores)
 
@@ -189,7 +198,7 @@ class Benchmark:
             self.say(count, total, f"{sum(run.gpu_gib for run in runs):.1f}", same)
 
     def profile(self) -> None:
-        """One rollout and its update, after the warm-up."""
+        """Profile one rollout and its update, after the warm-up."""
         args = parse_args(ppo.Args, ppo.defaults_for, [*self.flags("ppo", 4), "--compile"])
         schedule = torch.profiler.schedule(wait=2, warmup=1, active=1, repeat=1)
         with (
@@ -222,7 +231,7 @@ class Benchmark:
                 self.start(folder, sys.executable, SCRIPTS / "record.py", "--expert", name)
 
     def check(self) -> None:
-        """A renamed function should be `identical`."""
+        """Run `check` on a renamed function, which should give the verdict `identical`."""
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             shutil.copytree(SCRIPTS / "support", folder / "support")
@@ -241,7 +250,7 @@ class Benchmark:
                 "losses/value_loss",
                 "--max-seeds",
                 "1",
-            ] * self.tiny  # no episodes
+            ] * self.tiny  # A tiny run finishes no episode, so it has no return to score.
             variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}
             status = subprocess.run(check, cwd=folder, env=variables).returncode
         verdict = json.loads((self.out / "check" / "report.json").read_text())["verdict"]
@@ -252,8 +261,8 @@ class Benchmark:
         run = self.timed("curve", SCRIPTS / "ppo.py", *flags, "--compile")
         self.say(f"{run.steps[-1]:,.0f} steps, at {run.speed():,.0f} a second.")
         if self.openai:
-            theirs = self.openai / "easy-all-run{seed}" / "progress-starpilot.csv"
-            draw = "-m", "benchmark.procgen_baseline", run.folder / "runs", theirs
+            openai_runs = self.openai / "easy-all-run{seed}" / "progress-starpilot.csv"
+            draw = "-m", "benchmark.procgen_baseline", run.folder / "runs", openai_runs
             self.start(run.folder, sys.executable, *draw, self.out / "starpilot.png")
             self.say("See starpilot.png.")
 

@@ -1,4 +1,4 @@
-"""SIGKILLs a launcher at random moments, and counts the runs lost and the runs repeated.
+"""Kill a launcher with SIGKILL at random moments, and count lost and repeated runs.
 
 python -m benchmark.kills [--kills 100] [--executor slurm] [--batch 3]
 """
@@ -20,7 +20,7 @@ from benchmark.scratch import CURVEDIFF, scratch_repository
 from harness.store.store import Store
 
 SEEDS = 30
-# Each seed notes its start in the ledger, and logs its own number.
+# Each seed appends its number to the ledger when it starts, and logs that number as its return.
 TRAINER = r"""
 for seed; do
     echo "$seed" >> "$LEDGER"
@@ -41,17 +41,18 @@ def new_project() -> Iterator[Path]:
 
 
 def launch_and_kill(command: list[str], rng: random.Random, start_up: float) -> str | None:
-    """When the kill landed, or None if the sweep ended first."""
+    """Start a launcher and kill it. Return the phase that it was in, or None if it had ended."""
     with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
         assert launcher.stdout
-        # Start-up takes so long that evenly spread kills would seldom meet a running sweep.
+        # Start-up takes so long that uniformly timed kills would rarely hit a running sweep.
         if early := rng.random() < 0.25:
             time.sleep(rng.uniform(0.3, 1) * start_up)
         else:
             launcher.stdout.readline()
             time.sleep(rng.uniform(0, 0.6))
         launcher.kill()
-        if launcher.wait() != -signal.SIGKILL:  # `damage` counts what a failed sweep left undone
+        # If the sweep failed, `damage` counts its missing runs.
+        if launcher.wait() != -signal.SIGKILL:
             return None
         return BEFORE_PLAN if early and not launcher.stdout.read() else AFTER_PLAN
 
@@ -68,6 +69,7 @@ def seconds_to_plan(command: list[str]) -> float:
 
 
 def damage(ledger: Path) -> Counter[str]:
+    """Count the runs that were lost or repeated, and the processes left running."""
     store = Store.here()
     folders = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
     finished = (run for run in store.all_runs() if run.succeeded)
@@ -89,26 +91,26 @@ def launch_command(executor: str, batch: int) -> list[str]:
 def main(
     kills: int = 100, executor: Literal["local", "slurm"] = "local", batch: int = 1, seed: int = 0
 ) -> None:
-    """`batch` is the most seeds that one process trains."""
+    """Run the benchmark. `batch` is the most seeds that one process trains."""
     command = launch_command(executor, batch)
     rng, start_up = random.Random(seed), seconds_to_plan(command)
-    landed: Counter[str] = Counter()
-    found: Counter[str] = Counter()
+    kills_by_phase: Counter[str] = Counter()
+    faults: Counter[str] = Counter()
     sweeps = 0
-    while landed.total() < kills:  # a sweep that gets to its end is followed by a new one
+    while kills_by_phase.total() < kills:  # When a sweep completes, start a new one.
         with new_project() as ledger:
-            while landed.total() < kills:
+            while kills_by_phase.total() < kills:
                 if not (moment := launch_and_kill(command, rng, start_up)):
                     break
-                landed[moment] += 1
+                kills_by_phase[moment] += 1
             else:
                 subprocess.run(command, stdout=subprocess.DEVNULL)
-            found.update(damage(ledger))
+            faults.update(damage(ledger))
             sweeps += 1
-    print(f"{landed.total()} kills over {sweeps} sweeps of {SEEDS} runs:")
-    print(", ".join(f"{landed[moment]} {moment}" for moment in (BEFORE_PLAN, AFTER_PLAN)))
-    print(", ".join(f"runs {fate}: {count}" for fate, count in found.items()))
-    raise SystemExit(int(bool(found.total())))
+    print(f"{kills_by_phase.total()} kills over {sweeps} sweeps of {SEEDS} runs:")
+    print(", ".join(f"{kills_by_phase[moment]} {moment}" for moment in (BEFORE_PLAN, AFTER_PLAN)))
+    print(", ".join(f"runs {fate}: {count}" for fate, count in faults.items()))
+    raise SystemExit(int(bool(faults.total())))
 
 
 if __name__ == "__main__":

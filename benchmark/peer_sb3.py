@@ -1,4 +1,4 @@
-"""One seed of Stable-Baselines3's PPO with our env, network and settings, for benchmark.speed."""
+"""Train one seed of SB3's PPO with ppo.py's env, network and settings, for benchmark.speed."""
 
 from typing import Any
 
@@ -35,7 +35,9 @@ def train(args: ppo.Args) -> None:
     model = PPO(
         "CnnPolicy" if images else "MlpPolicy",
         VecNormalize(envs, norm_obs=args.norm_obs, gamma=args.gamma),
-        learning_rate=lambda left: args.learning_rate * (left if args.anneal_lr else 1),
+        learning_rate=lambda progress_remaining: (
+            args.learning_rate * (progress_remaining if args.anneal_lr else 1)
+        ),
         n_steps=args.num_steps,
         batch_size=args.num_envs * args.num_steps // args.num_minibatches,
         n_epochs=args.update_epochs,
@@ -44,7 +46,7 @@ def train(args: ppo.Args) -> None:
         clip_range=args.clip_coef,
         clip_range_vf=args.clip_coef,
         ent_coef=args.ent_coef,
-        vf_coef=args.vf_coef / 2,  # our value loss has a half in it
+        vf_coef=args.vf_coef / 2,  # ppo.py's value loss includes a factor of 0.5.
         policy_kwargs=dict(features_extractor_class=Impala, net_arch=[]) if images else None,
         tensorboard_log="runs",
         seed=args.seed,

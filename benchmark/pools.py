@@ -10,11 +10,11 @@ from harness.base.runs import Curve
 from harness.sources.options import ReadOptions
 from harness.sources.sides import read_side
 
-Pool = dict[str, list[Curve]]  # by environment
+Pool = dict[str, list[Curve]]  # The curves of each environment.
 Rng = np.random.Generator
 JITTER = 0.01
 
-# Final scores of shapes that real pools may lack.
+# Distributions of final scores that real pools may lack.
 SHAPES: dict[str, Callable[[Rng, int], np.ndarray]] = {
     "normal, 10%": lambda rng, n: rng.normal(100, 10, n),
     "normal, 20%": lambda rng, n: rng.normal(100, 20, n),
@@ -27,7 +27,7 @@ SHAPES: dict[str, Callable[[Rng, int], np.ndarray]] = {
 
 
 def load_pool(source: str | Path) -> Pool:
-    """A CSV, or anything else that can be a side, such as a tag."""
+    """Read a pool from a CSV, a tag, or any other source that `compare` accepts."""
     pool: Pool = {}
     for run in read_side(str(source), ReadOptions(), MetricChoice()).runs:
         if run.curves:
@@ -36,7 +36,7 @@ def load_pool(source: str | Path) -> Pool:
 
 
 def made_up_curve(final: float, rng: Rng) -> Curve:
-    """It improves up to its final score, at a pace of its own."""
+    """Return a synthetic curve that rises to this final score at a random pace."""
     steps = np.arange(1.0, 11)
     return Curve(steps, final - np.maximum(0, 1 - steps / rng.uniform(4, 7)) * abs(final))
 
@@ -50,7 +50,10 @@ def made_up_pool(shape: str, envs: int, rng: Rng, seeds: int = 1000) -> Pool:
 def correlated_pool(
     envs: int, seeds: int, spread: float, correlation: float, rng: Rng, collapsing: float
 ) -> Pool:
-    """A seed is lucky on all environments at once, and if it collapses, it does so on all."""
+    """Return synthetic runs whose final scores are correlated across environments by seed.
+
+    A fraction `collapsing` of the seeds falls to a tenth of its score on all environments.
+    """
     luck = correlation**0.5 * rng.normal(size=seeds)
     luck = luck + (1 - correlation) ** 0.5 * rng.normal(size=(envs, seeds))
     finals = 100 * (1 + spread * luck) * np.where(rng.random(seeds) < collapsing, 0.1, 1)
@@ -58,7 +61,7 @@ def correlated_pool(
 
 
 def resampled(curves: list[Curve], count: int, rng: Rng) -> list[Curve]:
-    """Drawn with replacement, and each scaled by about 1% so that no two are the same run."""
+    """Sample curves with replacement, scaling each by about 1% so that no two are identical."""
     drawn = (curves[i] for i in rng.integers(len(curves), size=count))
     return [Curve(curve.steps, curve.values * rng.normal(1, JITTER)) for curve in drawn]
 
@@ -68,17 +71,17 @@ def shuffled(curves: list[Curve], rng: Rng) -> list[Curve]:
 
 
 def lowered(curve: Curve, share: float) -> Curve:
-    """Worse by this share, whatever the sign of the returns."""
+    """Return a curve that is worse by this fraction, whatever the sign of its values."""
     return Curve(curve.steps, curve.values - share * np.abs(curve.values))
 
 
 def half_as_fast(curve: Curve) -> Curve:
-    """Shows at step t what the run had at t / 2, until the last fifth, which is left as it was."""
+    """Return a curve that learns at half the speed, but is unchanged in its last fifth."""
     slow = np.interp(curve.steps / 2, *curve)
     return Curve(curve.steps, np.where(curve.steps < 0.8 * curve.steps[-1], slow, curve.values))
 
 
-# Each takes a curve, and whether its case is the one that is singled out.
+# Synthetic changes. Each takes a curve, and whether its case is the one that "on one" affects.
 PLANTS: dict[str, Callable[[Curve, bool, Rng], Curve]] = {
     "nothing": lambda curve, is_chosen, rng: curve,
     "10% on all": lambda curve, is_chosen, rng: lowered(curve, 0.1),
@@ -91,6 +94,7 @@ PLANTS: dict[str, Callable[[Curve, bool, Rng], Curve]] = {
 
 
 def planted(pool: Pool, plant: str, chosen: str, rng: Rng) -> Pool:
+    """Apply a change from `PLANTS` to a pool. `chosen` is the case that "on one" affects."""
     return {
         case: [PLANTS[plant](curve, case == chosen, rng) for curve in curves]
         for case, curves in pool.items()

@@ -1,4 +1,4 @@
-"""What the probe costs PPO, and that it changes no result.
+"""Measure the probe's CPU overhead on PPO, and check that it changes no logged value.
 
 python -m benchmark.probe
 """
@@ -28,7 +28,7 @@ SCRIPT = "single_file_algos/ppo.py"
 
 
 def train(lines: Lines | None, steps: int) -> tuple[float, list[np.ndarray]]:
-    """The CPU seconds of one run, and what it logged. With `lines`, it runs under the probe."""
+    """Return the CPU seconds and logged values of one run. If `lines` is None, it has no probe."""
     argv = [sys.executable, SCRIPT, "--no-cuda", "--total-timesteps", str(steps)]
     with tempfile.TemporaryDirectory() as scratch:
         logs = Path(scratch, "logs", "CartPole-v1", "seed1")
@@ -37,12 +37,12 @@ def train(lines: Lines | None, steps: int) -> tuple[float, list[np.ndarray]]:
             observer = Observer(WorkdirLayout(str(ROOT), str(ROOT), "."), ROOT, logs, argv, lines)
             observer.folder = Path(scratch, "probe")
             env |= observer.install(env)
-        started = resource.getrusage(resource.RUSAGE_CHILDREN)
+        usage_before = resource.getrusage(resource.RUSAGE_CHILDREN)
         subprocess.run(argv, cwd=ROOT, env=env, stdout=subprocess.DEVNULL, check=True)
-        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        usage_after = resource.getrusage(resource.RUSAGE_CHILDREN)
         series = load_side(Path(scratch, "logs"), "run", ReadOptions()).runs[0].series(None)
     values = [curve.values for key, curve in sorted(series.items()) if not is_clock(key)]
-    return sum(ended[:2]) - sum(started[:2]), values
+    return sum(usage_after[:2]) - sum(usage_before[:2]), values
 
 
 def main(steps: int = 100_000, repeats: int = 7) -> None:
@@ -58,7 +58,8 @@ def main(steps: int = 100_000, repeats: int = 7) -> None:
         "the probe, and a changed line in the update": as_if_changed("loss = pg_loss"),
         "the probe, and a changed line that never runs": as_if_changed("agent.load_state_dict"),
     }
-    # All at once, since a shared machine's speed drifts by more than the probe costs.
+    # Run the variants at the same time, since a shared machine's speed drifts by more than the
+    # probe costs.
     with ProcessPoolExecutor(len(variants)) as pool:
         run = partial(train, steps=steps)
         results = [list(pool.map(run, variants.values())) for _ in range(repeats)]

@@ -1,4 +1,4 @@
-"""Draws our PPO's starpilot runs over OpenAI's published ones.
+"""Plot ppo.py's starpilot runs over OpenAI's published ones.
 
     python -m benchmark.procgen_baseline OURS 'DATA/easy-all-run{seed}/*starpilot.csv' OUT.png
 
@@ -21,7 +21,7 @@ ROLLOUT = 64 * 256
 
 
 def as_baselines_logs(curve: Curve) -> Curve:
-    """The mean of the last 100 episodes, after each rollout."""
+    """Smooth a curve as Baselines logs it: the mean of the last 100 episodes at each rollout."""
     steps = ROLLOUT * np.arange(1, np.ceil(curve.steps[-1] / ROLLOUT) + 1)
     ends = np.searchsorted(curve.steps, steps, side="right")
     return Curve(steps, np.array([curve.values[max(0, end - 100) : end].mean() for end in ends]))
@@ -32,10 +32,10 @@ def curves_of(side: str, metric: str | None) -> list[Curve]:
     return [curve for run in runs for curve in run.curves.values()]
 
 
-def main(our_side: str, their_side: str, out: str) -> None:
-    ours = [as_baselines_logs(curve) for curve in curves_of(our_side, None)]
-    theirs = curves_of(their_side, "eprewmean")
-    end = min(curve.steps[-1] for curve in ours)
+def main(ppo_side: str, openai_side: str, out: str) -> None:
+    ppo_curves = [as_baselines_logs(curve) for curve in curves_of(ppo_side, None)]
+    openai_curves = curves_of(openai_side, "eprewmean")
+    end = min(curve.steps[-1] for curve in ppo_curves)
     with house_style():
         canvas = Canvas(7, 3.8, dpi=130)
         canvas.text(
@@ -47,8 +47,8 @@ def main(our_side: str, their_side: str, out: str) -> None:
         )
         axes = canvas.axes(0.65, 0.5, 6.1, 2.5)
         for name, curves, colour, dashes in (
-            ("OpenAI", theirs, BEFORE, DASHES),
-            ("ours", ours, COLOURS["pass"], "-"),
+            ("OpenAI", openai_curves, BEFORE, DASHES),
+            ("ours", ppo_curves, COLOURS["pass"], "-"),
         ):
             shown = [Curve(c.steps[c.steps <= end], c.values[c.steps <= end]) for c in curves]
             lines = [

@@ -1,4 +1,4 @@
-"""How fast logs are read, beside TensorBoard's own reader, and how that grows with the data.
+"""Measure how fast logs are read, compared with TensorBoard's reader, and how that scales.
 
 python -m benchmark.reading
 
@@ -42,7 +42,7 @@ def write_events(path: Path, values: list[float], tags: int = 1) -> Path:
         writer = RecordWriter(file)
         for point, value in enumerate(values):
             step, tag = divmod(point, tags)
-            event = Event(wall_time=1e9 + step, step=step // 2)  # pairs of episodes end together
+            event = Event(wall_time=1e9 + step, step=step // 2)  # Episodes end in pairs.
             event.summary.value.add(
                 tag=f"other/{tag}" if tag else DEFAULT_METRIC, simple_value=value
             )
@@ -56,8 +56,8 @@ def write_texts(folder: Path, values: list[float]) -> list[Path]:
         "monitor.csv": ["r,l,t", *(f"{v},100,{s}" for s, v in enumerate(values))],
         "metrics.jsonl": [json.dumps({"step": s, DEFAULT_METRIC: v}) for s, v in enumerate(values)],
     }
-    for name, found in lines.items():
-        (folder / name).write_text("\n".join(found) + "\n")
+    for name, rows in lines.items():
+        (folder / name).write_text("\n".join(rows) + "\n")
     return [folder / name for name in lines]
 
 
@@ -67,12 +67,12 @@ def timed(work: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
-def by_tensorboard(path: Path) -> dict[str, list[float]]:
+def read_with_tensorboard(path: Path) -> dict[str, list[float]]:
     reader = EventAccumulator(str(path), {"scalars": 0}, purge_orphaned_data=False).Reload()
     return {tag: [point.value for point in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]}
 
 
-def by_us(path: Path) -> dict[str, list[float]]:
+def read_with_curvediff(path: Path) -> dict[str, list[float]]:
     return {key: curve.values.tolist() for key, curve in read_logs([path], None).items()}
 
 
@@ -80,20 +80,20 @@ def against_tensorboard(folder: Path, points: int) -> None:
     values = returns(points, seed=0)
     for tags in (50, 1):
         path, expected = write_events(folder / EVENTS, values, tags), {}
-        theirs = timed(lambda: expected.update(by_tensorboard(path)))  # noqa: B023
-        if by_us(path) != expected:
+        tensorboard_seconds = timed(lambda: expected.update(read_with_tensorboard(path)))  # noqa: B023
+        if read_with_curvediff(path) != expected:
             raise SystemExit("The readers disagree.")
-        print(f"{points:,} points under {tags} tags: EventAccumulator {theirs:.2f} s")
+        print(f"{points:,} points under {tags} tags: EventAccumulator {tensorboard_seconds:.2f} s")
         for log in [path, *(write_texts(folder, values) if tags == 1 else [])]:
-            if not np.allclose(by_us(log)[DEFAULT_METRIC], expected[DEFAULT_METRIC]):
+            if not np.allclose(read_with_curvediff(log)[DEFAULT_METRIC], expected[DEFAULT_METRIC]):
                 raise SystemExit(f"{log.name} was misread.")
-            ours = np.median([timed(partial(by_us, log)) for _ in range(3)])
-            print(f"  {log.name}: {ours:.2f} s, {theirs / ours:.1f}x")
+            seconds = np.median([timed(partial(read_with_curvediff, log)) for _ in range(3)])
+            print(f"  {log.name}: {seconds:.2f} s, {tensorboard_seconds / seconds:.1f}x")
 
 
 def whole_comparison(folder: Path, points: int) -> float:
-    """Seconds for a first `compare`, figures included."""
-    # Different files, linked into place: the reader cannot tell, and the disk is spared.
+    """Return the CPU seconds of an uncached `compare`, including its figures."""
+    # Hard-link a few distinct files into all run folders, which saves disk space but no reading.
     files = [write_events(folder / f"model{n}", returns(points, n)) for n in range(SEEDS + 1)]
     sides = [folder / "before", folder / "after"]
     for shift, side in enumerate(sides):

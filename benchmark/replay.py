@@ -1,4 +1,4 @@
-"""`baseline` and `check`, with finished curves in place of training."""
+"""Simulate `baseline` and `check`, drawing finished curves from a pool instead of training."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,25 +17,26 @@ from harness.judging.scores import final_score
 from harness.planning.seeds import choose_seeds
 
 MAX_SEEDS = 20
-Logs = Mapping[str, Pool]  # by metric, the main one first
+Logs = Mapping[str, Pool]  # A pool for each metric, the main metric first.
 
 
 class Outcome(NamedTuple):
-    verdict: str  # "pass" for all that exit 0
-    new_runs: float  # of both sides, for each case
-    watched: float  # the share of cases
+    verdict: str  # Every verdict that exits 0 is reported as "pass".
+    new_runs: float  # The mean number of new runs for each case, over both versions.
+    watched: float  # The fraction of cases that are only watched.
 
 
 @dataclass(frozen=True)
 class Replay:
-    """A suite and the base's runs, of which the first `stored` are there before any check."""
+    """A simulated suite with the base's runs, of which the first `stored` form the baseline."""
 
     base: Logs
     stored: int = 0
     gate: Gate = "each"
     watch: tuple[str, ...] = ()
     score_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    by_seed: bool = False  # a curve's place is its seed; otherwise any seed takes the next curve
+    # If true, a seed is an index into the pool. Otherwise each new seed takes the next curve.
+    by_seed: bool = False
 
     @property
     def cases(self) -> list[str]:
@@ -46,6 +47,7 @@ class Replay:
         return next(case for case in self.cases if case not in self.watch)
 
     def as_advised(self) -> "Replay":
+        """Return a copy with the gate, watched cases and score ranges that `baseline` suggests."""
         side = self.side(self.base, self.first_seeds(self.stored))
         analysis = analyze_noise(side, {}, policy_for(side, side))
         return replace(
@@ -56,22 +58,24 @@ class Replay:
         )
 
     def check(self, head: Logs) -> Outcome:
-        """With the seeds that the planner would choose."""
+        """Simulate the rounds of `check`, with the seeds that the planner would choose."""
         main = next(iter(self.base.values()))
-        known = {
+        baseline_scores = {
             case: {
                 s: final_score(c, c.steps[0], c.steps[-1])
                 for s, c in enumerate(curves[: self.stored])
             }
             for case, curves in main.items()
         }
-        seeds: dict[str, list[int]] = {case: [] for case in known}
-        # The round of one seed only finds sides that are identical or broken, and these are not.
+        seeds: dict[str, list[int]] = {case: [] for case in baseline_scores}
+        # Skip the one-seed round, which only detects identical or broken versions.
         rounds = Rounds(self.cases, MAX_SEEDS, min_seeds=3)
         while not rounds.is_over:
-            chosen = choose_seeds(known, seeds, rounds.seeds, 0)
+            chosen = choose_seeds(baseline_scores, seeds, rounds.seeds, 0)
             seeds = {case: list(dict.fromkeys([*seeds[case], *chosen[case]])) for case in seeds}
-            before = {case: list(dict.fromkeys([*known[case], *seeds[case]])) for case in seeds}
+            before = {
+                case: list(dict.fromkeys([*baseline_scores[case], *seeds[case]])) for case in seeds
+            }
             result = rounds.judge(self.side(self.base, before), self.side(head, seeds))
         new = [len(seeds[case]) + len(before[case]) - self.stored for case in seeds]
         verdict = plain(result.verdict)
@@ -98,4 +102,5 @@ class Replay:
 
 
 def plain(verdict: str) -> str:
+    """Map `improvement` and `identical` to `pass`."""
     return "pass" if verdict in ("improvement", "identical") else verdict

@@ -1,4 +1,4 @@
-"""What the harness costs: at start-up, for each run of a sweep, and in a large store.
+"""Measure the harness's overhead: at start-up, for each run of a sweep, and in a large store.
 
 python -m benchmark.scale
 """
@@ -29,7 +29,7 @@ def large_repository(files: int, further_runs: int = 40) -> None:
             path.write_text(str(number))
         Path(".gitignore").write_text(".venv\n")
         venv.create(".venv")
-        for number in range(files):  # 5 GB in all; sparse, since no run should read it
+        for number in range(files):  # Sparse files of 5 GB in all, which no run should read.
             path = Path(".venv", "lib", str(number // 100), str(number))
             path.parent.mkdir(exist_ok=True)
             with path.open("wb") as file:

@@ -1,8 +1,8 @@
-"""The final scores under some tags, as a table.
+"""Print a table of the final scores of the runs with these tags.
 
     python -m benchmark.scores TAG [TAG ...]
 
-For BC and GAIL it adds the median on a scale from a random policy, 0, to the suites' expert, 1.
+For BC and GAIL it adds the median, on a scale where a random policy is 0 and the expert is 1.
 """
 
 import sys

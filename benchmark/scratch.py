@@ -18,7 +18,7 @@ printf 'step,charts/episodic_return\\n1,0\\n2,1%s\\n' "$4" > "$CURVEDIFF_RUN_DIR
 
 @contextlib.contextmanager
 def scratch_repository() -> Iterator[Path]:
-    """Enters it, and yields the ledger in which each run notes its start."""
+    """Change into a new repository, and yield the file in which each run records its start."""
     home = Path.cwd()
     with tempfile.TemporaryDirectory() as scratch:
         ledger, repository = Path(scratch, "ledger"), Path(scratch, "repository")

@@ -188,6 +188,16 @@ def test_the_base_can_run_its_own_command_and_metric(project):
     assert (result.verdict, result.untested) == ("identical", [])
 
 
+def test_a_changed_setup_blocks_a_pass_until_the_base_runs_its_own(project):
+    suite(more='setup = "echo 100 > level"')
+    project.commit("the level comes from setup", LEVEL="int(open('level').read())")
+    suite(more='setup = "echo 30 > level"')
+    result = check()
+    assert result.verdict == "inconclusive"
+    assert "`setup`" in result.sentence and "--base-suite" in result.sentence
+    assert check(base_suite=True).verdict == "regression"
+
+
 def test_a_folder_that_the_sides_share_is_listed(project):
     Path("out").mkdir()
     Path("out/old").touch()
