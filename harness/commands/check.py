@@ -46,7 +46,7 @@ from harness.judging.cost import DEFAULT_MAX_SEEDS
 from harness.judging.policy import no_looser_than
 from harness.judging.result import Result
 from harness.judging.rounds import Rounds, SeedCounts, looks
-from harness.judging.sides import judge_computation
+from harness.judging.sides import judge_computation, with_computation
 from harness.planning.hardware import cases_on_different_gpus, gpu_models
 from harness.planning.reuse import VERIFICATION_SEEDS, Selection, witnesses_for_each
 from harness.planning.seeds import RoundPlan, plan_round, slots_to_follow
@@ -209,12 +209,13 @@ def _run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Resul
         result = rounds.judge(*_read(versions, plan, upgrade), effort.strict)
         progress.judged(number, result)
         if number == 1:
-            found, settles = _tell_rounding_from_change(versions, plan, result, effort, progress)
-            if settles:
-                result = judge_computation(found, *result.sides, result.policy, result.rows)
-                _pass_the_baseline_on(versions, plan, result)
-                return result
-        result = replace(result, computation=found)
+            computation = _tell_rounding_from_change(versions, plan, result, effort, progress)
+        result = with_computation(result, computation)
+        if result.decision.by_lockstep:
+            _pass_the_baseline_on(versions, plan, result)
+            return result
+        # Agreement that did not settle the first round is now "unknown", and settles no later one.
+        computation = result.computation or computation
         if rounds.is_over or not _has_time_for(versions, rounds.seeds, effort):
             break
 
@@ -226,8 +227,8 @@ def _run_rounds(versions: Versions, effort: Effort, progress: Progress) -> Resul
 
 def _tell_rounding_from_change(
     versions: Versions, plan: RoundPlan, result: Result, effort: Effort, progress: Progress
-) -> tuple[Computation, bool]:
-    """Run lockstep after the first round. Also return whether that settles the verdict."""
+) -> Computation:
+    """Run lockstep after the first round, as far as the time budget allows."""
     # Where the scores were equal, several seeds have shown that already.
     max_seeds = effort.min_seeds if result.verdict == "identical" else effort.max_seeds
     lockstep = Lockstep(versions.base, versions.head, versions.change, progress, effort.deadline)

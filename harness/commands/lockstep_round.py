@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 
 from pydantic import TypeAdapter
@@ -10,10 +10,10 @@ from pydantic import TypeAdapter
 from harness.base import redaction
 from harness.base.files import digest
 from harness.base.runs import CaseSeed
-from harness.base.text import counted
 from harness.commands.lockstep import NO_OPTIMIZER, Lockstep
 from harness.judging.computation import Computation, merged
-from harness.judging.result import CaseResult, Result
+from harness.judging.result import Result
+from harness.judging.verdict import lockstep_can_settle
 from harness.planning.seeds import RoundPlan
 from harness.running.pairs import NAME
 from harness.store.store import Store
@@ -29,23 +29,21 @@ def lockstep_after_first_round(
     min_seeds: int,
     choose_slots: Callable[[list[str]], list[CaseSeed]],
     has_time_for: Callable[[list[str]], bool],
-) -> tuple[Computation, bool]:
-    """Tell rounding from a change. Also return whether that makes further rounds needless."""
+) -> Computation:
+    """Run lockstep on the cases whose logs differ, to tell rounding from a real change."""
     base, head = lockstep.base, lockstep.head
     differing = (row.case for row in result.rows if not row.has_equal_logs and row.changes)
     cases = [case for case in dict.fromkeys(differing) if case in head.cases]
     if all(row.has_equal_logs for row in result.rows) and result.verdict != "broken":
-        return Computation("identical", reason=ONLY_LOGS), False
+        return Computation("identical", reason=ONLY_LOGS)
     if result.verdict == "broken" or not cases:
-        return Computation("unknown", reason="runs failed or are missing"), False
+        return Computation("unknown", reason="runs failed or are missing")
     for case in cases:
         traces = head.traces(run for run in plan.head.keeps.values() if run.case == case)
         if not any("torch" in (trace.packages or ()) for trace in traces):
-            return Computation("unknown", reason=NO_OPTIMIZER), False
+            return Computation("unknown", reason=NO_OPTIMIZER)
 
-    # Only statistics can judge a timing, and they may have reached a verdict already.
-    is_timed = any(case.is_timed for case in head.cases.values())
-    could_settle = result.verdict in ("inconclusive", "identical") and not is_timed
+    could_settle = lockstep_can_settle(result.statistics, result.findings, result.policy.strict)
     updates = None if could_settle else FIRST_UPDATES
     slots = choose_slots(cases)[: None if could_settle else min_seeds]
 
@@ -55,38 +53,14 @@ def lockstep_after_first_round(
     missing = [slot for slot in slots if slot not in cached]
     if missing and all(part.is_same for part in parts):
         if not has_time_for(cases):
-            return Computation("unknown", reason="the time budget left no room"), False
+            return Computation("unknown", reason="the time budget left no room")
         base.lines, head.lines = {}, dict.fromkeys(cases, lockstep.change.lines)
         lockstep.progress.say("Logged metrics differ. Lockstep will tell if that is only rounding.")
         for part in lockstep.follow_each(missing, updates, falls_back=False):
             _remember(head.store, keys[part.slots[0]], part)
             parts.append(part)
 
-    computation = replace(merged(parts), runs=lockstep.runs)
-    if computation.is_same and (doubt := why_not_settled(computation, result.rows, could_settle)):
-        computation = replace(computation, status="unknown", reason=doubt, random_streams="own")
-    return computation, computation.is_same
-
-
-def why_not_settled(
-    computation: Computation, rows: Sequence[CaseResult], could_settle: bool
-) -> str | None:
-    """Return why sides that agreed in lockstep still need the statistics."""
-    if not could_settle:
-        extent = "the first" if computation.is_partial else "all"
-        return (
-            f"lockstep compared {extent} {counted(computation.updates, 'update')} of only "
-            f"{counted(len(computation.slots), 'run')}, in which the sides agree"
-        )
-    shows_drop = any(
-        row.sign * change.estimate < -change.margin for row in rows for change in row.changes
-    )
-    if shows_drop and (computation.spikes or computation.flipped_actions):
-        return (
-            "lockstep put a gradient spike or a flipped action down to rounding, but the ordinary "
-            "runs show a drop beyond the margin"
-        )
-    return None
+    return replace(merged(parts), runs=lockstep.runs)
 
 
 def _cache_key(lockstep: Lockstep, plan: RoundPlan, slot: CaseSeed, updates: int | None) -> str:

@@ -9,7 +9,7 @@ from harness.base.metrics import MetricChoice
 from harness.base.verdicts import PASSES
 from harness.judging.result import Result
 from harness.judging.rounds import Rounds
-from harness.judging.verdict import FEWEST_HEAD_SEEDS
+from harness.judging.statistics import FEWEST_HEAD_SEEDS
 from harness.planning.reuse import Candidate
 from harness.planning.seeds import plan_round
 from harness.running.driver import Progress, run_sweeps

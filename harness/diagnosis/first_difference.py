@@ -1,12 +1,13 @@
 """Where two runs of one seed first differ, if the runs are repeatable."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.base.runs import Curve
+from harness.judging.computation import Computation, Divergence
 from harness.judging.sameness import SCHEDULES, is_clock
 
 ROUNDING = 1e-4  # of a metric's size: float32's last digit, after a few updates have magnified it
@@ -59,6 +60,21 @@ def find_first_difference(
         for key, pair in pairs.items()
     )
     return first if is_repeatable else None
+
+
+def with_logged_difference(
+    computation: Computation | None, first: FirstDifference | None
+) -> Computation | None:
+    """Describe a computation that lockstep could not follow as changed, if the logs show that.
+
+    This only adds to the explanation in the report. The verdict has already been decided.
+    """
+    if not computation or computation.status != "unknown" or computation.updates:
+        return computation
+    if not first or first.is_rounding:
+        return computation
+    logged = Divergence(first.case, first.seed, None, first.step, first.metric, first.size, True)
+    return replace(computation, status="changed", first_difference=logged)
 
 
 def _pair(old: Curve, new: Curve) -> AlignedSeries:

@@ -16,7 +16,14 @@ from harness.base.suite import Policy
 from harness.judging.inference import MOST_SEEDS, seeds_to_resolve, unseen_rate
 from harness.judging.scores import FINAL, MEASURES, Scores
 from harness.judging.significance import MEASURE_SHARES, level_for_each
-from harness.judging.verdict import Decision, allowed_drop, averaged_rows, decide, different_seeds
+from harness.judging.statistics import (
+    Statistics,
+    allowed_drop,
+    analyze_scores,
+    averaged_rows,
+    different_seeds,
+)
+from harness.judging.verdict import decide
 
 DEFAULT_MAX_SEEDS = 20
 RELIABLY = 0.9
@@ -79,33 +86,39 @@ def cases_to_watch(evidence: Mapping[str, Scores], policy: Policy) -> list[str]:
 
 def advise(
     evidence: Mapping[str, Scores],
-    decision: Decision,
+    statistics: Statistics,
     policy: Policy,
-    side_notes: Sequence[Finding],
+    findings: Sequence[Finding],
     can_store: bool,
 ) -> Iterator[Finding]:
     """`can_store`: the before side is code, of which `baseline` could run more seeds."""
-    fewest = min(map(len, decision.head_seeds.values()), default=0)
-    if decision.verdict in ("pass", "improvement") and policy.max_seeds and fewest:
-        seeds = different_seeds(decision.head_seeds)
+    fewest = min(map(len, statistics.head_seeds.values()), default=0)
+    verdict = decide(statistics, None, findings, policy.strict).verdict
+    if verdict in ("pass", "improvement") and policy.max_seeds and fewest:
+        seeds = different_seeds(statistics.head_seeds)
         yield RareCollapsePossible(seeds, unseen_rate(seeds), unseen_rate(fewest))
 
     gated = {name: env for name, env in evidence.items() if not env.watched}
     changed = {name: env for name, env in gated.items() if env.testable}
-    if not decision.seeds_needed or not changed or any(env.pass_blocked for env in gated.values()):
+    if (
+        not statistics.seeds_needed
+        or not changed
+        or any(env.pass_blocked for env in gated.values())
+    ):
         return
 
     stored = min(len(env.before) for env in changed.values())
-    if can_store and stored < decision.seeds_needed * 2 and decision.seeds_needed < MOST_SEEDS:
+    if can_store and stored < statistics.seeds_needed * 2 and statistics.seeds_needed < MOST_SEEDS:
         wanted = max(DEFAULT_MAX_SEEDS, 2 * stored)
         yield BaselineWouldHelp(stored=stored, wanted=wanted)
 
     # Asking less of a case that may have fallen would only hide that.
     fallen = {env.case for env in changed.values() if _has_fallen_far(env)}
     if policy.gate == "each" and not fallen and len({env.case for env in gated.values()}) > 1:
-        by_mean = decide(evidence, replace(policy, gate="suite"), side_notes)
-        if not by_mean.blocker and (by_mean.seeds_needed or 0) < decision.seeds_needed:
-            passes = by_mean.verdict != "inconclusive"
+        by_mean = analyze_scores(evidence, replace(policy, gate="suite"))
+        decision = decide(by_mean, None, findings, policy.strict)
+        if not decision.blocker and (by_mean.seeds_needed or 0) < statistics.seeds_needed:
+            passes = decision.verdict != "inconclusive"
             yield SuiteGateWouldHelp(passes=passes, guard=policy.guard)
 
     if noisy := [case for case in cases_to_watch(changed, policy) if case not in fallen]:

@@ -27,7 +27,7 @@ from harness.judging.inference import MeanDifference
 from harness.judging.rounds import SEEDS_AT_EACH_LOOK, policy_for_rounds
 from harness.judging.scores import FINAL, MAIN, Scores, start_and_end
 from harness.judging.sides import row_name
-from harness.judging.verdict import FEWEST_HEAD_SEEDS
+from harness.judging.statistics import FEWEST_HEAD_SEEDS
 
 REFERENCE_DROP = 0.2
 ENOUGH_BASELINE = 20

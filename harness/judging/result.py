@@ -16,6 +16,7 @@ from harness.judging.blockers import PASS_BLOCKERS
 from harness.judging.computation import Computation
 from harness.judging.evidence import SideRuns
 from harness.judging.scores import FINAL, MAIN
+from harness.judging.statistics import Statistics
 from harness.judging.verdict import Decision
 
 
@@ -79,6 +80,11 @@ class CaseResult:
         return self.changes[self.measure] if self.changes else None
 
     @property
+    def estimates_large_drop(self) -> bool:
+        """Whether the estimate in either measure is worse than the margin, significant or not."""
+        return any(self.sign * change.estimate < -change.margin for change in self.changes)
+
+    @property
     def has_equal_logs(self) -> bool:
         """In every seed that both sides ran."""
         return self.has_equal_scores and not self.differing_metrics
@@ -102,20 +108,26 @@ class MeanResult:
 
 @dataclass(frozen=True)
 class Result:
-    verdict: Verdict
+    """The outcome of comparing two sides, before it is put into words."""
+
+    decision: Decision
+    statistics: Statistics
     rows: Sequence[CaseResult]  # worst first
-    means: Sequence[MeanResult]  # the main metric's first
+    means: Sequence[MeanResult]  # the main metric's mean comes first
     findings: Sequence[Finding]
     sides: tuple[Side, Side]
-    metric: str  # the main one
+    metric: str  # the key of the main metric
     policy: Policy
-    decision: Decision
-    computation: Computation | None = None  # only a check knows it
+    computation: Computation | None = None  # only `check` runs lockstep
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.decision.verdict
 
     @property
     def has_statistics(self) -> bool:
-        """Or else the computation decided."""
-        return bool(self.decision.envs) or not self.computation
+        """Whether the verdict rests on the scores, rather than on lockstep."""
+        return not self.decision.by_lockstep
 
     @property
     def change(self) -> Estimate | None:

@@ -81,9 +81,9 @@ def _next_seeds(result: Result, seeds: SeedCounts, look: int) -> SeedCounts:
         *((env.case, look) for env in envs if counts[env.case] == 1 or _is_undecided(env)),
         *_wishes_of_means(result, [env for env in envs if not env.problem], look),
     ]
-    if result.decision.seeds_missing:
-        cases = {env.case for env in envs if not env.problem} & result.decision.head_seeds.keys()
-        more = math.ceil(result.decision.seeds_missing / max(len(cases), 1))
+    if result.statistics.seeds_missing:
+        cases = {env.case for env in envs if not env.problem} & result.statistics.head_seeds.keys()
+        more = math.ceil(result.statistics.seeds_missing / max(len(cases), 1))
         wishes += [(case, counts[case] + more) for case in cases]
     for case, wish in wishes:
         counts[case] = max(counts[case], min(wish, look))
@@ -98,7 +98,7 @@ def _can_use_seeds(env: CaseResult) -> bool:
 def _is_undecided(env: CaseResult) -> bool:
     """Whether more seeds of this case could end in a pass, or may well end in a regression."""
     if env.holds_up_pass and env.problem:
-        return any(-env.sign * change.estimate > change.margin for change in env.changes)
+        return env.estimates_large_drop
     if env.holds_up_pass:
         return True
     return env.verdict == "inconclusive" and any(_looks_worse(c, env.sign) for c in env.changes)

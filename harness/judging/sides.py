@@ -31,7 +31,8 @@ from harness.judging.evidence import FULL_LENGTH, CaseEvidence, gather_evidence
 from harness.judging.policy import acceptance_for
 from harness.judging.result import CaseResult, Estimate, MeanResult, Result
 from harness.judging.scores import FINAL, MAIN, Scores, reach
-from harness.judging.verdict import CaseDecision, MeanDecision, decide, decide_by_computation
+from harness.judging.statistics import MeanStatistics, RowStatistics, Statistics, analyze_scores
+from harness.judging.verdict import Decision, decide
 
 MAX_CASES = 200
 WIDE_SPREAD = 0.25  # the standard deviation of a score's logarithm
@@ -51,45 +52,78 @@ class Row(NamedTuple):
 
 
 def judge(before: Side, after: Side, policy: Policy, in_rounds: bool = False) -> Result:
-    """The sides' `metrics` pair up by position, and their runs have those curves.
+    """Compare the scores of two sides, and return the result with its verdict.
 
-    Their notes say what else is known of them, which may stand in the way of a pass.
+    The sides' `metrics` are paired by position, and their runs must have those curves loaded. The
+    sides' findings can block a pass. `in_rounds` is true for `check`, which can run more seeds.
     """
     rows, only_after = _rows(before, after, policy, in_rounds)
     scores = {name: _as_scores(row) for name, row in rows.items()}
-    known = [*before.findings, *after.findings]
-    decision = decide(scores, policy, known)
+    statistics = analyze_scores(scores, policy)
     cases = [
-        _result(name, row, scores[name], decision.envs[name], policy) for name, row in rows.items()
+        _case_result(name, row, scores[name], statistics.rows[name], policy)
+        for name, row in rows.items()
     ]
-    main = [case for case in cases if case.group == MAIN]
+    statistics = replace(
+        statistics,
+        estimates_large_drop=any(case.estimates_large_drop for case in cases),
+        judges_timing=any(m.timing for metrics in after.metrics.values() for m in metrics),
+    )
+    findings = [*before.findings, *after.findings, *_findings_on_scores(rows, only_after)]
     can_store = bool(before.experiment_hash) or in_rounds
-    advice = advise(scores, decision, policy, known, can_store)
+    main = [case for case in cases if case.group == MAIN]
     return Result(
-        verdict=decision.verdict,
+        decision=decide(statistics, None, findings, policy.strict),
+        statistics=statistics,
         rows=sorted(cases, key=_severity),
-        means=[_mean(group, mean, rows, policy) for group, mean in decision.means.items()],
-        findings=[*known, *_notes(rows, only_after), *advice],
+        means=[_mean_result(group, mean, rows, policy) for group, mean in statistics.means.items()],
+        findings=[*findings, *advise(scores, statistics, policy, findings, can_store)],
         sides=(before, after),
         metric=(main or cases)[0].metric,
         policy=policy,
-        decision=decision,
     )
 
 
 def judge_computation(
-    found: Computation, before: Side, after: Side, policy: Policy, rows: Sequence[CaseResult] = ()
+    computation: Computation, before: Side, after: Side, policy: Policy
 ) -> Result:
-    """`rows` are those of any ordinary runs. Their scores differ only as two seeds' would."""
-    known = [*before.findings, *after.findings]
-    decision = decide_by_computation(found, policy, known)
-    if decision.verdict == "identical" and rows:
-        decision = replace(decision, verdict="pass")
-    cleared: dict[str, Any] = dict(changes=(), problem=None, holds_up_pass=False, seeds_needed=None)
-    rows = [r if r.verdict == "identical" else replace(r, verdict="pass", **cleared) for r in rows]
-    metric = next(iter(after.metrics.values()))[0].key
+    """Return the result of a lockstep comparison for which there are no ordinary runs."""
+    decision = decide(None, computation, [*before.findings, *after.findings], policy.strict)
+    return _lockstep_result(decision, computation, (before, after), policy, rows=[])
+
+
+def with_computation(result: Result, computation: Computation) -> Result:
+    """Add what lockstep shows to the result of ordinary runs, and decide the verdict again."""
+    decision = decide(result.statistics, computation, result.findings, result.policy.strict)
+    if decision.by_lockstep:
+        # The two sides' scores differ only as two seeds' would, so their changes are not shown.
+        cleared: dict[str, Any] = dict(
+            verdict="pass", changes=(), problem=None, holds_up_pass=False, seeds_needed=None
+        )
+        rows = [r if r.verdict == "identical" else replace(r, **cleared) for r in result.rows]
+        return _lockstep_result(decision, computation, result.sides, result.policy, rows)
+    if reason := decision.why_not_settled:
+        computation = replace(computation, status="unknown", reason=reason, random_streams="own")
+    return replace(result, decision=decision, computation=computation)
+
+
+def _lockstep_result(
+    decision: Decision,
+    computation: Computation,
+    sides: tuple[Side, Side],
+    policy: Policy,
+    rows: Sequence[CaseResult],
+) -> Result:
     return Result(
-        decision.verdict, rows, [], known, (before, after), metric, policy, decision, found
+        decision=decision,
+        statistics=Statistics(),
+        rows=rows,
+        means=[],
+        findings=[finding for side in sides for finding in side.findings],
+        sides=sides,
+        metric=next(iter(sides[1].metrics.values()))[0].key,
+        policy=policy,
+        computation=computation,
     )
 
 
@@ -187,8 +221,8 @@ def _from_logarithms(change: Estimate, centre: float) -> Estimate:
     return replace(change, estimate=float(estimate), low=float(low), high=float(high))
 
 
-def _result(
-    name: str, row: Row, scores: Scores, decided: CaseDecision, policy: Policy
+def _case_result(
+    name: str, row: Row, scores: Scores, decided: RowStatistics, policy: Policy
 ) -> CaseResult:
     found, metric = row.evidence, row.evidence.metric
     changes, accepted = [], row.accepted.drop if row.accepted else 0
@@ -227,7 +261,9 @@ def _result(
     )
 
 
-def _mean(group: str, decided: MeanDecision, rows: Mapping[str, Row], policy: Policy) -> MeanResult:
+def _mean_result(
+    group: str, decided: MeanStatistics, rows: Mapping[str, Row], policy: Policy
+) -> MeanResult:
     sign = max(rows[name].evidence.metric.sign for name in decided.names)
     changes = tuple(
         Estimate(difference.estimate, *difference.interval(policy.tail), 1.0, decided.margin)
@@ -245,7 +281,7 @@ def _severity(env: CaseResult) -> tuple[int, float, str]:
     return WORST_FIRST.index(env.verdict), gain, env.name
 
 
-def _notes(rows: Mapping[str, Row], only_after: list[str]) -> list[Finding]:
+def _findings_on_scores(rows: Mapping[str, Row], only_after: list[str]) -> list[Finding]:
     budgets, names = defaultdict(list), defaultdict(list)
     for name, row in rows.items():
         found = row.evidence

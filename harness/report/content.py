@@ -1,16 +1,17 @@
 """A result with its clues and its words: all that any report shows. It holds no secret."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from harness.base import redaction
 from harness.base.runs import Side
 from harness.base.verdicts import PASSES, Verdict
 from harness.diagnosis.clues import Clues, find_clues
+from harness.diagnosis.first_difference import with_logged_difference
 from harness.judging.blockers import is_untested
-from harness.judging.computation import Computation, Divergence
+from harness.judging.computation import Computation
 from harness.judging.result import CaseResult, Estimate, Result
-from harness.judging.verdict import Decision
+from harness.judging.statistics import Statistics
 from harness.report.messages import messages
 from harness.report.sentences import case_sentence, overall_sentence
 
@@ -74,15 +75,6 @@ def describe(result: Result, changed_files: Sequence[str] = ()) -> Report:
         runs={"new": new + in_lockstep, "reused": len(is_new) - new},
         result=result,
         clues=clues,
-        computation=_with_logged_difference(result.computation, clues),
+        computation=with_logged_difference(result.computation, clues.first_difference),
     )
-    return redaction.redacted(report, keep=(Side, Decision))
-
-
-def _with_logged_difference(found: Computation | None, clues: Clues) -> Computation | None:
-    """Where lockstep could not tell, the logs of a script that repeats may."""
-    first = clues.first_difference
-    if not found or found.status != "unknown" or not first or first.is_rounding or found.updates:
-        return found
-    logged = Divergence(first.case, first.seed, None, first.step, first.metric, first.size, True)
-    return replace(found, status="changed", first_difference=logged)
+    return redaction.redacted(report, keep=(Side, Statistics))

@@ -122,7 +122,7 @@ def render_json(report: Report, figures: Mapping[str, str]) -> str:
         "envs": [_env(env, figures[env.name]) for env in report.envs],
         "means": [_mean(mean, report.result.metric) for mean in report.result.means],
         "margin_open": report.result.margin_open,
-        "seeds_needed": report.result.decision.seeds_needed,
+        "seeds_needed": report.result.statistics.seeds_needed,
         "differences": [asdict(difference) for difference in report.clues.differences],
         "throughput": speed and asdict(speed) | {"change": speed.change},
         "notes": report.notes,

@@ -8,7 +8,7 @@ from harness.base.verdicts import PASSES
 from harness.judging.inference import MOST_SEEDS
 from harness.judging.result import CaseResult, Result
 from harness.judging.scores import AREA, MAIN
-from harness.judging.verdict import different_seeds
+from harness.judging.statistics import different_seeds
 from harness.report import computation
 from harness.report.messages import message, messages, untested_clause
 from harness.report.placement import Placement, placed_in
@@ -127,8 +127,8 @@ def _outcome(result: Result) -> str:
     if verdict == "regression" and named:
         subject = "Learning" if all(env.group == MAIN for env in named) else "Results"
         return f"{subject} got worse on {_among(named, envs)}."
-    if verdict == "regression" and result.decision.pooled_drop:
-        group, measure = result.decision.pooled_drop
+    if verdict == "regression" and result.statistics.pooled_drop:
+        group, measure = result.statistics.pooled_drop
         pooled = [env for env in envs if env.group == group and env.changes]
         worse = sum(env.sign * env.changes[measure].estimate < 0 for env in pooled)
         return (
@@ -190,15 +190,15 @@ def _inconclusive(result: Result) -> str:
         else:
             clauses.append(f"{size} is neither shown nor ruled out on {_among(holding, envs)}")
     if not clauses:
-        seeds = different_seeds(result.decision.head_seeds)
+        seeds = different_seeds(result.statistics.head_seeds)
         return (
             f"No drop shows in {counted(seeds, 'seed')} of the head, but a pass needs "
-            f"{seeds + result.decision.seeds_missing}, since a few can miss seeds that collapse."
+            f"{seeds + result.statistics.seeds_missing}, since a few can miss seeds that collapse."
         )
     advice = ""
-    if result.decision.seeds_needed:
+    if result.statistics.seeds_needed:
         stored = min(len(env.before.good) for env in holding or envs)
-        advice = f"; {_seeds(result.decision.seeds_needed, stored)} would tell"
+        advice = f"; {_seeds(result.statistics.seeds_needed, stored)} would tell"
     return f"{'. '.join(clauses)}{advice}."
 
 

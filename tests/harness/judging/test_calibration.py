@@ -8,6 +8,7 @@ from benchmark.pools import SHAPES, made_up_pool
 from harness.base.suite import Policy
 from harness.judging.inference import MeanDifference
 from harness.judging.scores import Scores
+from harness.judging.statistics import analyze_scores
 from harness.judging.suite_mean import mean_change
 from harness.judging.verdict import decide
 from tests.harness.made_up import spread
@@ -24,7 +25,7 @@ def rate(verdicts, shape, envs, seeds, trials, factors=1, gate="each"):
         evidence = {
             str(e): Scores(side(1), side(f)) for e, f in enumerate(np.broadcast_to(factors, envs))
         }
-        hits += decide(evidence, Policy(0.1, gate=gate)).verdict in verdicts
+        hits += decide(analyze_scores(evidence, Policy(0.1, gate=gate))).verdict in verdicts
     return hits / trials
 
 
@@ -87,7 +88,9 @@ def cases_sharing_seeds(base_correlation, head_correlation, rng):
 def test_half_of_the_training_gain_is_ruled_out_at_five_percent(lost, verdict):
     """The case's error is 5.8 and t is 1.73, so the bound lies 10 below the estimate."""
     base, head = (np.column_stack([spread(mean, 13, 10)] * 2) for mean in (1000, 1000 - lost))
-    assert decide({"A": Scores(base, head, gain=70)}, Policy(0.1)).verdict == verdict
+    assert (
+        decide(analyze_scores({"A": Scores(base, head, gain=70)}, Policy(0.1))).verdict == verdict
+    )
 
 
 def test_rounds_against_a_stored_baseline():

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from harness.base.runs import Curve
-from harness.commands.lockstep_round import why_not_settled
 from harness.judging.computation import (
     CEILING,
     LOGGED_LIMIT,
@@ -15,6 +14,9 @@ from harness.judging.computation import (
     logged_differences,
     plan_for_own_rounding,
 )
+from harness.judging.result import CaseResult
+from harness.judging.statistics import Statistics
+from harness.judging.verdict import decide
 from harness.probe.lockstep.comparator import LIMITS
 from harness.probe.lockstep.protocol import Difference, Plan, TrailPoint
 
@@ -75,9 +77,15 @@ def test_one_nan_counts_even_in_a_metric_that_is_not_judged():
 
 @pytest.mark.parametrize(
     ("tolerated", "change", "settles"),
-    [({}, -50, True), ({"spikes": 1}, -5, True), ({"spikes": 1}, -50, False), ({"flipped_actions": 1}, -50, False)],
-)  # fmt: skip
+    [
+        ({}, -50, True),
+        ({"spikes": 1}, -5, True),
+        ({"spikes": 1}, -50, False),
+        ({"flipped_actions": 1}, -50, False),
+    ],
+)
 def test_what_was_tolerated_cannot_outweigh_a_drop_in_the_ordinary_runs(tolerated, change, settles):
     row = SimpleNamespace(sign=1, changes=[SimpleNamespace(estimate=change, margin=10)])
-    doubt = why_not_settled(Computation("rounding", 100, **tolerated), [row], could_settle=True)
-    assert (doubt is None) == settles
+    statistics = Statistics(estimates_large_drop=CaseResult.estimates_large_drop.fget(row))
+    computation = Computation("rounding", 100, slots=[("A", 1)], **tolerated)
+    assert decide(statistics, computation).by_lockstep == settles

@@ -40,7 +40,7 @@ MIXED = {"A": (TIGHT, 100), "B": (TIGHT, 100), "C": (NOISY, 100)}
 
 def test_a_suite_pass_says_what_is_ruled_out_and_what_is_not():
     result = compared(MIXED, gate="suite")
-    assert (result.verdict, result.result.margin_open, result.result.decision.seeds_needed) == (
+    assert (result.verdict, result.result.margin_open, result.result.statistics.seeds_needed) == (
         "pass",
         ["C"],
         None,
@@ -56,7 +56,7 @@ def test_a_suite_pass_says_what_is_ruled_out_and_what_is_not():
 
 def test_each_stays_the_default_and_says_that_the_other_gate_would_pass():
     result = compared(MIXED)
-    assert (result.verdict, result.result.decision.seeds_needed) == (
+    assert (result.verdict, result.result.statistics.seeds_needed) == (
         "inconclusive",
         24,
     )  # Cohen's d of 0.83

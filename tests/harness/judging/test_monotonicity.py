@@ -7,6 +7,7 @@ import harness
 from benchmark.pools import SHAPES
 from harness.base.suite import Policy
 from harness.judging.scores import Scores
+from harness.judging.statistics import analyze_scores
 from harness.judging.verdict import decide
 from tests.harness.made_up import frame, spread
 
@@ -34,7 +35,7 @@ def test_lowering_the_head_on_one_case_after_another(shape, gate):
             str(number): Scores(*pair, seeds=(range(base_seeds), range(head_seeds)))
             for number, pair in enumerate(zip(base, head, strict=True))
         }
-        return SEVERITY.index(decide(cases, Policy(0.1, gate=gate)).verdict)
+        return SEVERITY.index(decide(analyze_scores(cases, Policy(0.1, gate=gate))).verdict)
 
     for _ in range(6):
         count = rng.integers(2, 7)
