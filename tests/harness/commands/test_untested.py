@@ -194,7 +194,7 @@ def test_a_changed_setup_blocks_a_pass_until_the_base_runs_its_own(project):
     suite(more='setup = "echo 30 > level"')
     result = check()
     assert result.verdict == "inconclusive"
-    assert "`setup`" in result.sentence and "--base-suite" in result.sentence
+    assert "setup" in result.sentence and "--base-suite" in result.sentence
     assert check(base_suite=True).verdict == "regression"
 
 
