@@ -11,8 +11,9 @@ LETTERS = "abcd"
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--seed", type=int, default=1)
-seed = parser.parse_args().seed
-set_seed(seed)
+parser.add_argument("--loss-type", default=GRPOConfig.loss_type)
+args = parser.parse_args()
+set_seed(args.seed)
 
 vocabulary = {token: number for number, token in enumerate([".", *LETTERS])}
 letters = Tokenizer(models.WordLevel(vocabulary, unk_token="."))
@@ -29,7 +30,9 @@ def share_right(prompts, completions, **_):
 
 config = GRPOConfig(
     output_dir="out",
-    seed=seed,
+    seed=args.seed,
+    loss_type=args.loss_type,
+    disable_dropout=True,
     max_steps=60,
     learning_rate=3e-3,
     per_device_train_batch_size=64,

@@ -9,6 +9,11 @@ from harness.base.metrics import usual_return
 from harness.base.runs import CaseSeed, Curve, Side
 from harness.base.text import counted
 from harness.commands.lockstep_cause import CauseFinder
+from harness.commands.lockstep_doubts import (
+    HIDDEN_FLIP,
+    doubt_about_division,
+    doubt_about_hidden_envs,
+)
 from harness.diagnosis.changes import Change
 from harness.diagnosis.variables import with_variables
 from harness.judging.computation import (
@@ -26,13 +31,16 @@ from harness.judging.sameness import likeness
 from harness.probe.lockstep.comparator import LIMITS
 from harness.probe.lockstep.protocol import Difference, Findings, Plan
 from harness.running.driver import Progress
+from harness.running.pair_supervisor import ROLES
 from harness.running.pairs import Pair, PairRun, run_pairs
 from harness.running.sweep import Sweep
 from harness.store.trace import Trace
 
-CONTROL_UPDATES = 30  # beyond the one in question
+# How far a control runs beyond the update in question. Where it is to show how often rounding flips
+# an action, it needs several rollouts.
+CONTROL_UPDATES, CONTROL_UPDATES_FOR_FLIPS = 30, 300
 MAX_RERUNS = 4  # of one seed, with higher limits or without lockstep
-NO_OPTIMIZER = "the script uses no torch.optim optimizer"
+NO_OPTIMIZER = "the script uses no optimizer of torch or optax"
 UNREPEATABLE = "the base does not repeat itself"
 
 
@@ -119,7 +127,8 @@ class Lockstep:
             return pair_run
         difference = findings.difference
         is_only_ambiguous = difference.doubt and difference.detected_at is None
-        if plan.aligns_generators or findings.variables.generators_agree or is_only_ambiguous:
+        may_help = findings.variables.may_differ_in_random_numbers and not plan.aligns_generators
+        if not may_help or is_only_ambiguous:
             return pair_run
         self.progress.say(
             f"The sides differ at update {difference.update:,}. Trying again with the base's "
@@ -163,10 +172,11 @@ class Lockstep:
             f"The sides differ at update {difference.update:,}. Running the base against itself."
         )
         certain_at = difference.detected_at
+        extra_updates = CONTROL_UPDATES_FOR_FLIPS if findings.may_hide_envs else CONTROL_UPDATES
         control_plan = replace(
             plan,
             limits=dict.fromkeys(LIMITS, CEILING),
-            max_updates=certain_at + CONTROL_UPDATES if certain_at else plan.max_updates,
+            max_updates=certain_at + extra_updates if certain_at else plan.max_updates,
             base_only_call_sites=[],
             nudges_weights=True,
             variables_update=certain_at,
@@ -175,7 +185,8 @@ class Lockstep:
         if control_run.has_failed or not (control := control_run.findings):
             return _unknown(pair_run, "the base failed when it was run against itself")
         own = control.difference
-        if own and not own.doubt and own.update <= difference.update:
+        may_be_a_flip = findings.may_hide_envs and own and own.update > 1
+        if own and not own.doubt and own.update <= difference.update and not may_be_a_flip:
             where = f"its {own.quantity} at update {own.update:,}"
             return _unknown(
                 pair_run, f"{UNREPEATABLE} in {where}, so check that all of it is seeded"
@@ -183,8 +194,14 @@ class Lockstep:
         if lenient_plan := plan_for_own_rounding(plan, difference, control):
             self.plans[case] = lenient_plan
             return None
-        if difference.doubt:
-            return _unknown(pair_run, f"at update {difference.update:,}, {difference.doubt}")
+        if doubt := (
+            doubt_about_division(pair_run, difference, self._run)
+            or difference.doubt
+            or doubt_about_hidden_envs(pair_run, difference, control, self._run)
+        ):
+            return _unknown(
+                pair_run, f"the sides differ at update {difference.update:,}, but {doubt}"
+            )
 
         divergence = Divergence(
             case,
@@ -241,6 +258,13 @@ class Lockstep:
                 )
             if findings and findings.flipped_actions:
                 return unknown(f"{key} differs, and rounding may have flipped an action")
+            if findings and findings.may_hide_envs and not findings.is_exact:
+                return unknown(f"{key} differs, but {HIDDEN_FLIP}")
+            if not _has_equal_ranks(pair_run):
+                return unknown(
+                    f"the updates agree, but {key} differs, and may cover only one rank's share of "
+                    "the data. To compare it, log its mean over all ranks"
+                )
             update = None
             if findings:
                 later = [point.update for point in findings.trail if point.env_step >= step]
@@ -287,6 +311,8 @@ def _unknown(pair_run: PairRun, reason: str | None) -> Computation:
         slots=[pair_run.pair.slot],
         is_partial=pair_run.was_stopped,
         limits=plan.limits if plan else LIMITS,
+        ranks=(pair_run.divisions[0].ranks, pair_run.divisions[1].ranks),
+        drifts={role: d for role, d in zip(ROLES, pair_run.drifts, strict=True) if d},
     )
     if not findings:
         return result
@@ -298,6 +324,10 @@ def _unknown(pair_run: PairRun, reason: str | None) -> Computation:
         flipped_actions=findings.flipped_actions,
         has_one_sided_envs=findings.has_one_sided_envs,
     )
+
+
+def _has_equal_ranks(pair_run: PairRun) -> bool:
+    return len({division.ranks for division in pair_run.divisions}) == 1
 
 
 def _judged_curves(pair_run: PairRun) -> tuple[dict[str, str], list[dict[str, Curve]]]:
@@ -317,4 +347,6 @@ def _judged_curves(pair_run: PairRun) -> tuple[dict[str, str], list[dict[str, Cu
 def _logged_differences(pair_run: PairRun, limit: float) -> list[LoggedDifference]:
     head_keys, (base, head) = _judged_curves(pair_run)
     head |= {key: head[head_key] for key, head_key in head_keys.items() if head_key in head}
+    if not _has_equal_ranks(pair_run):  # a loss, say, is then that of one rank's share of the data
+        base = {key: curve for key, curve in base.items() if key in head_keys}
     return logged_differences(base, head, head_keys, limit, is_whole=not pair_run.was_stopped)

@@ -40,7 +40,7 @@ def lockstep_after_first_round(
         return Computation("unknown", reason="runs failed or are missing")
     for case in cases:
         traces = head.traces(run for run in plan.head.keeps.values() if run.case == case)
-        if not any("torch" in (trace.packages or ()) for trace in traces):
+        if not any({"torch", "optax"} & set(trace.packages or ()) for trace in traces):
             return Computation("unknown", reason=NO_OPTIMIZER)
 
     could_settle = lockstep_can_settle(result.statistics, result.findings, result.policy.strict)

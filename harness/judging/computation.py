@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from harness.base.runs import CaseSeed, Curve
+from harness.judging.ranks import RankDrift
 from harness.judging.sameness import is_clock
 from harness.probe.lockstep.comparator import LIMITS
 from harness.probe.lockstep.protocol import Difference, Findings, Plan, TrailPoint
@@ -61,6 +62,8 @@ class Computation:
     spikes: int = 0  # gradients that stood out, and were put down to rounding
     flipped_actions: int = 0  # likewise
     has_one_sided_envs: bool = False  # that ran freely, and were not compared
+    ranks: tuple[int, int] = (1, 1)  # of the base, and of the head
+    drifts: Mapping[str, Sequence[RankDrift]] = field(default_factory=dict)  # by role, if any
 
     @property
     def is_same(self) -> bool:
@@ -91,6 +94,27 @@ def merged(parts: Sequence[Computation]) -> Computation:
         spikes=sum(part.spikes for part in parts),
         flipped_actions=sum(part.flipped_actions for part in parts),
         has_one_sided_envs=any(part.has_one_sided_envs for part in parts),
+        drifts=next(filter(None, (part.drifts for part in (worst, *parts))), {}),
+    )
+
+
+def merged_over_ranks(ranks: Sequence[Findings]) -> Findings:
+    """Combine what the head's ranks have found. The earliest certain difference decides."""
+
+    def urgency(findings: Findings) -> tuple[bool, bool, int, bool]:
+        if not (difference := findings.difference):
+            return True, True, 0, True
+        # A rank that is left alone when another stops sees a difference in a count, too.
+        return False, bool(difference.doubt), difference.update, difference.size is None
+
+    return replace(
+        min(ranks, key=urgency),
+        updates=min(findings.updates for findings in ranks),
+        is_exact=all(findings.is_exact for findings in ranks),
+        is_complete=all(findings.is_complete for findings in ranks),
+        spikes=max(findings.spikes for findings in ranks),  # the ranks share their gradient
+        flipped_actions=sum(findings.flipped_actions for findings in ranks),
+        has_one_sided_envs=any(findings.has_one_sided_envs for findings in ranks),
     )
 
 

@@ -67,6 +67,13 @@ def _instances_agree(sketches_by_rank: Sequence[Sequence[Sketch] | None]) -> boo
     )
 
 
+class Division(NamedTuple):
+    """How a side divides the data behind one update."""
+
+    ranks: int = 1
+    backward_passes: int = 0  # that each rank accumulates; 0 if the framework has no such thing
+
+
 class GlobalBatch(NamedTuple):
     """The data behind one update, summed over its ranks and its accumulation steps."""
 

@@ -43,6 +43,22 @@ def verdict_sentence(computation: Computation, sides: tuple[Side, Side]) -> str:
 
 
 def sentence(computation: Computation) -> str:
+    return " ".join([_outcome(computation), *_drift_sentences(computation)])
+
+
+def _drift_sentences(computation: Computation) -> list[str]:
+    sentences = []
+    for role, drifts in computation.drifts.items():
+        for drift in drifts:
+            name = drift.normalizer and shorten(drift.normalizer, LONGEST_NAME)
+            what = f"the statistics of their normalizer {name}" if name else "their weights"
+            sentences.append(
+                f"The {role}'s ranks drift apart in {what}, from update {drift.update:,} on."
+            )
+    return sentences
+
+
+def _outcome(computation: Computation) -> str:
     reason = computation.reason
     if first := computation.first_difference:
         only_logs = f" Only the logs were compared, because {reason}." if reason else ""
@@ -127,6 +143,14 @@ def method(computation: Computation | None) -> list[str]:
         f"Both sides ran in lockstep, on {seeds}. At each update the head was compared with the "
         f"base, and then given the base's gradient and weights. Rounding may explain {limits}."
     )
+    base_ranks, head_ranks = computation.ranks
+    if base_ranks != head_ranks:
+        text += (
+            f" The base has {counted(base_ranks, 'rank')} and the head has {head_ranks}, so the "
+            "gradient was compared after its reduction, and the envs and losses were not compared."
+        )
+    elif base_ranks > 1:
+        text += f" Each of the {base_ranks} ranks was compared with its counterpart."
     tolerated = {
         "gradient spike": computation.spikes,
         "flipped action": computation.flipped_actions,

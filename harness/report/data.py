@@ -92,6 +92,12 @@ def _computation(found: Computation) -> dict[str, Any]:
         "reason": found.reason,
         "random_streams": found.random_streams,
         "tolerated": {"gradient_spikes": found.spikes, "flipped_actions": found.flipped_actions},
+        "ranks": dict(zip(("base", "head"), found.ranks, strict=True)),
+        "rank_drift": [
+            {"side": role, **asdict(drift)}
+            for role, drifts in found.drifts.items()
+            for drift in drifts
+        ],
         "whole_runs": not found.is_partial,
         "followed": [{"case": case, "seed": seed} for case, seed in found.slots],
         "limits": found.limits,

@@ -22,7 +22,7 @@ ROLES = ("base", "head")  # each has a folder in the pair's
 POLL_SECONDS, WATCH_SECONDS = 0.02, 0.25
 MUTUAL_WAIT_SECONDS = 3
 IDLE_SECONDS = 15  # for which one side may use no CPU while the other waits for it
-IDLE_CPU_SECONDS = 0.3  # what polling a lock may use in that time
+IDLE_CPU_SECONDS = 0.3  # what each process may use in that time, to poll a lock or a socket
 PATIENCE_SECONDS = 900  # for a busy side, where the suite has no timeout
 HUNG = Outcome("timeout", "hung, and kept the other side waiting")
 
@@ -123,11 +123,13 @@ class Watchdog:
         statuses = {role: saved_statuses(str(self.folder / role)) for role in ROLES}
         if any(status["obstacle"] for side in statuses.values() for status in side):
             return True
-        waited = {
-            role: min((now - (status["waiting_since"] or now) for status in side), default=0)
+        waits_by_rank = {
+            role: [now - (status["waiting_since"] or now) for status in side] or [0]
             for role, side in statuses.items()
         }
-        if min(waited.values()) > MUTUAL_WAIT_SECONDS and len(supervisors) == len(ROLES):
+        waited = {role: max(waits) for role, waits in waits_by_rank.items()}
+        shortest_wait = min(map(min, waits_by_rank.values()))
+        if shortest_wait > MUTUAL_WAIT_SECONDS and len(supervisors) == len(ROLES):
             self.deadlock = "each side was waiting for the other to reach an env step or an update"
         for waiter, other in (ROLES, ROLES[::-1]):
             if not waited[waiter] or other not in supervisors:
@@ -144,13 +146,13 @@ class Watchdog:
 
     def _idle_seconds(self, role: str, supervisor: int) -> float:
         """Return for how long a side's processes have used next to no CPU time."""
-        now, cpu_seconds, is_starved = time.time(), 0.0, False
+        now, cpu_seconds, processes, is_starved = time.time(), 0.0, [], False
         with contextlib.suppress(psutil.Error):  # a process may end at any moment
-            for process in psutil.Process(supervisor).children(recursive=True):
+            for process in (processes := psutil.Process(supervisor).children(recursive=True)):
                 cpu_seconds += sum(process.cpu_times()[:4])
                 is_starved |= process.status() == psutil.STATUS_DISK_SLEEP
         since, cpu_seconds_then = self.last_active.setdefault(role, (now, cpu_seconds))
-        if is_starved or abs(cpu_seconds - cpu_seconds_then) > IDLE_CPU_SECONDS:
+        if is_starved or abs(cpu_seconds - cpu_seconds_then) > IDLE_CPU_SECONDS * len(processes):
             self.last_active[role] = now, cpu_seconds
             return 0
         return now - since

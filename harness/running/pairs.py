@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from harness.base.files import remove
 from harness.base.runs import CaseSeed, Side
+from harness.judging.computation import merged_over_ranks
+from harness.judging.ranks import Division, GlobalBatch, RankDrift, find_drift
 from harness.probe.lockstep.protocol import Findings, Plan, Status
+from harness.probe.ranks import read_rank_logs
 from harness.running.driver import Cancelled, Progress, cancel_runs
 from harness.running.pair_supervisor import ROLES, Ending, read_ending, read_statuses
 from harness.running.supervisor import Job
@@ -41,6 +44,9 @@ class PairRun(NamedTuple):
     obstacle: str | None  # why it could not, after it had begun to
     deadlock: str | None  # why the supervisor ended both sides
     was_stopped: bool
+    divisions: list[Division]
+    drifts: list[list[RankDrift]]
+    batches: list[list[GlobalBatch]]  # one for each update, if the plan asked for them
 
     @property
     def has_failed(self) -> bool:
@@ -123,7 +129,8 @@ def _job(pair: Pair, run: RunRecord, threads: int) -> Job:
 
 
 def _read(pair: Pair, run: RunRecord) -> PairRun:
-    sides, traces, statuses = [], [], []
+    sides, traces, statuses, drifts, batches = [], [], [], [], []
+    describes_batches = pair.plan and pair.plan.describes_batches
     has_finished = run.status == "finished"
     for role in ROLES:
         sweep: Sweep = getattr(pair, role)
@@ -135,9 +142,13 @@ def _read(pair: Pair, run: RunRecord) -> PairRun:
         sides.append(replace(side, runs=[replace(side.runs[0], all_curves=curves)]))
         traces.append(sweep.traces([record]))
         statuses.append(read_statuses(folder) if has_finished else [])
+        drifts.append(find_drift(read_rank_logs(str(folder))) if has_finished else [])
+        lines = read_rank_logs(str(folder)) if has_finished and describes_batches else ()
+        batches.append(list(map(GlobalBatch.of, lines)))
 
     base, head = statuses
-    findings = next((status.findings for status in head if status.findings), None)
+    by_rank = [s.findings for s in sorted(head, key=lambda status: status.rank) if s.findings]
+    findings = merged_over_ranks(by_rank) if by_rank else None
     return PairRun(
         pair,
         sides,
@@ -146,19 +157,27 @@ def _read(pair: Pair, run: RunRecord) -> PairRun:
         _obstacle(base, head, findings),
         deadlock=run.outcome.reason if has_finished else None,
         was_stopped=any(status.was_stopped for status in (*base, *head)),
+        divisions=[
+            max((Division(s.ranks, s.backward_passes) for s in side), default=Division())
+            for side in statuses
+        ],
+        drifts=drifts,
+        batches=batches,
     )
 
 
 def _obstacle(base: list[Status], head: list[Status], findings: Findings | None) -> str | None:
     """Return why sides that lockstep began to follow were not compared to the end."""
-    if findings and findings.difference:
+    obstacle = next((status.obstacle for status in (*base, *head) if status.obstacle), None)
+    # A side that gives up leaves the other with a difference in the number of updates or steps.
+    if findings and findings.difference and not (obstacle and findings.difference.size is None):
         return None
-    if obstacle := next((status.obstacle for status in (*base, *head) if status.obstacle), None):
+    if obstacle or (not base and not head):
         return obstacle
-    if not base and not head:
-        return None
     if not base or not head:
-        return "only one side uses torch.optim"
-    if not findings or not findings.is_complete:
+        return "only one side has an optimizer of torch or optax"
+    if len(head) < head[0].ranks:
+        return "not every rank has an optimizer"
+    if not findings or not all(status.findings and status.findings.is_complete for status in head):
         return "the script ended without its exit handlers"
-    return None if findings.updates else "no torch.optim optimizer took a step"
+    return None if findings.updates else "no optimizer of torch or optax took a step"

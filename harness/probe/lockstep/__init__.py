@@ -5,8 +5,8 @@ given the base's actions, gradient and weights, so that no difference can grow.
 
 | Part | Modules |
 |---|---|
-| The typed messages, and their transport | `protocol`, `channel` |
-| Adapters, which capture and replace a script's state | `torch_adapter`, `envs`, `generators` |
+| The typed messages, and their transport | `protocol`, `channel`, `ports` |
+| Adapters, which capture and replace a script's state | `*_adapter`, `envs`, `generators` |
 | The comparator: pure functions of arrays | `comparator` |
 | Which of the base's envs and tensors is which of the head's | `matching`, `timeline` |
 | What each side does with an event | `session`, `base`, `head`, `head_envs`, `findings` |
@@ -45,9 +45,12 @@ class Probe:
         from .head import HeadSession
         from .protocol import Plan
 
+        if self.session:
+            self.session.stop_script("it has optimizers of both torch and optax")
         session_class = HeadSession if self.settings["role"] == "head" else BaseSession
-        self.session = session_class(self.settings, Plan(**self.settings["plan"]), framework)
-        self.session.start(self.reached_lines)
+        plan = Plan(**self.settings["plan"])
+        self.session = session_class(self.settings, plan, framework, self.reached_lines)
+        self.session.start()
         return self.session
 
     def on_env_call(self, method: Any, env: Any, arguments: Any, options: Any) -> Any:
@@ -66,6 +69,18 @@ class Probe:
             return
         TorchAdapter(sys.modules["torch"], self.start_session).install(optimizer_module)
 
+    def on_distributed_import(self, distributed: Any) -> None:
+        from .ports import use_private_ports
+
+        if hasattr(distributed, "TCPStore"):
+            prefix = "{channel}/port-of-{role}-".format(**self.settings)
+            use_private_ports(distributed.TCPStore, prefix)
+
+    def on_optax_import(self, optax: Any) -> None:
+        from .jax_adapter import JaxAdapter
+
+        JaxAdapter(sys.modules["jax"], self.start_session).install(optax)
+
 
 def install(settings: dict[str, Any], reached_lines: list[tuple[str, int]]) -> None:
     """Start watching this process.
@@ -76,6 +91,8 @@ def install(settings: dict[str, Any], reached_lines: list[tuple[str, int]]) -> N
     probe = Probe(settings, reached_lines)
     intercept_env_calls(ENV_METHODS, probe.on_env_call)
     after_import("torch.optim.optimizer", probe.on_torch_import)
+    after_import("torch.distributed", probe.on_distributed_import)
+    after_import("optax", probe.on_optax_import)
     if settings["plan"]["aligns_generators"]:
         from .generators import record_seeding
 

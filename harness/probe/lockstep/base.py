@@ -8,19 +8,19 @@ from . import channel
 from .arrays import pack, pack_leaves
 from .envs import pack_results
 from .protocol import (
-    CONTINUE,
+    SHIFT_IN_LAST_BITS,
     SHOW_VARIABLES,
     Array,
     End,
     EnvStep,
     Moment,
     NamedTensor,
+    OpenUpdate,
     Reset,
-    TensorGroup,
     Update,
     Variables,
 )
-from .session import SOCKET_NAME, Session
+from .session import Session, nudged
 from .variables import collect_variables
 
 if TYPE_CHECKING:
@@ -41,8 +41,15 @@ UPDATES_WITHOUT_ENV = 1000
 class BaseSession(Session):
     other_role = "head"
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def open_connections(self, other_ranks: int) -> list[socket.socket]:
+        if self.has_counterpart:
+            served = [self.status.rank]
+        else:
+            served = list(range(other_ranks)) if self.status.rank == 0 else []
+        folder, has_ended = self.channel_folder, self.has_other_side_ended
+        return [channel.accept(folder, f"socket-{rank}", has_ended) for rank in served]
+
+    def on_connected(self) -> None:
         self.updates = self.env_steps = 0
         self.unsent: list[EnvStep | Update | End] = []
         self.unsent_bytes = 0
@@ -52,11 +59,9 @@ class BaseSession(Session):
         self.last_env_step_at = -UPDATES_WITHOUT_ENV
         self.trained_elements = 1
 
-    def open_connection(self) -> socket.socket:
-        return channel.accept(self.channel_folder, SOCKET_NAME, self.has_other_side_ended)
-
     def _flush(self) -> None:
-        self.channel.send(self.unsent)
+        for head_rank in self.channels:
+            head_rank.send(self.unsent)
         self.unsent, self.unsent_bytes = [], 0
 
     def _generator_states(self) -> Any:
@@ -119,37 +124,40 @@ class BaseSession(Session):
 
     # Updates
 
-    def begin_update(
-        self, group: TensorGroup, weights: np.ndarray, gradient: np.ndarray, loss: float | None
-    ) -> None:
-        before = pack(weights)
-        is_unchanged = before == self.weights_after.get(group.optimizer)
-        self.update_under_way = None if is_unchanged else before, loss, pack(gradient)
+    def begin_update(self, update: OpenUpdate) -> None:
+        """Do nothing yet, as an update is reported once it has been applied."""
 
-    def end_update(self, group: TensorGroup, weights: np.ndarray) -> None:
+    def end_update(self, update: OpenUpdate, weights: np.ndarray) -> np.ndarray | None:
         self.updates += 1
         self.trained_elements = max(self.trained_elements, weights.size)
-        self.weights_after[group.optimizer] = after = pack(weights)
+        optimizer, before = update.group.optimizer, pack(update.before)
+        is_unchanged = before == self.weights_after.get(optimizer)
+        self.weights_after[optimizer] = after = pack(weights)
         has_no_env = self.updates - self.last_env_step_at >= UPDATES_WITHOUT_ENV
-        update = Update(
+        message = Update(
             Moment(self.updates, self.env_steps),
-            *group,
-            *self.update_under_way,
+            *update.group,
+            None if is_unchanged else before,
+            update.loss if self.has_counterpart else None,  # each rank has a loss of its own
+            pack(update.gradient),
             after,
             self._generator_states(),
             self.generators.seeding() if self.generators else {},
             self._snapshot_if_due() if has_no_env else None,
+            awaits_answer=not self.framework.is_compiled,
         )
-        self.unsent.append(update)
+        self.unsent.append(message)
         self._flush()
         self.is_first_step_after_update = True
+        if self.plan.shifts_weights and self.updates == 1:
+            return nudged(weights, update, SHIFT_IN_LAST_BITS)
+        return None
 
-    def after_update(self) -> None:
+    def after_update(self, update: OpenUpdate) -> None:
         """Wait here, so that the head can ask for the variables of the update that differs."""
-        while (request := self.channel.receive()) != CONTINUE:
-            if request != SHOW_VARIABLES:
-                self.stop_script()
-            self.channel.send(Variables(collect_variables(), self.used_generator_digests()))
+        for head_rank in () if self.framework.is_compiled else self.channels:
+            while head_rank.receive() == SHOW_VARIABLES:
+                head_rank.send(Variables(collect_variables(), self.used_generator_digests()))
 
     def at_exit(self) -> None:
         seeding = self.generators.seeding() if self.generators else None

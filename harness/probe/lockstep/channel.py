@@ -5,6 +5,7 @@ The socket is in a private temporary folder, and both ends run the user's own co
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import socket
@@ -18,6 +19,7 @@ POLL_SECONDS = 0.01
 LONG_WAIT_SECONDS = 1.0
 PICKLE_PROTOCOL = 4  # the sides may run on different versions of Python
 HEADER_BYTES = 8
+LONGEST_SOCKET_PATH = 100
 
 
 class OtherSideEnded(Exception):
@@ -40,6 +42,11 @@ class Channel:
         data = pickle.dumps(message, PICKLE_PROTOCOL)
         packet = len(data).to_bytes(HEADER_BYTES, "little") + data
         self._transfer(self.connection.send, memoryview(packet))
+
+    def close(self) -> None:
+        """Let the other side know, even if a forked worker has inherited the connection."""
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
 
     def receive(self) -> Any:
         return pickle.loads(self._read(int.from_bytes(self._read(HEADER_BYTES), "little")))
@@ -108,7 +115,9 @@ def connect(folder: str, name: str, has_other_side_ended: Callable[[], bool]) ->
 
 
 def _call_with_address(function: Callable[[str], Any], folder: str, name: str) -> Any:
-    """Reach the folder through a descriptor, because a socket's path is limited to 108 bytes."""
+    """Call `bind` or `connect`. A path too long for a socket is reached through a descriptor."""
+    if len(os.fsencode(path := os.path.join(folder, name))) <= LONGEST_SOCKET_PATH:
+        return function(path)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         return function(f"/proc/self/fd/{descriptor}/{name}")

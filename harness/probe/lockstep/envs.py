@@ -52,6 +52,8 @@ class EnvAdapter:
         """
         if self.is_inside_call or (session and (session.is_over or session.pid != os.getpid())):
             return method(env, *arguments, **options)
+        if session and not session.guarded(session.follows_env_call):
+            session = None
         caller = sys._getframe(CALLER_DEPTH)
         site = f"{caller.f_code.co_filename.rpartition('/')[2]}:{caller.f_lineno}"
         call = EnvCall(self._record_of(env), site)

@@ -24,8 +24,16 @@ from .comparator import (
 from .findings import Recorder
 from .head_envs import HeadEnvs
 from .matching import match_buffers
-from .protocol import STOP, Findings, Moment, NamedTensor, TensorGroup, VariableComparison
-from .session import SOCKET_NAME, Session
+from .protocol import (
+    SHIFT_IN_LAST_BITS,
+    Findings,
+    Moment,
+    NamedTensor,
+    OpenUpdate,
+    TensorGroup,
+    VariableComparison,
+)
+from .session import Session, nudged
 from .timeline import Counterpart, Timeline
 from .variables import collect_variables, compare_variables
 
@@ -55,13 +63,13 @@ class OptimizerState:
 class HeadSession(Session):
     other_role = "base"
 
-    def open_connection(self) -> socket.socket:
-        return channel.connect(self.channel_folder, SOCKET_NAME, self.has_other_side_ended)
+    def open_connections(self, other_ranks: int) -> list[socket.socket]:
+        name = f"socket-{self.status.rank}"
+        return [channel.connect(self.channel_folder, name, self.has_other_side_ended)]
 
-    def start(self, reached_lines: list[tuple[str, int]]) -> None:
-        super().start(reached_lines)
-        self.timeline = Timeline(self.channel)
-        self.recorder = Recorder(reached_lines, self.plan.assumes_rounding)
+    def on_connected(self) -> None:
+        self.timeline = Timeline(self.channels[0], is_ordered=not self.framework.is_compiled)
+        self.recorder = Recorder(self.reached_lines, self.plan.assumes_rounding)
         self.envs = HeadEnvs(self.timeline, self.recorder, self.plan.limits, self.generators)
         self.optimizers: dict[int, OptimizerState] = {}
         self.overwritten_buffers: dict[int, np.ndarray | float] = {}
@@ -89,57 +97,64 @@ class HeadSession(Session):
 
     # Updates
 
-    def begin_update(
-        self, group: TensorGroup, weights: np.ndarray, gradient: np.ndarray, loss: float | None
-    ) -> np.ndarray | None:
+    def begin_update(self, update: OpenUpdate) -> np.ndarray | None:
         self.envs.settle_suspicions()
-        base = self.timeline.take_counterpart(group, weights, gradient)
+        base = self.timeline.take_counterpart(update)
         if base is None:
             has_ended = self.timeline.end and not self.timeline.updates
-            is_new = not has_ended and group.optimizer not in self.optimizers
+            is_new = not has_ended and update.group.optimizer not in self.optimizers
             quantity = "number of parameters" if is_new else "number of updates"
             self.recorder.add_mismatch(quantity, self._next_moment())
             self._stop()
-        self.moment = base.messages[-1].moment
-        state = self._state_of(group, base)
+        self.moment = base.moment
+        state = self._state_of(update.group, base)
         self.envs.drop_overdue_steps(state.last_update)
-        self._drop_overdue_updates(state.last_update)
+        self._drop_overdue_updates(state.last_update - self.timeline.slack)
 
-        limits, quantity = self.plan.limits, "weights" if state.last_update else "initial weights"
-        gaps = comparator.compare_weights(state.layout, base.before, weights, quantity, limits)
-        state.gradients, gradient_gaps = comparator.compare_gradients(
+        state.gradients, gaps = comparator.compare_gradients(
             state.gradients,
             state.layout,
             Gradient(base.gradient, base.loss),
-            Gradient(gradient, loss),
-            limits,
+            Gradient(update.gradient, update.loss),
+            self.plan.limits,
             self.moment,
         )
         if state.gradients.updates % UPDATES_BETWEEN_REVIEWS == 0:
-            gradient_gaps += self._review_gradients(state, is_final=False)
-        self._record(state, gaps + gradient_gaps)
-        self.base_update, self.weights_before = base, weights
-        return base.gradient if gradient_gaps else None
+            gaps += self._review_gradients(state, is_final=False)
+        update.session_state = base, gaps
+        return base.gradient if gaps else None
 
-    def end_update(self, group: TensorGroup, weights: np.ndarray) -> np.ndarray | None:
-        base, state = self.base_update, self.optimizers[group.optimizer]
+    def end_update(self, update: OpenUpdate, weights: np.ndarray) -> np.ndarray | None:
+        base, gradient_gaps = update.session_state
+        base, state = base.completed_with(update), self.optimizers[update.group.optimizer]
+        self.moment, state.base_tensors, limits = base.moment, base.tensors, self.plan.limits
+        # The weights are recorded first, since a difference in them explains one in the gradient.
+        quantity = "weights" if state.last_update else "initial weights"
+        gaps = comparator.compare_weights(
+            state.layout, base.before, update.before, quantity, limits
+        )
+        self._record(state, gaps + gradient_gaps)
+
         state.weights, gaps = comparator.compare_updates(
-            state.weights,
+            state.weights if state.last_update else WeightHistory(base.before),
             state.layout,
             WeightChange(base.before, base.after),
-            WeightChange(self.weights_before, weights),
-            self.plan.limits,
+            WeightChange(update.before, weights),
+            limits,
         )
         if any(base.tensors[position] is None for gap in gaps for position in gap.tensors):
             self.recorder.add_mismatch("number of parameters", self.moment)
         self._record(state, gaps)
         state.last_update = self.moment.update
+        if self.plan.shifts_weights and self.moment.update == 1:
+            return nudged(base.after, update, SHIFT_IN_LAST_BITS)
         if self.plan.nudges_weights:
-            return _nudged(base.after, np.repeat(state.layout.epsilons, state.layout.sizes))
+            return nudged(base.after, update)
         return base.after if gaps else None
 
-    def after_update(self) -> None:
-        message, waiting = self.base_update.messages[-1], self.timeline.waiting_update
+    def after_update(self, update: OpenUpdate) -> None:
+        base: Counterpart = update.session_state[0]
+        message, waiting = base.messages[-1], self.timeline.waiting_update
         is_half_done = any(not update.is_untouched for update in self.timeline.updates)
         if self.generators:
             self.envs.adopt_generators(message.generators, self.moment)
@@ -152,7 +167,7 @@ class HeadSession(Session):
         if self.variables is None and not plan.is_experiment:
             is_wanted = plan.variables_update and self.moment.update >= plan.variables_update
             if is_wanted or (difference and not plan.variables_update):
-                self._compare_variables()
+                self._compare_variables(base)
         if self._has_seen_enough(is_half_done):
             self._stop()
         if waiting and not waiting.unmatched:
@@ -239,12 +254,16 @@ class HeadSession(Session):
         if self.generators and self.generators.seeding() != base_seeding:
             self.recorder.add_mismatch("seeding", self.moment)
 
-    def _compare_variables(self) -> None:
+    def _compare_variables(self, counterpart: Counterpart) -> None:
         """Both sides now stand at the same update, so their variables should be the same."""
         self.variables = VariableComparison()
-        if base := self.timeline.variables_at(self.base_update.messages):
-            generators_agree = base.generator_digests == self.used_generator_digests()
-            self.variables = compare_variables(base.values, collect_variables(), generators_agree)
+        if not self.has_counterpart:  # this rank is meant to have values and generators of its own
+            self.variables = VariableComparison(may_differ_in_random_numbers=False)
+        elif base := self.timeline.variables_at(counterpart.messages):
+            generators_differ = base.generator_digests != self.used_generator_digests()
+            self.variables = compare_variables(base.values, collect_variables(), generators_differ)
+        elif self.framework.is_compiled and not self.used_generator_digests():
+            self.variables = VariableComparison(may_differ_in_random_numbers=False)
         self._save_findings(is_complete=False)
 
     # The end
@@ -276,8 +295,6 @@ class HeadSession(Session):
             self._record(state, self._review_gradients(state, is_final=True))
         self.envs.review(self.moment)
         self._save_findings(is_complete=True)
-        if self.timeline.waiting_update:
-            self.channel.send(STOP)
 
     def _save_findings(self, is_complete: bool) -> None:
         recorder = self.recorder
@@ -304,11 +321,6 @@ class HeadSession(Session):
             noisy_tensors=noisy_tensors,
             base_only_call_sites=base_only_call_sites,
             has_one_sided_envs=self.envs.has_free_steps or bool(base_only_call_sites),
+            may_hide_envs=self.framework.is_compiled and not self.moment.env_step,
         )
         self.status.save(self.folder)
-
-
-def _nudged(weights: np.ndarray, epsilons: np.ndarray) -> np.ndarray:
-    """Return the weights with each one moved by about its last bit, up or down."""
-    is_odd = weights.view(f"u{weights.itemsize}") % 2 == 1
-    return (weights * (1 + np.where(is_odd, epsilons, -epsilons))).astype(weights.dtype)

@@ -33,6 +33,12 @@ class Parameter(NamedTuple):
         return cls(values.size, _sample(values), _sample(gradient))
 
 
+def have_same_values(base: np.ndarray, head: np.ndarray) -> bool:
+    """Return whether two vectors of one size are close enough to be counterparts."""
+    base, head = _sample(base), _sample(head)
+    return bool(np.abs(base - head).sum() <= SAME_VALUES * (np.abs(base) + np.abs(head)).sum())
+
+
 class Match(NamedTuple):
     base: int
     has_same_values: bool
@@ -40,12 +46,13 @@ class Match(NamedTuple):
 
 
 def match_parameters(
-    base: Mapping[int, Parameter], head: Mapping[int, Parameter]
+    base: Mapping[int, Parameter], head: Mapping[int, Parameter], knows_values: bool = True
 ) -> dict[int, Match]:
     """Return the base's parameter for each of the head's that has one of the same size.
 
     Equal values come first. Among parameters with equal values, such as biases that start at
-    zero, the gradient decides, and then the order.
+    zero, the gradient decides, and then the order. If the head's values are not known yet, only
+    an equal gradient outweighs the order.
     """
     matches = {}
     for size in {parameter.size for parameter in head.values()}:
@@ -57,6 +64,8 @@ def match_parameters(
         gradients = _distances(
             [head[i].gradient for i in head_ids], [base[i].gradient for i in base_ids]
         )
+        if not knows_values:
+            values, gradients = 0 * values, np.where(gradients > SAME_VALUES, 1, gradients)
         costs = 10 * (values > SAME_VALUES) + values + gradients
         for row, column in _cheapest_pairs(costs):
             matches[head_ids[row]] = Match(

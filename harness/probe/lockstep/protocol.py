@@ -8,6 +8,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 STATUS_PREFIX = ".lockstep-status-"  # each process that trains has one such file in its folder
+MAX_PARAMETERS = 200_000_000  # of one optimizer, and of all frozen ones; each is copied many times
+SHIFT_IN_LAST_BITS = 32  # enough to break a tie, and too little to alter the course of training
 ENDING_FILE = ".lockstep-ending"  # the supervisor writes it once a side's processes have ended
 
 
@@ -38,6 +40,10 @@ class Plan:
     # something had already rounded differently.
     is_experiment: bool = False
     assumes_rounding: bool = False
+    # For a second look at a difference: move both sides' weights a little at the first update, or
+    # record a summary of the data behind each update.
+    shifts_weights: bool = False
+    describes_batches: bool = False
 
 
 # From the base to the head
@@ -91,6 +97,7 @@ class Update(NamedTuple):
     tensors: tuple[int, ...]  # the base's number for each, the same in every optimizer
     sizes: tuple[int, ...]
     epsilons: tuple[float, ...]
+    copies: int
     before: Array | None  # None if they are as this optimizer's last update left them
     loss: float | None
     gradient: Array
@@ -98,6 +105,7 @@ class Update(NamedTuple):
     generators: Any
     seeding: dict[str, tuple[int, int]]  # see `generators.Generators.seeding`
     snapshot: list[NamedTensor] | None
+    awaits_answer: bool
 
 
 class End(NamedTuple):
@@ -114,9 +122,9 @@ class Variables(NamedTuple):
     generator_digests: dict[str, int]
 
 
-# From the head to the base, which waits after each update
+# From the head to the base, if that waits after an update
 
-CONTINUE, SHOW_VARIABLES, STOP = "continue", "show variables", "stop"
+CONTINUE, SHOW_VARIABLES = "continue", "show variables"  # to stop the base, the head hangs up
 
 
 # From each side to the harness
@@ -153,7 +161,7 @@ class VariableComparison:
 
     differing: dict[str, tuple[float, float] | None] = field(default_factory=dict)
     agreeing: list[str] = field(default_factory=list)
-    generators_agree: bool = False
+    may_differ_in_random_numbers: bool = True  # from the global generators
 
 
 @dataclass(frozen=True)
@@ -172,12 +180,18 @@ class Findings:
     noisy_tensors: list[int]  # whose summed gradient differs, on the tensor's own scale
     base_only_call_sites: list[str]
     has_one_sided_envs: bool
+    may_hide_envs: bool  # inside compiled code, where the head cannot be given the base's actions
 
 
 @dataclass
 class Status:
-    """What one process tells its supervisor. It exists from the start of its session."""
+    """What one process tells its supervisor. It exists from the first env call or update."""
 
+    pid: int = field(default_factory=os.getpid)
+    rank: int = 0
+    ranks: int = 1
+    backward_passes: int = 0  # the most that one update has accumulated
+    ending: str | None = None  # "by itself" or "by lockstep", once it has begun to end
     waiting_since: float | None = None  # for the other side, by `time.time`
     was_stopped: bool = False  # by lockstep, so that its exit status means nothing
     obstacle: str | None = None  # why it cannot be followed
@@ -210,10 +224,29 @@ class TensorGroup(NamedTuple):
     tensors: tuple[int, ...]  # a number for each, the same in every optimizer that holds it
     sizes: tuple[int, ...]
     epsilons: tuple[float, ...]
+    copies: int = 1  # of the model, that are trained at once under `vmap` or `pmap`
+
+
+@dataclass
+class OpenUpdate:
+    """An update whose gradient is known, and that the optimizer has yet to apply."""
+
+    group: TensorGroup
+    before: Any  # the weights as one vector; an adapter may leave it None until the update ends
+    gradient: Any
+    loss: float | None = None
+    session_state: Any = None
 
 
 class Framework(Protocol):
     """What a session may ask of an adapter between two updates."""
+
+    # Whether updates are reported from inside compiled code. They then come from any thread and
+    # in any order that their data allows, and the script's variables are out of reach.
+    is_compiled: bool
+
+    def check_complete(self) -> None:
+        """Raise `CannotFollow` if the script has ended with updates that were not seen whole."""
 
     def snapshot(self, with_trained: bool) -> list[NamedTensor]:
         """Return the buffers and the parameters that no optimizer has updated, or all of them."""

@@ -2,6 +2,7 @@
 
 The sides need not make their calls in the same order. The head looks up the base's counterpart of
 each of its own events, and reads ahead to find it, but never by more than one round of updates.
+A compiler may reorder whole loops that are independent, so compiled code gets more slack.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from .arrays import unpack
 from .channel import OtherSideEnded
-from .matching import Parameter, match_parameters
+from .matching import Parameter, have_same_values, match_parameters
 from .protocol import (
     CONTINUE,
     SHOW_VARIABLES,
@@ -21,6 +22,7 @@ from .protocol import (
     End,
     EnvStep,
     Moment,
+    OpenUpdate,
     TensorGroup,
     Update,
     Variables,
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from .channel import Channel
+
+# By how much the order of compiled updates may differ between the sides.
+SLACK_UPDATES, SLACK_BYTES = 256, 2**28
 
 
 class PendingUpdate:
@@ -59,7 +64,7 @@ class PendingUpdate:
 class Counterpart(NamedTuple):
     """The base's side of one of the head's updates, in the order of the head's tensors.
 
-    Where the base has no such tensor, `tensors` has None and the vectors have the head's values.
+    Where the base has no such tensor, `tensors` has None and the gradient is the head's.
     """
 
     before: np.ndarray
@@ -70,10 +75,26 @@ class Counterpart(NamedTuple):
     messages: list[Update]  # that it was put together from
     loss: float | None  # if both sides updated the same tensors at once
 
+    @property
+    def moment(self) -> Moment:
+        return self.messages[-1].moment
+
+    def completed_with(self, update: OpenUpdate) -> Counterpart:
+        """Fill in the head's weights for tensors that the base lacks, as if they stood still."""
+        if None not in self.tensors:
+            return self
+        is_missing = np.repeat([tensor is None for tensor in self.tensors], update.group.sizes)
+        return self._replace(
+            before=np.where(is_missing, update.before, self.before),
+            after=np.where(is_missing, update.before, self.after),
+        )
+
 
 class Timeline:
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, channel: Channel, is_ordered: bool) -> None:
+        self.channel, self.is_ordered = channel, is_ordered
+        self.slack = 0 if is_ordered else SLACK_UPDATES
+        self.base_groups: set[tuple[int, ...]] = set()  # the tensors of each of its optimizers
         self.steps: dict[int, dict[int, EnvStep]] = {}  # by the base's env, then by its step
         self.updates: list[PendingUpdate] = []
         self.end: End | None = None
@@ -89,7 +110,7 @@ class Timeline:
         while not is_found() and not self.end:
             if self.waiting_update and self.waiting_update.is_untouched:
                 optimizers = [u.message.optimizer for u in self.updates if u.is_untouched]
-                if not past_updates or len(set(optimizers)) < len(optimizers):
+                if not past_updates or len(optimizers) - len(set(optimizers)) > self.slack:
                     return
             self._read_batch()
 
@@ -111,47 +132,97 @@ class Timeline:
                 self.weights_after[message.optimizer] = message.after
                 self.waiting_update = PendingUpdate(message, before)
                 self.updates.append(self.waiting_update)
+                self.base_groups.add(message.tensors)
+                self.slack = min(self.slack, SLACK_BYTES // (3 * len(message.after.data)))
 
     def release_base(self) -> None:
-        if self.waiting_update:
-            self.waiting_update = None
+        waiting, self.waiting_update = self.waiting_update, None
+        if waiting and waiting.message.awaits_answer:
             self.channel.send(CONTINUE)
 
     def variables_at(self, messages: list[Update]) -> Variables | None:
         """Return the base's variables, if it is still waiting at one of these updates."""
         waiting = self.waiting_update
-        if not waiting or not any(waiting.message is message for message in messages):
+        if not waiting or not any(m is waiting.message and m.awaits_answer for m in messages):
             return None
         self.channel.send(SHOW_VARIABLES)
         return self.channel.receive()
 
     # Updates
 
-    def take_counterpart(
-        self, group: TensorGroup, weights: np.ndarray, gradient: np.ndarray
-    ) -> Counterpart | None:
+    def take_counterpart(self, update: OpenUpdate) -> Counterpart | None:
         """Find the base's next update of each of these tensors. Return None if there is none."""
         self.read_until(lambda: self.updates, past_updates=False)
+        group = update.group
         tensors = tuple(map(self.base_tensor_of.get, group.tensors))
-        first = self.updates[0] if self.updates else None
-        if first and first.is_untouched and first.message.tensors == tensors:  # the usual case
-            first.unmatched.clear()
-            del self.updates[0]
-            message = first.message
-            return Counterpart(*first.vectors, tensors, message.epsilons, [message], message.loss)
+        if self.is_ordered:
+            first = self.updates[0] if self.updates else None
+            if first and first.is_untouched and first.message.tensors == tensors:  # the usual case
+                return self._take_whole(first)
+        elif match := self._find_by_content(update, tensors):
+            if match.message.tensors != tensors:
+                self.base_tensor_of.update(zip(group.tensors, match.message.tensors))
+            return self._take_whole(match)
 
+        weights = np.zeros_like(update.gradient) if update.before is None else update.before
         boundaries = np.cumsum(group.sizes[:-1])
-        head_parts = list(zip(np.split(weights, boundaries), np.split(gradient, boundaries)))
+        head_parts = list(zip(np.split(weights, boundaries), np.split(update.gradient, boundaries)))
         pairing: dict[int, int] = {}
 
         def has_found_all() -> bool:
             nonlocal pairing
-            pairing, is_complete = self._pair_tensors(group, head_parts)
+            pairing, is_complete = self._pair_tensors(update, head_parts)
             return is_complete
 
         self.read_until(has_found_all, past_updates=True)
         self._refuse_regrouped_tensors(group, head_parts, pairing)
         return self._assemble(group, head_parts, pairing)
+
+    def _take_whole(self, update: PendingUpdate) -> Counterpart:
+        update.unmatched.clear()
+        self.updates.remove(update)
+        message = update.message
+        return Counterpart(
+            *update.vectors, message.tensors, message.epsilons, [message], message.loss
+        )
+
+    def _find_by_content(
+        self, update: OpenUpdate, tensors: tuple[int | None, ...]
+    ) -> PendingUpdate | None:
+        """Return the base's first update of the same layout that also has the same values.
+
+        Compiled code cannot tell two networks of one shape apart, such as twin critics, and each
+        side may update either of them first.
+        """
+        is_new = not any(tensor is not None for tensor in tensors)
+        claimed = set(self.base_tensor_of.values()) if is_new else set()
+        rejected: set[PendingUpdate] = set()
+
+        def agrees(candidate: PendingUpdate) -> bool:
+            message, (before, gradient, _) = candidate.message, candidate.vectors
+            has_same_layout = message.tensors == tensors or (
+                is_new
+                and message.sizes == update.group.sizes
+                and claimed.isdisjoint(message.tensors)
+            )
+            return (
+                has_same_layout
+                and candidate.is_untouched
+                and have_same_values(gradient, update.gradient)
+                and (update.before is None or have_same_values(before, update.before))
+            )
+
+        match: PendingUpdate | None = None
+
+        def has_found() -> bool:
+            nonlocal match
+            match = next((u for u in self.updates if u not in rejected and agrees(u)), None)
+            rejected.update(self.updates)
+            return match is not None
+
+        if is_new or tensors in self.base_groups:
+            self.read_until(has_found, past_updates=True)
+        return match
 
     def _available(self) -> dict[int, tuple[PendingUpdate, list[np.ndarray], float]]:
         """Return the earliest unmatched update of each of the base's tensors."""
@@ -162,13 +233,14 @@ class Timeline:
         return available
 
     def _pair_tensors(
-        self, group: TensorGroup, head_parts: list[tuple[np.ndarray, np.ndarray]]
+        self, update: OpenUpdate, head_parts: list[tuple[np.ndarray, np.ndarray]]
     ) -> tuple[dict[int, int], bool]:
         """Return the base's tensor for each of the head's, and whether to stop looking for more.
 
         A tensor without a gradient is not waited for, since the base may not have it at all.
         """
-        available, claimed = self._available(), set(self.base_tensor_of.values())
+        group, available = update.group, self._available()
+        claimed = set(self.base_tensor_of.values())
         pairing = {
             tensor: self.base_tensor_of[tensor]
             for tensor in group.tensors
@@ -179,14 +251,17 @@ class Timeline:
             for tensor, part in zip(group.tensors, head_parts)
             if tensor not in self.base_tensor_of
         }
+        # Where the values do not decide, an optimizer of the same layout is the likeliest.
+        by_layout = sorted(available, key=lambda t: available[t][0].message.sizes != group.sizes)
         candidates = {
-            tensor: Parameter.of(*vectors[:2])
-            for tensor, (_, vectors, _) in available.items()
+            tensor: Parameter.of(*available[tensor][1][:2])
+            for tensor in by_layout
             if new_tensors and tensor not in claimed
         }
         needed = {t for t, (_, gradient) in zip(group.tensors, head_parts) if gradient.any()}
         certain = set(pairing)
-        for tensor, match in match_parameters(candidates, new_tensors).items():
+        matches = match_parameters(candidates, new_tensors, knows_values=update.before is not None)
+        for tensor, match in matches.items():
             if tensor in needed or (match.has_same_values and match.has_same_gradient):
                 pairing[tensor] = match.base
             if match.has_same_values:
@@ -238,6 +313,8 @@ class Timeline:
             if is_same_order or gradient.any():
                 self.base_tensor_of[tensor] = base_tensor
         self.updates = [update for update in self.updates if update.unmatched]
+        if any(message.copies != group.copies for message in sources.values()):
+            raise CannotFollow("the sides train different numbers of copies under vmap or pmap")
         messages = [sources[number] for number in sorted(sources)]
         is_one_to_one = len(messages) == 1 and set(messages[0].tensors) == set(tensors)
         before, gradient, after = map(np.concatenate, zip(*rows))
@@ -248,6 +325,8 @@ class Timeline:
 
     def take_overdue_updates(self, update: float) -> list[PendingUpdate]:
         """Remove and return what is left of the base's updates up to this one."""
+        if not self.updates or self.updates[0].message.moment.update > update:
+            return []
         overdue = [u for u in self.updates if u.message.moment.update <= update]
         del self.updates[: len(overdue)]
         return overdue

@@ -7,22 +7,21 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..imports import after_import
+from ..ranks import sharding_scheme
 from .arrays import pack, to_numpy
-from .protocol import CannotFollow, Framework, NamedTensor, TensorGroup
+from .batches import BatchWatcher
+from .protocol import MAX_PARAMETERS, CannotFollow, Framework, NamedTensor, OpenUpdate, TensorGroup
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from .session import Session
-
-MAX_PARAMETERS = 200_000_000  # of one optimizer, and of all frozen ones; each is copied many times
 
 
 class FlatParameters:
@@ -69,6 +68,8 @@ class FlatParameters:
 
 
 class TorchAdapter:
+    is_compiled = False
+
     def __init__(self, torch: Any, start_session: Callable[[Framework], Session]) -> None:
         self.torch, self.start_session = torch, start_session
         self.session: Session | None = None
@@ -83,7 +84,9 @@ class TorchAdapter:
         self.loss: Any = None  # the sum of those since the last update
         self.loss_scale = 1.0
         self.backward_depth = self.step_depth = 0
-        self.updating: FlatParameters | None = None
+        self.backward_passes = 0  # since the last update
+        self.updating: tuple[FlatParameters, OpenUpdate] | None = None
+        self.batches: BatchWatcher | None = None
 
     # Getting into the script
 
@@ -95,14 +98,18 @@ class TorchAdapter:
                 _call_after(module.Module, name, lambda m: self.modules.update({id(m): m}))
 
         after_import("torch.nn.modules.module", on_module_class)
-        _call_after(optimizer_module.Optimizer, "__init__", lambda _: self._start(optimizer_module))
+        for name in ("__init__", "__setstate__"):  # a spawned rank may be sent its optimizer
+            _call_after(optimizer_module.Optimizer, name, lambda _: self._start(optimizer_module))
 
     def _start(self, optimizer_module: Any) -> None:
         if self.session:
             return
         torch, session = self.torch, self.start_session(self)
         self.session = session
-        session.guarded(self._check_support)
+        if not hasattr(torch, "_foreach_copy_"):
+            session.stop_script("it needs torch 2.1 or later")
+        if session.plan.describes_batches:
+            self.batches = BatchWatcher(torch)
         # A hook that torch.compile traced would run once, and not at each call.
         self.guarded = torch.compiler.disable(session.guarded)
         torch.autograd.backward = torch.compiler.disable(self._wrap_backward())
@@ -113,16 +120,6 @@ class TorchAdapter:
         optimizer_module.register_optimizer_step_post_hook(
             lambda *_: self.guarded(self._after_step)
         )
-
-    def _check_support(self) -> None:
-        distributed = self.torch.distributed
-        is_distributed = distributed.is_available() and distributed.is_initialized()
-        if int(os.environ.get("WORLD_SIZE") or 1) > 1 or (
-            is_distributed and distributed.get_world_size() > 1
-        ):
-            raise CannotFollow("several ranks train")
-        if not hasattr(self.torch, "_foreach_copy_"):
-            raise CannotFollow("it needs torch 2.1 or later")
 
     # The loss
 
@@ -138,6 +135,7 @@ class TorchAdapter:
                 loss = loss if self.loss_scale == 1 else loss / self.loss_scale
                 self.loss = loss if self.loss is None else self.loss + loss.to(self.loss.device)
                 self.loss_scale = 1.0
+            self.backward_passes += not self.backward_depth
             self.backward_depth += 1
             try:
                 return backward(tensors, *arguments, **options)
@@ -162,6 +160,8 @@ class TorchAdapter:
         cuda = self.torch.cuda
         if cuda.is_initialized() and cuda.is_current_stream_capturing():
             raise CannotFollow("a CUDA graph hides the optimizer's steps")
+        if optimizer not in self.flat_parameters and (scheme := sharding_scheme(optimizer)):
+            raise CannotFollow(f"each rank holds only a shard of the parameters ({scheme})")
         closure = arguments[1] if len(arguments) > 1 else options.get("closure")
         self.has_begun = False
         if not callable(closure):
@@ -188,9 +188,15 @@ class TorchAdapter:
         scale = float(getattr(optimizer, "grad_scale", None) or 1)
         if not (flat := self._flat_parameters_of(optimizer)):
             return
-        self.updating, gradient = flat, flat.read_gradient()
+        gradient = flat.read_gradient()
         gradient = gradient if scale == 1 else gradient / scale
-        replacement = self.session.begin_update(flat.group, flat.read_weights(), gradient, loss)
+        update = OpenUpdate(flat.group, flat.read_weights(), gradient, loss)
+        self.updating, status = (flat, update), self.session.status
+        status.backward_passes = max(status.backward_passes, self.backward_passes)
+        if self.session.rank_log:
+            batch = self.batches and self.batches.take_summary()
+            self.session.rank_log.on_update(update.before, gradient, batch)
+        replacement = self.session.begin_update(update)
         if replacement is not None:
             flat.write_gradient(replacement if scale == 1 else replacement * scale)
 
@@ -201,12 +207,14 @@ class TorchAdapter:
             return
         if not self.has_begun:
             raise CannotFollow("an optimizer did not call its closure")
-        flat, self.updating, self.loss = self.updating, None, None
-        if flat:
-            replacement = self.session.end_update(flat.group, flat.read_weights())
+        updating, self.updating = self.updating, None
+        self.loss, self.backward_passes = None, 0
+        if updating:
+            flat, update = updating
+            replacement = self.session.end_update(update, flat.read_weights())
             if replacement is not None:
                 flat.write_weights(replacement)
-            self.session.after_update()
+            self.session.after_update(update)
 
     def _flat_parameters_of(self, optimizer: Any) -> FlatParameters | None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
@@ -241,6 +249,9 @@ class TorchAdapter:
         return self.torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
 
     # The `Framework` protocol
+
+    def check_complete(self) -> None:
+        """Do nothing, as one call of `step` begins an update and ends it."""
 
     def _module_tensors(self, kind: str) -> Iterator[tuple[str, Any]]:
         """Yield each module's own `_buffers` or `_parameters`, as CLASS.ATTRIBUTE."""

@@ -106,9 +106,9 @@ def _members(value: Any) -> list[tuple[str, Any]]:
 
 
 def compare_variables(
-    base: dict[str, Array], head: dict[str, Array], generators_agree: bool
+    base: dict[str, Array], head: dict[str, Array], generators_differ: bool
 ) -> VariableComparison:
-    comparison = VariableComparison(generators_agree=generators_agree)
+    comparison = VariableComparison(may_differ_in_random_numbers=generators_differ)
     for name in (name for name in head if name in base):
         old, new = unpack(base[name]), unpack(head[name])
         if len(old) != len(new) or relative_distance(old, new) > VARIABLE_LIMIT:

@@ -123,7 +123,8 @@ def test_a_gradient_that_is_all_rounding_is_learned_from_the_control(project):
 
 
 def test_sides_that_wait_for_each_other_are_stopped(project, tmp_path):
-    lock = f"import fcntl; lock = open({str(tmp_path / 'lock')!r}, 'w'); fcntl.flock(lock, fcntl.LOCK_EX)"
+    path = str(tmp_path / "lock")
+    lock = f"import fcntl; lock = open({path!r}, 'w'); fcntl.flock(lock, fcntl.LOCK_EX)"
     learner(project, REORDERED, before=[before_training(lock)])
     check(*SAME, "--max-seeds", "1", expect=3)
     assert "may have been waiting for a lock" in report()["sentence"]

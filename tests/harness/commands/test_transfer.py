@@ -189,8 +189,14 @@ def rewritten(data, members=(), **manifest):
         (lambda data: rewritten(data, {"../../../out": "x"}), "leads out"),
         (lambda data: rewritten(data, {str(Path("out").resolve()): "x"}), "leads out"),
         (lambda data: rewritten(data, {".trace": '{"files": 1}'}), "Trace"),
-        (lambda data: rewritten(data, id="../../out"), "another run id, or is of an unfinished run"),
-        (lambda data: rewritten(data, status="running"), "another run id, or is of an unfinished run"),
+        (
+            lambda data: rewritten(data, id="../../out"),
+            "another run id, or is of an unfinished run",
+        ),
+        (
+            lambda data: rewritten(data, status="running"),
+            "another run id, or is of an unfinished run",
+        ),
         (lambda data: rewritten(data, seed="one"), "`seed`"),
         (lambda data: rewritten(data, format_version=99), "Upgrade curvediff"),
     ],

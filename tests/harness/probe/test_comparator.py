@@ -105,8 +105,16 @@ def test_a_tensor_far_below_the_others_is_judged_on_its_own_scale(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("factor", "severity"),
-    [(1.03, TOLERATED), (1.1, AMBIGUOUS), (1.5, CHANGED), (0, CHANGED), (1e30, CHANGED), (np.nan, CHANGED), (np.inf, CHANGED)],
-)  # fmt: skip
+    [
+        (1.03, TOLERATED),
+        (1.1, AMBIGUOUS),
+        (1.5, CHANGED),
+        (0, CHANGED),
+        (1e30, CHANGED),
+        (np.nan, CHANGED),
+        (np.inf, CHANGED),
+    ],
+)
 def test_a_single_spike_is_judged_by_its_size(seed, factor, severity):
     assert gradient_gaps(Model(seed), once(factor), updates=60)[0].severity == severity
 
@@ -157,8 +165,12 @@ def test_updates_that_differ_by_rounding_pass(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("change", "quantity"),
-    [(dict(step_factor=1.001), "update"), (dict(edit=1 + 2e-5), "weights"), (dict(edit=1 + 2e-6), "drift")],
-)  # fmt: skip
+    [
+        (dict(step_factor=1.001), "update"),
+        (dict(edit=1 + 2e-5), "weights"),
+        (dict(edit=1 + 2e-6), "drift"),
+    ],
+)
 def test_a_different_update_or_edit_of_any_one_tensor_is_a_change(seed, change, quantity):
     model = Model(seed, orders=10)
     first = weight_gaps(model, updates=60, **change)[0]
@@ -167,8 +179,13 @@ def test_a_different_update_or_edit_of_any_one_tensor_is_a_change(seed, change, 
 
 @pytest.mark.parametrize(
     ("factor", "severity", "is_overwritten"),
-    [(1 + EPSILON, ROUNDING, True), (1 + 1e-5, ROUNDING, False), (1.001, CHANGED, False), (np.nan, CHANGED, False)],
-)  # fmt: skip
+    [
+        (1 + EPSILON, ROUNDING, True),
+        (1 + 1e-5, ROUNDING, False),
+        (1.001, CHANGED, False),
+        (np.nan, CHANGED, False),
+    ],
+)
 def test_only_the_last_bits_of_a_buffer_are_overwritten(factor, severity, is_overwritten):
     base = np.linspace(1, 2, 10, dtype=np.float32)
     total, gap, overwrites = comparator.compare_buffer(0.0, base, base * factor, EPSILON, LIMITS)
@@ -218,8 +235,13 @@ def test_a_tiny_action_dimension_is_judged_on_its_own_scale(factor, expected):
 
 @pytest.mark.parametrize(
     ("gap", "earlier", "severity", "is_in_doubt"),
-    [(5e-5, 0, ROUNDING, False), (2e-4, 0, CHANGED, False), (2e-4, 9e-5, CHANGED, True), (0.1, 9e-5, CHANGED, False)],
-)  # fmt: skip
+    [
+        (5e-5, 0, ROUNDING, False),
+        (2e-4, 0, CHANGED, False),
+        (2e-4, 9e-5, CHANGED, True),
+        (0.1, 9e-5, CHANGED, False),
+    ],
+)
 def test_an_env_that_drifts_is_told_from_one_that_jumps(gap, earlier, severity, is_in_doubt):
     result = comparator.compare_results(
         "observations", [np.ones(3)], [np.ones(3) + gap], earlier, LIMITS

@@ -173,7 +173,7 @@ def test_the_variables_are_those_of_the_update_that_differs():
     assert variables.differing.keys() >= {"args.gamma", "returns", "advantages", "loss"}
     assert variables.differing["args.gamma"] == (0.9, 0.8)
     assert {"obs", "actions", "rewards", "values", "actor"} <= set(variables.agreeing)
-    assert variables.generators_agree
+    assert not variables.may_differ_in_random_numbers
 
 
 def test_a_wrapper_s_rewards_are_compared_and_envs_may_be_in_subprocesses():
@@ -228,7 +228,6 @@ def test_the_trail_stays_short_and_keeps_its_peaks(monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (("envs = gym", "os.environ['WORLD_SIZE'] = '2'\nenvs = gym"), "several ranks"),
         (
             (STEP, "    thread = __import__('threading').Thread(target=optimizer.step)\n"
              "    thread.start(), thread.join()\n"),
@@ -275,7 +274,9 @@ def test_a_tolerated_spike_is_counted():
 
 
 def test_a_slow_edit_of_a_small_tensor_between_updates_adds_up():
-    first = follow(after_step("critic[2].bias.data *= 1 - 9e-6"), REORDERED).difference
+    source = edited(LEARNER, [before_training("critic[2].bias.data -= 1")])
+    shrink = after_step("critic[2].bias.data *= 1 - 9e-6")
+    first = follow(shrink, REORDERED, source=source).difference
     assert (first.quantity, first.tensor_names) == ("drift", ["Sequential.2.bias"])
 
 
@@ -379,14 +380,14 @@ EVALUATE = (
     "[test.step(actor(torch.as_tensor(seen)).detach().numpy()) for _ in range(5)]"
 )
 SPLIT = [
-    (OPTIMIZER, "optimizers = [torch.optim.Adam(m.parameters(), lr=0.01) for m in (critic, actor)]\n"),
+    (OPTIMIZER, "optimizers = [torch.optim.Adam(m.parameters(), 0.01) for m in (critic, actor)]\n"),
     ("    optimizer.zero_grad()", "    actor.zero_grad(), critic.zero_grad()"),
     (STEP, "    [optimizer.step() for optimizer in optimizers]\n"),
 ]  # fmt: skip
 SCALED = [
     before_training("scaler = torch.amp.GradScaler('cpu', init_scale=2.0**127)"),
     ("loss.backward()", "scaler.scale(loss).backward()"),
-    (STEP, "    scaler.step(optimizer), scaler.update(None if update > 2 else 2.0**10 if update > 1 else None)\n"),
+    (STEP, "    scaler.step(optimizer), scaler.update(2.0**10 if update == 2 else None)\n"),
 ]  # fmt: skip
 WARM_UP = "envs.reset(seed=0)\n[envs.step(np.zeros((2, 1))) for _ in range(5)]\n"
 CHECKPOINTED = "torch.utils.checkpoint.checkpoint(lambda x: critic(x).sum(), obs.clone().requires_grad_(), use_reentrant=True)"  # noqa: E501
@@ -467,7 +468,7 @@ EXTRA_DRAW = (
 def test_extra_draws_agree_only_with_aligned_generators(edit, is_aligned):
     result = follow(edit, aligns_generators=is_aligned)
     assert bool(result.difference) != is_aligned
-    assert not result.variables.generators_agree
+    assert result.variables.may_differ_in_random_numbers
 
 
 def test_a_removed_evaluation_is_kept_from_using_random_numbers():
