@@ -3,7 +3,7 @@
     python -m benchmark.calibrate TABLE [POOL ...] [--trials 300]
 
 A pool is a CSV of env_id,seed,step,value, or a tag, with at least 10 seeds of one method for each
-environment. --envs and --plants choose the rows of `rounds`.
+environment. --envs chooses the rows of `rounds`, and --plants those of `rounds` and `fixed`.
 """
 
 import itertools
@@ -43,6 +43,8 @@ BASELINE = 40
 NOISY = 0.1
 CHECKS_OF_A_BASELINE = 20
 ROUND_COLUMNS = ("Pass", "Regression", "New runs an env", "Watched")
+ROUNDS_PLANTS = ("nothing", "10% on all", "50% on one", "a third collapse")
+FIXED_PLANTS = ("nothing", "20% on all", "50% on one", "half as fast")
 NAIVE_RULES = ("Mean", "Bands", "Bootstrap", "Welch")
 
 Table = Iterator[Sequence[object]]  # The first row is the header.
@@ -171,12 +173,12 @@ def real(pools: list[Pool], trials: int, rng: Rng) -> Table:
             yield stored or "none", plant, *summary(outcomes)
 
 
-def fixed(pools: list[Pool], trials: int, rng: Rng) -> Table:
+def fixed(pools: list[Pool], trials: int, rng: Rng, plants: Sequence[str]) -> Table:
     """Tabulate `compare` and four naive rules on two disjoint sets of a pool's own seeds."""
     yield "Planted", "Envs x seeds", "Regression", "Pass", *NAIVE_RULES
     noisy = [{env: runs for env, runs in pool.items() if is_noisy(runs)} for pool in pools]
     sizes = [(pools, envs, seeds, "") for seeds in (3, 5) for envs in (1, 3, 12)]
-    for plant in ("nothing", "20% on all", "50% on one", "half as fast"):
+    for plant in plants:
         for source, envs, seeds, label in [*sizes, (noisy, 3, 5, ", noisy")]:
             picks = (pick_envs(source, envs, rng) for _ in range(trials))
             verdicts, alarms = zip(*(split(p, seeds, plant, rng) for p in picks), strict=True)
@@ -376,11 +378,12 @@ def main(
     trials: int = 300,
     seed: int = 0,
     envs: tuple[int, ...] = (3, 12),
-    plants: tuple[str, ...] = ("nothing", "10% on all", "50% on one", "a third collapse"),
+    plants: tuple[str, ...] = (),
 ) -> None:
     tables: dict[str, Callable[..., Table]] = {
-        "rounds": partial(rounds, sizes=envs, plants=plants),
-        **{make.__name__: make for make in (baselines, shapes, metrics, real, fixed, hardware)},
+        "rounds": partial(rounds, sizes=envs, plants=plants or ROUNDS_PLANTS),
+        "fixed": partial(fixed, plants=plants or FIXED_PLANTS),
+        **{make.__name__: make for make in (baselines, shapes, metrics, real, hardware)},
         **{make.__name__: make for make in (correlated, large_baseline, few_seeds, monotonic)},
     }
     rows = tables[table](list(map(load_pool, pools)), trials, np.random.default_rng(seed))

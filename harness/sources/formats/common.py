@@ -51,6 +51,7 @@ TIME_KEYS = (
 ENV_KEYS = ("env_id", "env", "env_name", "environment", "task", "task_name", "game")
 SEED_KEYS = ("seed", "random_seed")
 REPEAT_KEYS = ("run", "trial", "repeat", "rep")
+DOWNLOAD_COLUMNS = {"walltime", "step", "value"}  # Of a CSV that TensorBoard exports, folded.
 MONITOR_KEYS = ("r", "l", "t")  # The return, length and time of an episode.
 TEXT_SAMPLE_KEYS = {"prompt", "completion", "messages", "input"}  # A language model's rollouts.
 RECOGNIZED_COLUMNS = set(map(fold, (*AXIS_KEYS, *ENV_KEYS, *SEED_KEYS, *RESULT_KEYS)))
@@ -373,12 +374,22 @@ def _classify_table(
     may_be_d3rlpy = path.stem == "environment" or path.with_name("params.json").exists()
     if header and header.is_data and len(columns) == 3 and may_be_d3rlpy:
         return LogFile(path, SCALARS)
-    folded_columns, has_step = set(map(fold, columns)), matching_columns(columns, STEP_KEYS)
+    folded_columns = set(map(fold, filter(None, columns)))
+    has_step = matching_columns(columns, STEP_KEYS)
+    # An export that still has its file name is recognized even if columns were added or moved.
+    is_chart = (columns[1:] and all(" - " in column for column in columns[1:] if column)) or (
+        log_format is WANDB_CSV and any(" - " in column for column in columns)
+    )
+    is_download = folded_columns == DOWNLOAD_COLUMNS or (
+        log_format is TENSORBOARD_CSV
+        and folded_columns > DOWNLOAD_COLUMNS
+        and not matching_columns(columns, [*SEED_KEYS, *ENV_KEYS])
+    )
     if folded_columns >= set(MONITOR_KEYS):
         log_format = MONITOR
-    elif columns[1:] and all(" - " in column for column in columns[1:] if column):
+    elif is_chart:
         log_format = WANDB_CSV
-    elif folded_columns == {"walltime", "step", "value"}:
+    elif is_download:
         log_format = TENSORBOARD_CSV
     elif log_format.name != "csv" and (log_format is not MONITOR or has_step):
         log_format = OTHER_TABLE
@@ -389,7 +400,9 @@ def _classify_table(
     )
     if log_format is OTHER_TABLE and columns and not has_curve_columns and not named_by_user:
         return None
-    return LogFile(path, log_format, columns, lines[0][:1000])
+    # Excel's `sep=,` line may come before a Monitor file's comment.
+    first_line = next((line for line in lines if not line.startswith("sep=")), "")
+    return LogFile(path, log_format, columns, first_line[:1000])
 
 
 def _read_start(path: Path, size: int) -> str:

@@ -10,7 +10,14 @@ from pathlib import Path
 from harness.base.errors import UserError
 from harness.base.text import listing
 from harness.sources.formats.columns import split_runs, table_to_log
-from harness.sources.formats.common import AmbiguityError, FilePart, ParsedLog, Points
+from harness.sources.formats.common import (
+    AXIS_KEYS,
+    AmbiguityError,
+    FilePart,
+    ParsedLog,
+    Points,
+    matching_columns,
+)
 from harness.sources.formats.table import LogTable, read_table
 from harness.sources.options import ReadOptions
 from harness.sources.paths import experiment_markers
@@ -74,9 +81,10 @@ def split_chart(path: Path, options: ReadOptions, is_whole_side: bool) -> list[F
     table = read_table(path)
     name_patterns = [wanted for name, wanted in options.where if name == "name"]
     columns_by_run: dict[str, dict[str, str]] = defaultdict(dict)
-    for column in table.columns[1:]:
+    for column in table.columns:
         run_name, _, key = column.rpartition(" - ")
-        is_selected = all(fnmatchcase(run_name, pattern) for pattern in name_patterns)
+        is_run = run_name and column != _x_axis(table)
+        is_selected = is_run and all(fnmatchcase(run_name, pattern) for pattern in name_patterns)
         if is_selected and not key.endswith(("__MIN", "__MAX")):
             columns_by_run[run_name][key] = column
     if groups := list(filter(WANDB_GROUP_NAME.match, columns_by_run)):
@@ -94,9 +102,15 @@ def split_chart(path: Path, options: ReadOptions, is_whole_side: bool) -> list[F
     ]
 
 
+def _x_axis(table: LogTable) -> str:
+    """Return the column that a W&B chart was plotted against, which belongs to no run."""
+    candidates = [column for column in table.columns if " - " not in column] or table.columns
+    return (matching_columns(candidates, AXIS_KEYS) or candidates)[0]
+
+
 def _read_chart_run(table: LogTable, columns: dict[str, str], options: ReadOptions) -> ParsedLog:
     """Read one run of a W&B chart. `columns` maps each of its keys to a column of the table."""
-    log, x_axis = ParsedLog(Path(table.origin)), table.columns[0]
+    log, x_axis = ParsedLog(Path(table.origin)), _x_axis(table)
     is_time_axis = "time" in x_axis.lower().split()
     is_elapsed_time = is_time_axis and x_axis.lower().startswith("relative")
     step_key = options.step_key if options.step_key in columns else None

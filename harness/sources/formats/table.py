@@ -28,6 +28,7 @@ from harness.sources.formats.common import (
 
 NAN_SPELLINGS = ("nan", "-nan", "+nan")
 EMPTY_SPELLINGS = ("", "na", "n/a", "#n/a", "null", "none")
+SUMMARY_LABEL = re.compile(r"((grand|sub) ?)?totals?:?|(sum|mean|average|avg|median):?", re.I)
 
 
 class NumericColumn(NamedTuple):
@@ -43,7 +44,7 @@ class LogTable:
 
     origin: str  # How error messages name the table, which is usually its path.
     frame: pd.DataFrame  # Indexed by line number. An empty cell is NaN, and a logged NaN is text.
-    separator: str = ","
+    may_use_decimal_commas: bool = False  # If so, the dot in 1.000 may separate thousands.
     preamble: str = ""  # The lines above the header.
     row_word: str = "line"  # What error messages call a row.
     is_sparse: bool = False  # Each row is one call to a logger, and fills only some columns.
@@ -101,7 +102,7 @@ class LogTable:
         if pd.api.types.is_numeric_dtype(cells):
             values = cells.to_numpy(float, na_value=np.nan)
             return NumericColumn(values, ~np.isnan(values))
-        if self.separator != ";":
+        if not self.may_use_decimal_commas:
             with contextlib.suppress(ValueError, TypeError):
                 return NumericColumn(cells.to_numpy(object).astype(float), cells.notna().to_numpy())
         text = cells.astype(object).fillna("").astype(str).str.strip()
@@ -134,7 +135,7 @@ class LogTable:
         has_comma = punctuated.str.contains(",").any()
         if integers:  # Here 36,000 and 36.000 can only mean thousands.
             return with_decimal_point if has_comma else with_decimal_comma
-        if not has_comma and self.separator != ";":
+        if not has_comma and not self.may_use_decimal_commas:
             return with_decimal_point
         problem = (
             "whose separator could mark thousands or decimals. Save the file with decimal points "
@@ -166,21 +167,52 @@ def read_table(path: Path, default_columns: Sequence[str] = ()) -> LogTable:
             raise UserError(f"{path} has no header. Add a line that names its columns.")
         first_row = header.line
         names = [*default_columns, *[""] * (len(names) - len(default_columns))]
-    frame = _parse_rows(path, lines, first_row, header.separator, names).dropna(how="all")
+    decimal_commas = _may_use_decimal_commas(text, header.separator)
+    # pandas would take every dot for a decimal point, so such files are kept as text.
+    text_columns = names if decimal_commas else matching_columns(names, ENV_KEYS)
+    frame = _parse_rows(path, lines, first_row, header.separator, names, text_columns)
+    frame = frame.dropna(how="all")
     if len(frame) and not pd.api.types.is_numeric_dtype(frame.iloc[:, 0]):
         first_cells = frame.iloc[:, 0].astype(str)
         is_comment = first_cells.str.match(r"#(?![A-Z/0]+[!?]$)")  # But #DIV/0! is a bad value.
         is_repeated_header = first_cells.str.lstrip("\ufeff") == names[0]  # From joined files.
-        frame = frame[~(is_comment | is_repeated_header)]
-    return LogTable(str(path), frame, header.separator, "\n".join(lines[: header.line]))
+        frame = _without_summary_rows(frame[~(is_comment | is_repeated_header)])
+    return LogTable(str(path), frame, decimal_commas, "\n".join(lines[: header.line]))
+
+
+def _may_use_decimal_commas(text: str, separator: str) -> bool:
+    """Return whether a table has semicolons, or a cell whose comma can only be a decimal comma."""
+    if separator == ";":
+        return True
+    number = r"-?(\d+,(\d{1,2}|\d{4,})|\d{1,3}(\.\d{3})+,\d+)"
+    if separator == ",":  # Such a cell must then be quoted.
+        return bool(re.search(rf'"{number}"', text))
+    boundary = rf'[\{separator}\n"]'
+    return "," in text and bool(re.search(rf"{boundary} *{number} *({boundary}|$)", text))
+
+
+def _without_summary_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """Drop the rows that a spreadsheet labels `Total` or `Mean`, in a first column of numbers.
+
+    Such a row would otherwise become the last point of each curve, and so decide its final score.
+    """
+    first_cells = frame.iloc[:, 0].astype(object).fillna("").astype(str).str.strip()
+    is_summary = first_cells.str.fullmatch(SUMMARY_LABEL)
+    if not is_summary.any() or is_summary.all():
+        return frame
+    others_are_numbers = first_cells[~is_summary].str.fullmatch(r"[-+\d.,eE ]*").all()
+    return frame[~is_summary] if others_are_numbers else frame
 
 
 def _parse_rows(
-    path: Path, lines: list[str], first_row: int, separator: str, names: list[str]
+    path: Path,
+    lines: list[str],
+    first_row: int,
+    separator: str,
+    names: list[str],
+    text_columns: list[str],
 ) -> pd.DataFrame:
     """Parse the lines from `first_row` on into a frame that is indexed by line number."""
-    # With semicolons, a dot may be a thousands separator, so pandas must not parse the numbers.
-    text_columns = names if separator == ";" else matching_columns(names, ENV_KEYS)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)

@@ -32,6 +32,8 @@ RUN = "env", 1
         "My results, March\n\n" + CLEAN.replace("\nNA", "\n,,,\n\nNA"),
         CLEAN.replace("1000", '"1,000"').replace("2000", '"2,000"'),
         CLEAN + "NA,1,1500,\n",
+        "env_id\tseed\tstep\tvalue\nNA\t1\t1.000\t1,5\nNA\t1\t2.000\t-2,25\n",
+        'env_id,seed,step,value\nNA,1,1.000,"1,5"\nNA,1,2.000,"-2,25"\n',
         ",value,step,seed,env_id\n0,-2.25,2e3,1.0,NA\n1,1.5,1000,1,NA\n",
     ],
 )
@@ -58,6 +60,37 @@ def test_a_csv_as_people_save_it(text):
 def test_a_bad_csv_is_refused_with_its_cause(text, message):
     with pytest.raises(UserError, match=message):
         read(written("side.csv", text))
+
+
+@pytest.mark.parametrize("label", ["Total", "Grand total", "MEAN", "Average:"])
+@pytest.mark.parametrize("first_column", ["Wall time", "", "epoch"])
+def test_a_spreadsheets_summary_row_is_not_the_last_point(label, first_column):
+    csv(LOG, f"{first_column},step,{METRIC}", [(1, 100, 5), (2, 200, 6), (label, 300, 11)])
+    assert read("logs")[RUN] == [[100, 200], [5, 6]]
+
+
+def test_a_setting_called_mean_is_no_summary_row():
+    rows = [(pooling, 1, step, 7) for pooling in ("max", "mean") for step in (100, 200)]
+    csv("results.csv", "pooling,seed,step,value", rows)
+    assert read("results.csv?pooling=mean")[RUN] == [[100, 200], [7, 7]]
+
+
+def test_exports_are_recognized_after_columns_are_added_or_moved():
+    for extra_name, extra_cell in (("", ""), ("Remarks", "checked")):
+        path = csv(
+            "run-a-tag-eval_score.csv",
+            f"Wall time,Step,Value,{extra_name}",
+            [(1.7e9, 10, 5, extra_cell)],
+        )
+        assert list(read(path, "eval_score").values()) == [[[10], [5]]]
+    header = f"Remarks,A-v0__ppo__1__17 - {METRIC},global_step"
+    path = csv("wandb_export_1.csv", header, [("checked", 5, 100), ("", 6, 200)])
+    assert read(path) == {("A-v0", 1): [[100, 200], [5, 6]]}
+
+
+def test_a_monitor_file_keeps_its_env_below_excels_separator_line():
+    written("logs/seed1/monitor.csv", 'sep=,\n#{"t_start": 1, "env_id": "A-v0"}\nr,l,t\n5,100,1\n')
+    assert read("logs") == {("A-v0", 1): [[100], [5]]}
 
 
 def test_progress_files_and_a_wrong_metric():
