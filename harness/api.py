@@ -13,8 +13,9 @@ from harness.base.metrics import Goal, MetricChoice
 from harness.base.suite import Gate, Restarts, Suite
 from harness.base.suite_file import find_suite, load_suite
 from harness.base.text import listing
-from harness.commands.check import Effort, Request, check_versions
+from harness.commands.check import check_versions
 from harness.commands.compare import Source, compare_sources
+from harness.commands.versions import Effort, Request
 from harness.judging.cost import DEFAULT_MAX_SEEDS
 from harness.report.content import Report
 from harness.report.folder import render_for_notebook, write_report

@@ -15,17 +15,10 @@ from harness.cli.progress import SweepProgress, print_table, report_failures
 from harness.cli.verdicts import EXIT_STATUS, add_report, exit_status, out_folder, show
 from harness.commands.baseline import DEFAULT_SEEDS, fill_baseline
 from harness.commands.bisect import bisect
-from harness.commands.check import (
-    Effort,
-    Request,
-    Versions,
-    check_versions,
-    checked_out_versions,
-    plan_lockstep,
-    plan_seeds,
-    seconds_for,
-)
+from harness.commands.check import check_versions
+from harness.commands.check_plan import plan_lockstep, plan_seeds, seconds_for, with_shared_runs
 from harness.commands.demo import demo
+from harness.commands.versions import Effort, Request, Versions, checked_out_versions
 from harness.judging.cost import DEFAULT_MAX_SEEDS
 from harness.planning.seeds import RoundPlan
 from harness.report.markdown import render_markdown
@@ -232,6 +225,7 @@ def _print_plan(versions: Versions, effort: Effort) -> None:
         print_table([["CASE", "WOULD FOLLOW SEEDS"], *rows])
         print(f"\nLockstep would start {counted(2 * len(slots), 'run')}, and store none.")
         return
+    versions = with_shared_runs(versions)
     first_round, last_round = (
         plan_seeds(versions, dict.fromkeys(versions.cases, seeds), effort)
         for seeds in (effort.min_seeds, effort.max_seeds)
@@ -250,7 +244,7 @@ def _print_plan(versions: Versions, effort: Effort) -> None:
             )
             unverified = set(candidate.runs if candidate else ()) - starts - reuses
             seeds = (ranges(seeds) or "-" for seeds in (starts, reuses, unverified))
-            rows.append([f"{role} {sweep.label}", case, *seeds])
+            rows.append([f"{role} {sweep.version.label}", case, *seeds])
     print_table(rows)
 
     def cost(plan: RoundPlan, noun: str) -> str:

@@ -24,6 +24,7 @@ from harness.cli.progress import SweepProgress, report_failures, time_taken
 from harness.commands.init import init
 from harness.commands.launch import launch
 from harness.running.sweep import Sweep
+from harness.running.version import Version
 from harness.store.record import RunRecord
 from harness.store.store import Store
 from harness.workspace.checkout import checked_out
@@ -119,11 +120,11 @@ def run_launch(args: Namespace) -> int:
         # As in CleanRL's launcher, --no-auto-tag allows launching outside a git repository.
         nameless = args.no_auto_tag and not args.tag and not checkout.snapshot.describe
         tags = ["untagged"] if nameless else args.tag
-        sweep = Sweep(checkout, tracking_from(args), tags=tags, is_launch=True)
+        sweep = Sweep.of(Version.of(checkout, tracking_from(args), tags), is_launch=True)
         runs = launch(sweep, progress)
     failed = sum(not run.succeeded for run in runs)
     print(
         f"{len(runs) - failed:,} of {counted(len(runs), 'run')} finished, tagged "
-        f"{listing(sweep.all_tags)}."
+        f"{listing(sweep.version.all_tags)}."
     )
     return report_failures(failed)

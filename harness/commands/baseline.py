@@ -8,14 +8,16 @@ from harness.base.findings import Finding
 from harness.base.git import Repository
 from harness.base.runs import CaseSeed
 from harness.base.suite import Suite
-from harness.diagnosis.untested import notes_on_reuse
+from harness.diagnosis.stored_runs import findings_on_reuse
 from harness.judging.noise import NoiseAnalysis, analyze_noise
 from harness.judging.policy import policy_for
 from harness.planning.reuse import VERIFICATION_SEEDS, Selection, plan_runs
-from harness.planning.seeds import failed_beside, slots_that_test
-from harness.running.driver import Progress, run_sweeps
+from harness.planning.seeds import failed_slots_beside, verification_slots
+from harness.running.driver import Progress, run_sweep
 from harness.running.sweep import Sweep
+from harness.running.version import Version
 from harness.services.tracking import Tracking
+from harness.sources.choice import read_curves
 from harness.store.record import RunRecord, now
 from harness.store.store import Store
 from harness.workspace.checkout import checked_out
@@ -24,6 +26,8 @@ DEFAULT_SEEDS = 20
 
 
 class Baseline(NamedTuple):
+    """The outcome of `curvediff baseline`: the noise analysis, and the counts of runs."""
+
     analysis: NoiseAnalysis | None  # None if a case has no run that succeeded
     failed: int
     new: int
@@ -34,21 +38,26 @@ class Baseline(NamedTuple):
 def fill_baseline(
     suite: Suite, store: Store, ref: str | None, progress: Progress, tracking: Tracking, fresh: bool
 ) -> Baseline:
-    """`ref` is as `check` takes its base."""
+    """Run the missing seeds of a commit, record them as its baseline, and analyze their noise.
+
+    `ref` names the commit as `check --base` would. None means `check`'s default base.
+    """
     commit = Repository.required("baseline").base_commit(ref, "HEAD")
     with checked_out(suite, store, commit) as checkout:
         progress.say(f"The baseline is of the commit {checkout.name}, without uncommitted changes.")
-        sweep = Sweep(checkout, tracking, fresh=fresh, borrows=True)
+        sweep = Sweep.of(Version.of(checkout, tracking), fresh=fresh, borrows=True)
         sweep.claim()
         _try_one_seed(sweep, ref, progress)
-        # A few seeds first, where they may show a stored baseline to hold for this code too.
-        while tests := plan_runs(sweep.select(), _tests(sweep)).pending:
-            run_sweeps([(sweep, tests)], progress)
+        # Run a few seeds first. If they repeat a stored baseline, all of it can be reused.
+        while to_verify := plan_runs(sweep.select(), _verification_slots(sweep)).pending:
+            run_sweep(sweep, to_verify, progress)
         kept = sweep.select().kept(sweep.cases)
         slots = [(case, seed) for seed in suite.seeds for case in sweep.cases]
-        slots = [slot for slot in slots if slot not in kept] + failed_beside(sweep.select(), kept)
+        slots = [slot for slot in slots if slot not in kept] + failed_slots_beside(
+            sweep.select(), kept
+        )
         slots += [slot for slot, run in sweep.select().runs.items() if run.failure]
-        run_sweeps([(sweep, list(dict.fromkeys(slots)))], progress)
+        run_sweep(sweep, list(dict.fromkeys(slots)), progress)
 
         selection = sweep.select()
         runs = list({**selection.runs, **selection.kept(sweep.cases)}.values())
@@ -60,18 +69,20 @@ def fill_baseline(
                 store.record_baseline(spec, ids)
         analysis = None
         if all(map(selection.of_case, sweep.cases)):
-            side = sweep.read(runs)
+            side = sweep.side(runs)
+            side = read_curves(side, side.metrics)
             side = replace(side, runs=[replace(run, fair_timing=True) for run in side.runs])
             analysis = analyze_noise(side, repeats, policy_for(side, side))
     failed = sum(not run.succeeded for run in runs) + failed_repeats
-    noted = notes_on_reuse(sweep.label, selection, {run.id for run in runs})
-    return Baseline(analysis, failed, len(sweep.started), reused, noted)
+    findings = findings_on_reuse(sweep.version.label, selection, runs)
+    return Baseline(analysis, failed, len(sweep.cache.started), reused, findings)
 
 
-def _tests(sweep: Sweep) -> list[CaseSeed]:
+def _verification_slots(sweep: Sweep) -> list[CaseSeed]:
+    """Return the seeds to run again in order to find out whether stored runs can be reused."""
     selection = sweep.select()
-    return slots_that_test(
-        selection, list(sweep.cases), sweep.final_scores(selection), VERIFICATION_SEEDS
+    return verification_slots(
+        selection, list(sweep.cases), sweep.cache.final_scores(selection), VERIFICATION_SEEDS
     )
 
 
@@ -80,25 +91,27 @@ class FirstSeedFailed(UserError):
 
 
 def _try_one_seed(sweep: Sweep, ref: str | None, progress: Progress) -> None:
-    """Unless a command is known to run at this commit, so that a mistake costs one run."""
-    checkout, tests = sweep.checkout, _tests(sweep)
-    ours = (run for run in sweep.records() if run.spec.code_hash == checkout.code_hash)
-    tried = {run.spec.command_name for run in ours if run.succeeded}
+    """Run one seed of each untried command first, so that a mistake costs only one run."""
+    checkout, to_verify = sweep.checkout, _verification_slots(sweep)
+    same_code = (run for run in sweep.cache.records() if run.spec.code_hash == checkout.code_hash)
+    tried = {run.spec.command_name for run in same_code if run.succeeded}
     slots = []
     for name, case in sweep.cases.items():
         if case.command_name not in tried:
             tried.add(case.command_name)
-            slots.append(next((s for s in tests if s[0] == name), (name, sweep.suite.start_seed)))
+            slots.append(
+                next((s for s in to_verify if s[0] == name), (name, sweep.suite.start_seed))
+            )
     if slots:
         progress.say("Trying one seed first.")
-        run_sweeps([(sweep, slots)], progress)
+        run_sweep(sweep, slots, progress)
     runs = sweep.select().runs
     if failed := next((runs[slot] for slot in slots if runs[slot].failure), None):
-        advice = "The baseline leaves out uncommitted changes, so commit what it needs."
+        advice = "The baseline leaves out uncommitted changes, so commit any files that it needs."
         if not ref and checkout.snapshot.commit != Repository.required("baseline").commit("HEAD"):
             advice = (
-                "That is `check`'s default base, and lacks your newer commits. To run those, add "
-                "--ref HEAD, and give `check` --base HEAD."
+                "That is `check`'s default base, which lacks your newer commits. To include them, "
+                "add --ref HEAD, and give `check` --base HEAD."
             )
         raise FirstSeedFailed(
             f"The first seed {failed.failure}, so no more were started. It ran the commit "
@@ -109,24 +122,24 @@ def _try_one_seed(sweep: Sweep, ref: str | None, progress: Progress) -> None:
 def _try_repeats(
     sweep: Sweep, selection: Selection, progress: Progress
 ) -> tuple[dict[str, bool], int]:
-    """By case, whether a seed came out the same twice; and how many second runs failed.
+    """Run one seed of each case twice, to find out whether training is deterministic.
 
-    The second run trains alone, as the first run of a check does, so that those two are alike.
+    Returns whether each case repeated exactly, and how many second runs failed. The second run is
+    never batched with other seeds, so that it resembles the first run of a check.
     """
-    repeats = {found.case: True for found in selection.candidates if found.repeats}
+    repeats = {candidate.case: True for candidate in selection.candidates if candidate.repeats}
     untried = (case for case in sweep.cases if case not in repeats)
     slots = [(case, min(seeds)) for case in untried if (seeds := selection.of_case(case))]
 
     def successes(slot: CaseSeed) -> list[RunRecord]:
         return [run for run in selection.attempts if run.slot == slot and run.succeeded]
 
-    if once := [slot for slot in slots if len(successes(slot)) == 1]:
+    if ran_once := [slot for slot in slots if len(successes(slot)) == 1]:
         progress.say("Running one seed again, to see whether it repeats.")
-        target = sweep.target
-        sweep.target = replace(target, began=now(), renewed_slots=once)
-        run_sweeps([(sweep, once)], progress)
-        sweep.target = target
+        run_sweep(sweep.with_target(began=now(), renewed_slots=ran_once), ran_once, progress)
         selection = sweep.select()
-    twice = {slot[0]: runs[-2:] for slot in slots if len(runs := successes(slot)) > 1}
-    repeats |= {case: sweep.is_repeat(a, b, even_if_flat=True) for case, (a, b) in twice.items()}
-    return repeats, len(slots) - len(twice)
+    ran_twice = {slot[0]: runs[-2:] for slot in slots if len(runs := successes(slot)) > 1}
+    repeats |= {
+        case: sweep.cache.is_repeat(a, b, even_if_flat=True) for case, (a, b) in ran_twice.items()
+    }
+    return repeats, len(slots) - len(ran_twice)

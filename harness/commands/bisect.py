@@ -1,4 +1,4 @@
-"""Find the commit that brought a regression, or the first that changed the computation."""
+"""Find the commit that introduced a regression, or the first one that changed the computation."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,8 @@ from harness.base.findings import BisectionEnded
 from harness.base.git import Repository
 from harness.base.text import counted
 from harness.base.verdicts import ALARMS, PASSES, Verdict
-from harness.commands.check import Effort, Request, checked_out_versions, judge_versions
+from harness.commands.check import judge_versions
+from harness.commands.versions import Effort, Request, checked_out_versions
 from harness.judging.result import Result
 from harness.judging.verdict import verdict_of_search
 from harness.report.content import Report, describe
@@ -18,13 +19,18 @@ from harness.workspace.python import SetupError
 
 @dataclass(frozen=True)
 class Bisection:
-    verdict: Verdict  # an alarm only for one commit, confirmed
+    """The outcome of a search, with the report of its last check."""
+
+    verdict: Verdict  # "regression" or "changed" only if a single commit was found and confirmed
     conclusion: str
-    report: Report  # of the confirmation, or of the two ends if they show no regression
+    report: Report  # of the confirming check, or of the first check if that shows no regression
 
 
 def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -> Bisection:
-    """The request's base is the good commit, and its head the bad one. Each step is a check."""
+    """Binary-search the commits from `request.base` (good) to `request.head` (bad).
+
+    Each step runs a check of one commit against the good one.
+    """
     repository, good, bad = Repository.required("bisect"), str(request.base), str(request.head)
     first, last = repository.commit(good), repository.commit(bad)
     if first == last or repository.log(f"{last}..{first}"):
@@ -38,9 +44,7 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
         if request.base_suite:
             step = step._replace(suite=request.read_suite_at(commits[head].id))
         lowest_seed = max(seeds_seen) + 1 if confirming and not effort.expect else 0
-        with checked_out_versions(step, store, effort, lowest_seed) as versions:
-            target = versions.base.target
-            versions.base.target = replace(target, under_test={*target.under_test, *searched})
+        with checked_out_versions(step, store, effort, lowest_seed, searched) as versions:
             result = judge_versions(replace(versions, cases=cases), effort, progress)
         seeds_seen.update(run.seed for run in result.sides[1].runs)
         return result
@@ -51,18 +55,22 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
         )
 
     all_cases = request.suite.cases()
-    low, high = 0, len(commits) - 1  # the last known good, and the first known bad
-    ends = check(low, high, list(all_cases))
-    harm, witness = (
+    low, high = 0, len(commits) - 1  # the last commit known to be good, and the first bad one
+    overall = check(low, high, list(all_cases))
+    problem, method = (
         ("change of the computation", "lockstep")
         if effort.expect
         else ("regression", "fresh seeds")
     )
-    if ends.verdict not in ALARMS:
-        return concluded(ends.verdict, f"{bad} shows no {harm} from {good} to look for.", ends)
-    fallen = (row.case for row in ends.rows if row.verdict == "regression")
-    cases = list(dict.fromkeys(fallen)) or list(all_cases)
-    if all(all_cases[case].watched for case in cases):  # or no commit could be found good
+    if overall.verdict not in ALARMS:
+        return concluded(
+            overall.verdict,
+            f"{bad} shows no {problem} from {good}, so there is nothing to search for.",
+            overall,
+        )
+    regressed = (row.case for row in overall.rows if row.verdict == "regression")
+    cases = list(dict.fromkeys(regressed)) or list(all_cases)
+    if all(all_cases[case].watched for case in cases):  # otherwise no commit could pass
         request = request._replace(suite=request.suite.model_copy(update={"watch": []}))
 
     undecided: dict[int, str] = {}
@@ -71,7 +79,7 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
         progress.say(f"\n{counted(high - low, 'suspect')} left. Trying {commits[middle]}")
         try:
             result = check(0, middle, cases)
-            # The ends showed the drop in spite of whatever was not run, so that cannot hide it.
+            # The first check saw the drop despite any blocker, so a blocker cannot hide it here.
             verdict = "pass" if result.decision.blocker else result.verdict
         except SetupError as error:
             progress.say(str(error))
@@ -87,20 +95,20 @@ def bisect(request: Request, store: Store, effort: Effort, progress: Progress) -
                 else f"{'lockstep' if effort.expect else 'the seeds'} cannot tell"
             )
 
-    # The search picked the commit whose runs looked worst, so those runs cannot also convict it.
-    progress.say(f"\nConfirming {commits[high]} against {commits[low]}, with {witness}")
+    # The search chose this commit because its runs looked bad, so reusing them would be biased.
+    progress.say(f"\nConfirming {commits[high]} against {commits[low]}, with {method}")
     confirmation = check(low, high, cases, confirming=True)
     is_confirmed = confirmation.verdict in ALARMS
     if high - low > 1:
         lines = (f"\n  {commits[i]} ({undecided.get(i, 'bad')})" for i in range(low + 1, high + 1))
-        again = "" if is_confirmed else f", though {witness} did not confirm it"
-        conclusion = f"The {harm} came with one of these commits{again}:{''.join(lines)}"
+        caveat = "" if is_confirmed else f", though {method} did not confirm it"
+        conclusion = f"The {problem} came with one of these commits{caveat}:{''.join(lines)}"
     elif is_confirmed:
         confirmed = "Lockstep confirms" if effort.expect else "Fresh seeds confirm"
         conclusion = f"The first bad commit is {commits[high]}. {confirmed} it against its parent."
     else:
         conclusion = (
-            f"The search ended at {commits[high]}, but {witness} did not confirm it against its "
+            f"The search ended at {commits[high]}, but {method} did not confirm it against its "
             "parent. The cause may be spread over several commits: see `curvediff history`."
         )
     return concluded(verdict_of_search(confirmation.verdict, high - low), conclusion, confirmation)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from harness.base.errors import UserError
 from harness.base.git import Repository
 from harness.base.suite import Suite
-from harness.commands.check import Effort, Request, check_versions
+from harness.commands.check import check_versions
+from harness.commands.versions import Effort, Request
 from harness.report.content import Report
 from harness.running.driver import Progress
 from harness.store.store import Store

@@ -18,8 +18,9 @@ from harness.base.runs import log_tail
 from harness.base.suite import Suite
 from harness.base.suite_file import load_suite
 from harness.base.text import listing
-from harness.running.driver import Progress, run_sweeps
+from harness.running.driver import Progress, run_sweep
 from harness.running.sweep import Sweep
+from harness.running.version import Version
 from harness.sources.formats.common import LIKE_A_RETURN, AmbiguousStepError
 from harness.sources.formats.printed import advise_on_printed
 from harness.sources.logs import RunLogs
@@ -146,11 +147,12 @@ def _run_one_seed(suite: Suite, store: Store, progress: Progress) -> RunRecord:
     """Run the first seed just as `baseline` and `check` would, so that they can reuse it."""
     slot = next(iter(suite.cases())), suite.start_seed
     with checked_out(suite, store) as checkout:
-        sweep = Sweep(checkout, tags=[] if checkout.name else ["init"])
+        version = Version.of(checkout, tags=[] if checkout.name else ["init"])
         # Store the run without metrics, since a missing metric is no failure before one is chosen.
-        scoring = sweep.scoring[slot[0]]
-        sweep.scoring[slot[0]] = replace(scoring, metrics=())
-        run_sweeps([(sweep, [slot])], progress)
+        scoring = version.scoring[slot[0]]
+        unscored = {**version.scoring, slot[0]: replace(scoring, metrics=())}
+        sweep = Sweep.of(replace(version, scoring=unscored))
+        run_sweep(sweep, [slot], progress)
         run = sweep.select().runs[slot]
     return with_logs_read(store.folder(run.id), run.with_(scoring=scoring))
 

@@ -1,39 +1,42 @@
-"""Fill a name with runs."""
+"""Run every seed of a suite on the current code, and tag the runs."""
 
 import contextlib
 
 from harness.base.runs import require_one_experiment
-from harness.running.driver import Cancelled, Progress, run_sweeps
+from harness.running.driver import Cancelled, Progress, run_sweep
 from harness.running.sweep import Sweep
 from harness.store.record import RunRecord
 
 
 def launch(sweep: Sweep, progress: Progress) -> list[RunRecord]:
-    """Run what is missing or failed, and return the run that counts for each seed."""
+    """Run the seeds that are missing or have failed, and return the latest run of each seed."""
     _refuse_to_pool(sweep)
-    # Seed by seed, so that an interrupted sweep has something on every case.
+    # Order the runs by seed, so that an interrupted sweep has some runs of every case.
     slots = [(case, seed) for seed in sweep.suite.seeds for case in sweep.cases]
     with contextlib.suppress(Cancelled):
-        run_sweeps([(sweep, slots)], progress)
+        run_sweep(sweep, slots, progress)
     runs = sweep.select().runs
     return [runs[slot] for slot in slots]
 
 
 def _refuse_to_pool(sweep: Sweep) -> None:
-    """Stop before any work if the sweep's name already stands for something else."""
-    for tag in sweep.tags or sweep.all_tags:
+    """Raise `UserError` if the sweep's tag already names runs of other code or another command."""
+    for tag in sweep.version.tags or sweep.version.all_tags:
         for run in sweep.store.tagged(tag):
-            theirs, ours = run.spec, sweep.target.specs.get(run.case)
-            if not ours or (theirs.invocation, theirs.version) == (ours.invocation, ours.version):
+            stored, wanted = run.spec, sweep.target.specs.get(run.case)
+            if not wanted or (stored.invocation, stored.version) == (
+                wanted.invocation,
+                wanted.version,
+            ):
                 continue
-            # Git's names are looked up by their tree, so a git tag that was moved is free.
-            was_moved = theirs.describe == tag and theirs.tree_hash != ours.tree_hash
+            # Runs are found from a git ref by its tree, so a moved git tag causes no conflict.
+            was_moved = stored.describe == tag and stored.tree_hash != wanted.tree_hash
             if was_moved or not (run.is_under_way or run.succeeded):
                 continue
-            other = f"other code, {theirs.describe or 'as the script has been edited since'}"
-            if theirs.command != ours.command:
-                other = f"another command, {theirs.command}"
-            elif theirs.suite_variables != ours.suite_variables:
+            other = f"other code, {stored.describe or 'as the script has been edited since'}"
+            if stored.command != wanted.command:
+                other = f"another command, {stored.command}"
+            elif stored.suite_variables != wanted.suite_variables:
                 other = "other [variables]"
             advice = "Give this sweep its own --tag NAME; `curvediff tag` can move a name later."
             if run.is_under_way:

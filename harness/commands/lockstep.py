@@ -34,7 +34,7 @@ from harness.running.driver import Progress
 from harness.running.pair_supervisor import ROLES
 from harness.running.pairs import Pair, PairRun, run_pairs
 from harness.running.sweep import Sweep
-from harness.store.trace import Trace
+from harness.store.trace import Lines, Trace
 
 # How far a control runs beyond the update in question. Where it is to show how often rounding flips
 # an action, it needs several rollouts.
@@ -48,8 +48,15 @@ class Lockstep:
     """Runs pairs of one change. What one seed teaches about its case applies to the next seeds."""
 
     def __init__(
-        self, base: Sweep, head: Sweep, change: Change, progress: Progress, deadline: float
+        self,
+        base: Sweep,
+        head: Sweep,
+        change: Change,
+        progress: Progress,
+        deadline: float,
+        traced_lines: tuple[Lines, Lines],
     ) -> None:
+        self.traced_lines = traced_lines  # of the base, and of the head
         self.base, self.head, self.change = base, head, change
         self.progress, self.deadline = progress, deadline
         self.plans: dict[str, Plan | None] = {}  # by case; None where the sides run freely
@@ -100,7 +107,7 @@ class Lockstep:
         return [trace for pair_run in self.final_runs for trace in pair_run.traces[index]]
 
     def _pair(self, slot: CaseSeed) -> Pair:
-        return Pair(self.base, self.head, slot, self.plans[slot[0]])
+        return Pair(self.base, self.head, slot, self.plans[slot[0]], lines=self.traced_lines)
 
     def _run(self, pair: Pair) -> PairRun:
         self.runs += 2

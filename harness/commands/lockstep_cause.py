@@ -18,6 +18,7 @@ from harness.probe.lockstep.protocol import Plan
 from harness.running.driver import Progress
 from harness.running.pairs import Pair, PairRun
 from harness.running.sweep import Sweep
+from harness.running.version import Version
 from harness.workspace.checkout import checked_out
 from harness.workspace.snapshot import Snapshot
 
@@ -140,7 +141,7 @@ class CauseFinder:
                     path.write_bytes(content)
                     shutil.copymode(head.folder / name, path)
                     snapshot.files[name] = head.files[name]
-            yield Sweep(checkout, self.base.tracking)
+            yield Sweep.of(Version.of(checkout, self.base.version.tracking))
 
 
 def _content(snapshot: Snapshot, name: str) -> bytes | None:

@@ -1,4 +1,4 @@
-"""A change of packages is a change too: the stored baseline is its base."""
+"""Test a package upgrade, by comparing new runs of the base with its stored baseline."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,9 +12,10 @@ from harness.judging.rounds import Rounds
 from harness.judging.statistics import FEWEST_HEAD_SEEDS
 from harness.planning.reuse import Candidate
 from harness.planning.seeds import plan_round
-from harness.running.driver import Progress, run_sweeps
+from harness.running.driver import Progress, run_sweep
 from harness.running.sweep import Sweep
 from harness.sources.choice import choose_curves
+from harness.store.trace import Lines
 
 
 class Upgrade(NamedTuple):
@@ -24,28 +25,38 @@ class Upgrade(NamedTuple):
 
 
 def judge_upgrade(
-    base: Sweep, cases: list[str], max_seeds: int, progress: Progress
+    base: Sweep, cases: list[str], max_seeds: int, progress: Progress, lines: Mapping[str, Lines]
 ) -> Upgrade | None:
-    """None unless the base's baseline has stopped repeating, and packages that it uses differ."""
+    """Compare the base with its stored runs, if those stopped repeating after an upgrade.
+
+    Returns None if the baseline still repeats, or if no package that it imports has changed.
+    `lines` has, by case, the changed lines that new runs should trace.
+    """
     selection = base.select()
     stale = [f for f in selection.stale_baselines() if f.case in cases and _was_upgraded(f, base)]
     if not stale:
         return None
-    stored = {run.slot: run for found in stale for run in found.runs.values() if run.succeeded}
-    then = replace(selection, runs=stored, candidates=[])
-    seeds, changes = max(len(found.runs) for found in stale), stale[0].changes
+    stored = {
+        run.slot: run for candidate in stale for run in candidate.runs.values() if run.succeeded
+    }
+    stored_selection = replace(selection, runs=stored, candidates=[])
+    seeds, changes = max(len(candidate.runs) for candidate in stale), stale[0].changes
     progress.say(
         "The stored baseline had other packages. Judging today's runs of the base against it."
     )
 
-    rounds = Rounds([found.case for found in stale], min(max_seeds, max(seeds, FEWEST_HEAD_SEEDS)))
+    rounds = Rounds(
+        [candidate.case for candidate in stale], min(max_seeds, max(seeds, FEWEST_HEAD_SEEDS))
+    )
     while not rounds.is_over:
-        scores = base.final_scores(then)
-        plan = plan_round(then, base.select(), rounds.seeds, scores, base.suite.start_seed).head
+        scores = base.cache.final_scores(stored_selection)
+        plan = plan_round(
+            stored_selection, base.select(), rounds.seeds, scores, base.suite.start_seed
+        ).head
         if plan.pending:
-            run_sweeps([(base, plan.pending)], progress)
+            run_sweep(base, plan.pending, progress, lines)
             continue
-        before = replace(base.side(stored.values()), label=f"{base.label} as stored")
+        before = replace(base.side(stored.values()), label=f"{base.version.label} as stored")
         after = replace(base.side(plan.keeps.values()), findings=[UpgradeIsToBlame(seeds)])
         result = rounds.judge(*choose_curves(before, after, MetricChoice()))
 
@@ -60,8 +71,8 @@ def judge_upgrade(
 
 
 def _was_upgraded(candidate: Candidate, base: Sweep) -> bool:
-    run, ours = candidate.runs[candidate.good_seeds[0]], base.target.specs[candidate.case]
-    is_of_our_code = run.spec.code_hash == ours.code_hash or ours.tree_hash in run.reused_for
-    trace = base.trace(run.fingerprint.trace)
-    changed = {doubt.name for doubt in candidate.doubts if doubt.kind == "packages"}
-    return is_of_our_code and bool(changed & set((trace and trace.packages) or changed))
+    run, spec = candidate.runs[candidate.good_seeds[0]], base.target.specs[candidate.case]
+    is_same_code = run.spec.code_hash == spec.code_hash or spec.tree_hash in run.reused_for
+    trace = base.cache.trace(run.fingerprint.trace)
+    changed = {mismatch.name for mismatch in candidate.mismatches if mismatch.kind == "packages"}
+    return is_same_code and bool(changed & set((trace and trace.packages) or changed))

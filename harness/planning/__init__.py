@@ -1,1 +1,1 @@
-"""Which runs are reused, repeated or started. Pure functions of specs and records."""
+"""Decide which runs are reused, repeated or started. These are pure functions, with no I/O."""

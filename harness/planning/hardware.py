@@ -1,4 +1,4 @@
-"""Compares the hardware that runs recorded, for executors whose machines cannot be seen ahead."""
+"""Compare the hardware that runs recorded, for executors that cannot predict their machines."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -13,13 +13,18 @@ def unknown_hardware(expected: Collection[str]) -> list[str]:
 def hardware_in_use(
     aspects: Sequence[str], own: Sequence[RunRecord], other_side: Sequence[RunRecord], began: str
 ) -> dict[str, set[str]]:
-    """Return each aspect's values in the new runs or, until one starts, in the other side's."""
+    """Return the values that each hardware aspect has in the runs started by this command.
+
+    Until such a run exists, the values come from the other side's stored runs.
+    """
     new = [run for run in (*own, *other_side) if run.created > began and run.fingerprint.hardware]
     machines = [run.fingerprint.hardware for run in new or other_side]
     return {name: {str(m[name]) for m in machines if name in m} for name in aspects}
 
 
-def hardware_doubts(run: RunRecord, in_use: Mapping[str, set[str]]) -> list[FingerprintMismatch]:
+def hardware_mismatches(
+    run: RunRecord, in_use: Mapping[str, set[str]]
+) -> list[FingerprintMismatch]:
     """Return the ways in which a run's machine is unlike every machine in use."""
     hardware = run.fingerprint.hardware
     return [

@@ -1,4 +1,4 @@
-"""Which stored runs one side may call its own. docs/reuse.md gives the reasons."""
+"""Decide which stored runs a version may reuse. docs/reuse.md gives the reasons."""
 
 import math
 from collections import defaultdict
@@ -8,33 +8,34 @@ from dataclasses import dataclass, field, replace
 from harness.base.runs import DIRTY, CaseSeed
 from harness.store.record import ACTIVE, FingerprintMismatch, RunRecord, RunSpec, latest_attempts
 
-VERIFICATION_SEEDS = (
-    3  # different seeds in all, on which `identical` and carrying runs over must rest
-)
-FEWEST_TO_KEEP = 5  # stored seeds, for there to be a spread
-MOST_CANDIDATES = 10  # of each case; each costs the reading of a few logs
+# The number of distinct seeds that must repeat exactly, over all cases, before two versions count
+# as identical or before stored runs are reused despite a fingerprint mismatch.
+VERIFICATION_SEEDS = 3
+FEWEST_TO_KEEP = 5  # with fewer stored seeds, their spread cannot be estimated
+MOST_CANDIDATES = 10  # per case, because each candidate costs the reading of a few logs
 
-Retries = tuple[tuple[str, str], ...]  # the ids of stored runs, and of their seeds' runs here
+Reruns = tuple[tuple[str, str], ...]  # pairs of ids: a stored run, and a new run of the same seed
 
 
 @dataclass(frozen=True)
 class Target:
-    """What one side wants."""
+    """The runs that one version needs, and the rules for which stored runs may stand in."""
 
     specs: Mapping[str, RunSpec]  # by case, for any seed
-    began: str  # a run that was created after this is new
-    # `launch` fills in a name, whatever has changed since. Other commands take any run that
-    # leaves no doubt that it would come out the same today.
+    began: str  # a run that was created after this time counts as new
+    # `launch` accepts any run of the same code and tags, even if packages or hardware have changed.
+    # Other commands accept only runs that would give the same result today.
     is_launch: bool = False
     tags: Sequence[str] = ()
     environment_hash: str | None = None
-    fresh: bool = False  # only new runs count
-    renewed_cases: Collection[str] = ()  # stored runs count, but what is asked for runs anew
+    fresh: bool = False  # only new runs are used
+    # Stored runs of these cases and slots are used, but any that a plan asks for are run again.
+    renewed_cases: Collection[str] = ()
     renewed_slots: Collection[CaseSeed] = ()
     lowest_seed: int = 0
-    borrows: bool = False  # the runs of other commits
-    under_test: Collection[str] = ()  # commits and trees, whose runs it never borrows
-    tracked: Collection[str] = ()  # the files of its tree
+    borrows: bool = False  # runs of other commits may be reused, if their seeds repeat
+    under_test: Collection[str] = ()  # the commits and trees whose runs are never borrowed
+    tracked: Collection[str] = ()  # the files in this version's git tree
     # The sides differ only in ignored files that no run is known to read. One run of each case
     # then stands for both sides, so its scores, its timings and its CPU do not matter.
     one_run_suffices: bool = False
@@ -42,47 +43,48 @@ class Target:
 
 @dataclass(frozen=True)
 class CacheState:
-    """What the store holds, and what was found out about it. All is by run id."""
+    """The stored runs, and the facts about them that took I/O to find out. Keys are run ids."""
 
-    records: Sequence[RunRecord]  # of the target's cases, named and scored as it has them
-    doubts: Mapping[str, tuple[FingerprintMismatch, ...]] = field(
-        default_factory=dict
-    )  # of the fingerprint
-    repeats: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # old and new run
-    within_spread: Mapping[Retries, bool] = field(default_factory=dict)
-    started_here: Collection[str] = ()  # so under today's conditions, whatever their traces say
-    baselines: Mapping[str, Collection[str] | None] = field(default_factory=dict)  # by case
+    records: Sequence[RunRecord]  # with the target's case names and scoring
+    mismatches: Mapping[str, tuple[FingerprintMismatch, ...]] = field(default_factory=dict)
+    repeats: Mapping[tuple[str, str], bool] = field(default_factory=dict)  # by stored run and rerun
+    within_spread: Mapping[Reruns, bool] = field(default_factory=dict)
+    started_here: Collection[str] = ()  # these ran under today's conditions by definition
+    baselines: Mapping[str, Collection[str] | None] = field(default_factory=dict)  # ids by case
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """Stored runs of one case that the same doubts hang over."""
+    """Stored runs of one case with the same fingerprint mismatches, which may still be reusable.
+
+    They all ran under the same conditions, so running a few of their seeds again tests them all.
+    """
 
     case: str
-    doubts: tuple[FingerprintMismatch, ...]
+    mismatches: tuple[FingerprintMismatch, ...]
     runs: Mapping[int, RunRecord]  # by seed
-    retried: Mapping[int, tuple[str, str]]  # by seed: its run, and one that is beyond doubt
-    is_baseline: bool  # which stands until `baseline` has been run again
-    differs_only_by_rounding: (
-        bool  # today's runs would be the same computation, rounded in another way
-    )
-    repeats: bool | None = None  # None until enough of them have been tried
-    within_spread: bool | None = None  # likewise: whether the retried seeds score as these do
+    rerun_by_seed: Mapping[int, tuple[str, str]]  # the ids of the stored run and of its rerun
+    is_baseline: bool  # these runs are the case's baseline, until `baseline` is run again
+    differs_only_by_rounding: bool  # a new run would do the same computation, rounded differently
+    repeats: bool | None = None  # the reruns were exactly equal; None until there are enough
+    within_spread: bool | None = None  # the reruns scored like the stored runs; None likewise
 
     @property
     def may_be_kept(self) -> bool:
-        """Though they do not repeat. Other rounding is like another seed."""
-        is_enough = len(self.good_seeds) >= FEWEST_TO_KEEP
+        """Whether the runs may serve as a sample of the scores even if they do not repeat.
+
+        Different rounding changes a run no more than a different seed does.
+        """
         return (
             self.differs_only_by_rounding
-            and is_enough
+            and len(self.good_seeds) >= FEWEST_TO_KEEP
             and not self.repeats
             and self.within_spread is not False
         )
 
     @property
-    def retries(self) -> Retries:
-        return tuple(self.retried.values())
+    def reruns(self) -> Reruns:
+        return tuple(self.rerun_by_seed.values())
 
     @property
     def good_seeds(self) -> list[int]:
@@ -90,110 +92,123 @@ class Candidate:
 
     @property
     def is_of_other_code(self) -> bool:
-        return any(doubt.kind == "code" for doubt in self.doubts)
+        return any(mismatch.kind == "code" for mismatch in self.mismatches)
 
     @property
     def is_cosmetic(self) -> bool:
-        return all(doubt.is_cosmetic or doubt.kind == "code" for doubt in self.doubts)
+        """Whether the files that the runs read differ only in comments and formatting."""
+        return all(mismatch.is_cosmetic or mismatch.kind == "code" for mismatch in self.mismatches)
 
     @property
     def changes(self) -> tuple[tuple[str, str], ...]:
-        return tuple(dict.fromkeys((doubt.kind, doubt.name) for doubt in self.doubts))
+        """The distinct kinds and names of the mismatches."""
+        return tuple(dict.fromkeys((mismatch.kind, mismatch.name) for mismatch in self.mismatches))
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The stored runs that a version can use now, and the candidates that it may come to use."""
+
     target: Target
-    attempts: Sequence[RunRecord]  # all that are beyond doubt
-    runs: Mapping[CaseSeed, RunRecord]  # the one that counts, even if it failed or was carried over
-    candidates: Sequence[Candidate]  # of each case, the most promising first
+    attempts: Sequence[RunRecord]  # every run without a mismatch, including earlier attempts
+    runs: Mapping[CaseSeed, RunRecord]  # the run to use for each slot, even if it failed
+    candidates: Sequence[Candidate]  # within each case, the most promising comes first
 
     def of_case(self, case: str) -> dict[int, RunRecord]:
-        """The runs that succeeded, by seed."""
+        """Return the selected runs of a case that succeeded, by seed."""
         return {s: run for (c, s), run in sorted(self.runs.items()) if c == case and run.succeeded}
 
     def largest_candidate(self, case: str) -> Candidate | None:
-        return next((found for found in self.candidates if found.case == case), None)
+        return next((candidate for candidate in self.candidates if candidate.case == case), None)
 
     def worth_testing(self, case: str) -> Candidate | None:
-        """The largest, if it may yet serve, and would add to the runs that count."""
+        """Return the case's largest candidate, if it may prove reusable and would add seeds."""
         if self.target.one_run_suffices:
             return None
-        found, own = self.largest_candidate(case), self.of_case(case)
-        if found and found.may_be_kept and set(found.good_seeds) - own.keys():
-            return found
+        candidate, selected = self.largest_candidate(case), self.of_case(case)
+        if candidate and candidate.may_be_kept and set(candidate.good_seeds) - selected.keys():
+            return candidate
         return (
-            found if found and found.repeats is None and len(found.good_seeds) > len(own) else None
+            candidate
+            if candidate and candidate.repeats is None and len(candidate.good_seeds) > len(selected)
+            else None
         )
 
     def kept(self, cases: Iterable[str]) -> dict[CaseSeed, RunRecord]:
-        """Stored runs that do not repeat here, and still serve as a sample of the scores.
+        """Return the stored runs that do not repeat exactly, but still serve as a sample of scores.
 
-        They stand in for the retried seeds too. Those were picked as the best and the worst, and
-        without them the rest would seem to spread less than they do. Only a timing needs new runs.
+        They are used even for the seeds that ran again. Those seeds were chosen as the best and the
+        worst, so replacing them would understate the spread. Only a timing needs the new runs.
         """
-        candidates = (found for found in map(self.worth_testing, cases) if found)
+        candidates = (candidate for candidate in map(self.worth_testing, cases) if candidate)
         return {
             run.slot: run
-            for found in candidates
-            if found.within_spread
-            for run in found.runs.values()
+            for candidate in candidates
+            if candidate.within_spread
+            for run in candidate.runs.values()
             if run.succeeded
-            if not (own := self.runs.get(run.slot))
-            or (own.succeeded and run.case not in self.target.renewed_cases)
+            if not (selected := self.runs.get(run.slot))
+            or (selected.succeeded and run.case not in self.target.renewed_cases)
         }
 
     def stale_baselines(self) -> list[Candidate]:
-        """For each case, the baseline if it no longer repeats."""
+        """Return the baselines that no longer repeat and cannot be kept, at most one per case."""
         stale = [
-            found
-            for found in self.candidates
-            if found.is_baseline and found.repeats is False and not found.within_spread
+            candidate
+            for candidate in self.candidates
+            if candidate.is_baseline and candidate.repeats is False and not candidate.within_spread
         ]
-        return list({found.case: found for found in reversed(stale)}.values())
+        return list({candidate.case: candidate for candidate in reversed(stale)}.values())
 
     def is_new(self, run: RunRecord) -> bool:
+        """Return whether a run was created after the current sweep began."""
         return run.created > self.target.began
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """For some slots of one side."""
+    """For some slots of one version, which need a new run and which already have one."""
 
     starts: list[CaseSeed]
-    keeps: dict[CaseSeed, RunRecord]  # over, or under way
+    keeps: dict[CaseSeed, RunRecord]  # runs that have ended or are active
 
     @property
     def pending(self) -> list[CaseSeed]:
+        """The slots that have to be waited for: those to start, and those with an active run."""
         return [*self.starts, *(slot for slot, run in self.keeps.items() if run.status in ACTIVE)]
 
 
-def select(target: Target, stock: CacheState) -> Selection:
-    ours = [
+def select(target: Target, cache: CacheState) -> Selection:
+    """Choose the stored run to use for each slot, and group the other runs into candidates."""
+    eligible = [
         run
-        for run in stock.records
+        for run in cache.records
         if run.spec.invocation == target.specs[run.case].invocation
         and run.seed >= target.lowest_seed
         and (run.created > target.began or not target.fresh)
     ]
-    attempts = [run for run in ours if _counts(run, target, stock)]
-    own = latest_attempts(attempts) | latest_attempts(
+    attempts = [run for run in eligible if _is_usable(run, target, cache)]
+    selected = latest_attempts(attempts) | latest_attempts(
         r for r in attempts if r.created > target.began
     )
-    counting = {run.id for run in attempts}
-    others = [] if target.is_launch else [run for run in ours if run.id not in counting]
-    candidates = _candidates(others, own, target, stock)
-    carried = {
+    attempt_ids = {run.id for run in attempts}
+    others = [] if target.is_launch else [run for run in eligible if run.id not in attempt_ids]
+    candidates = _candidates(others, selected, target, cache)
+    verified = {
         run.slot: run
         for candidate in reversed(candidates)
         if candidate.repeats
         for run in candidate.runs.values()
     }
-    return Selection(target, attempts, carried | own, candidates)
+    return Selection(target, attempts, verified | selected, candidates)
 
 
 def plan_runs(selection: Selection, slots: Iterable[CaseSeed], retry: bool = False) -> RunPlan:
-    """A failure is final only once it has happened anew, and with `retry` not even then."""
+    """Decide for each slot whether to start a run or to keep the selected one.
+
+    A run that failed in an earlier command is started again. A run that failed in this command is
+    started again only with `retry`.
+    """
     target, plan = selection.target, RunPlan([], {})
     for slot in slots:
         run = selection.runs.get(slot)
@@ -209,35 +224,44 @@ def plan_runs(selection: Selection, slots: Iterable[CaseSeed], retry: bool = Fal
     return plan
 
 
-def witnesses_for_each(cases: int) -> int:
+def verification_seeds_per_case(cases: int) -> int:
+    """Return each case's share of the verification seeds, rounded up."""
     return math.ceil(VERIFICATION_SEEDS / cases)
 
 
-def _counts(run: RunRecord, target: Target, stock: CacheState) -> bool:
-    has_our_code = run.spec.version == target.specs[run.case].version
+def _is_usable(run: RunRecord, target: Target, cache: CacheState) -> bool:
+    """Return whether a stored run can be used as it is, without running any seed again."""
+    has_same_code = run.spec.version == target.specs[run.case].version
     if not target.is_launch:
-        return (run.id in stock.started_here and has_our_code) or not _doubts(run, target, stock)
+        return (run.id in cache.started_here and has_same_code) or not _mismatches(
+            run, target, cache
+        )
     if target.tags:
-        return has_our_code and set(target.tags) <= set(run.tags)
-    return has_our_code and run.fingerprint.environment_hash in (None, target.environment_hash)
+        return has_same_code and set(target.tags) <= set(run.tags)
+    return has_same_code and run.fingerprint.environment_hash in (None, target.environment_hash)
 
 
-def _doubts(run: RunRecord, target: Target, stock: CacheState) -> tuple[FingerprintMismatch, ...]:
-    """Runs with equal doubts ran under the same conditions, so a few can speak for all."""
-    spec, wanted, found = run.spec, target.specs[run.case], []
-    # Only a trace can say that the run read none of the ignored files that differ.
+def _mismatches(
+    run: RunRecord, target: Target, cache: CacheState
+) -> tuple[FingerprintMismatch, ...]:
+    """Return how a run's code and fingerprint differ from those of a run started now."""
+    spec, wanted, in_code = run.spec, target.specs[run.case], []
+    # Equal code hashes leave out ignored files. Only a trace shows whether the run read those.
     is_same_code = run.succeeded and run.fingerprint.trace and spec.code_hash == wanted.code_hash
     if spec.tree_hash != wanted.tree_hash and not is_same_code:
-        found.append(
+        in_code.append(
             FingerprintMismatch("code", spec.describe or "", spec.code_hash or spec.tree_hash)
         )
     if spec.scripts != wanted.scripts:
-        found.append(FingerprintMismatch("file", "a script outside git", spec.scripts))
-    doubts = (*found, *stock.doubts.get(run.id, ()))
-    return tuple(d for d in doubts if not (target.one_run_suffices and d.differs_only_by_rounding))
+        in_code.append(FingerprintMismatch("file", "a script outside git", spec.scripts))
+    mismatches = (*in_code, *cache.mismatches.get(run.id, ()))
+    return tuple(
+        d for d in mismatches if not (target.one_run_suffices and d.differs_only_by_rounding)
+    )
 
 
-def _may_take(spec: RunSpec, wanted: RunSpec, target: Target) -> bool:
+def _may_borrow(spec: RunSpec, wanted: RunSpec, target: Target) -> bool:
+    """Return whether a stored run may become a candidate, given the code that it ran."""
     if spec.tree_hash == wanted.tree_hash or spec.code_hash == wanted.code_hash:
         return True
     is_of_a_commit = bool(spec.commit) and DIRTY not in str(spec.describe)
@@ -248,75 +272,91 @@ def _may_take(spec: RunSpec, wanted: RunSpec, target: Target) -> bool:
 
 
 def _candidates(
-    others: list[RunRecord], own: Mapping[CaseSeed, RunRecord], target: Target, stock: CacheState
+    others: list[RunRecord],
+    selected: Mapping[CaseSeed, RunRecord],
+    target: Target,
+    cache: CacheState,
 ) -> list[Candidate]:
-    by_doubts, failures = defaultdict(list), defaultdict(list)
+    """Group the runs that are not usable as they are by their case and their mismatches."""
+    by_mismatches, failures = defaultdict(list), defaultdict(list)
     for run in others:
-        if run.succeeded and _may_take(run.spec, target.specs[run.case], target):
-            by_doubts[run.case, _doubts(run, target, stock)].append(run)
+        if run.succeeded and _may_borrow(run.spec, target.specs[run.case], target):
+            by_mismatches[run.case, _mismatches(run, target, cache)].append(run)
         elif run.failure:
             failures[run.case, run.spec.tree_hash].append(run)
 
     by_case = defaultdict(list)
-    for (case, doubts), runs in by_doubts.items():
-        # The seeds that failed beside them come along, lest only the survivors be kept.
+    for (case, mismatches), runs in by_mismatches.items():
+        # Include the seeds that failed on the same code, to avoid survivorship bias.
         failed = [run for tree in {r.spec.tree_hash for r in runs} for run in failures[case, tree]]
         latest = {run.seed: run for run in latest_attempts([*runs, *failed]).values()}
-        retried = {
-            seed: (run.id, own[run.slot].id)
+        reruns = {
+            seed: (run.id, selected[run.slot].id)
             for seed, run in latest.items()
-            if run.succeeded and run.slot in own and own[run.slot].succeeded
+            if run.succeeded and run.slot in selected and selected[run.slot].succeeded
         }
-        if (named := stock.baselines.get(case)) is None:
+        if (baseline_ids := cache.baselines.get(case)) is None:
             is_baseline = len(latest) >= max(
-                VERIFICATION_SEEDS, sum(name == case for name, _ in own)
+                VERIFICATION_SEEDS, sum(name == case for name, _ in selected)
             )
         else:
-            is_baseline = 2 * sum(run.id in named for run in runs) >= len(named)
-        found = Candidate(
-            case, doubts, latest, retried, is_baseline, _only_rounds(runs, doubts, target)
+            is_baseline = 2 * sum(run.id in baseline_ids for run in runs) >= len(baseline_ids)
+        candidate = Candidate(
+            case,
+            mismatches,
+            latest,
+            reruns,
+            is_baseline,
+            _differs_only_by_rounding(runs, mismatches, target),
         )
-        by_case[case].append(replace(found, within_spread=stock.within_spread.get(found.retries)))
+        by_case[case].append(
+            replace(candidate, within_spread=cache.within_spread.get(candidate.reruns))
+        )
     best = [
         candidate
-        for found in by_case.values()
-        for candidate in sorted(found, key=_promise, reverse=True)[:MOST_CANDIDATES]
+        for of_case in by_case.values()
+        for candidate in sorted(of_case, key=_priority, reverse=True)[:MOST_CANDIDATES]
     ]
-    return [replace(found, repeats=_repeats(found, best, target, stock)) for found in best]
+    return [replace(c, repeats=_repeats(c, best, target, cache)) for c in best]
 
 
-def _only_rounds(
-    runs: list[RunRecord], doubts: Sequence[FingerprintMismatch], target: Target
+def _differs_only_by_rounding(
+    runs: list[RunRecord], mismatches: Sequence[FingerprintMismatch], target: Target
 ) -> bool:
-    """They may already have been shown to hold for this code: by repeating, or by lockstep."""
+    """Return whether all of the mismatches can only change how numbers are rounded.
+
+    A change of code is disregarded if an earlier check showed that these runs hold for this code,
+    either by repeating them or by lockstep.
+    """
     tree = target.specs[runs[0].case].tree_hash
     if any(tree in run.reused_for for run in runs):
-        doubts = [d for d in doubts if d.kind != "code" and d.name not in target.tracked]
-    return all(doubt.differs_only_by_rounding for doubt in doubts)
+        mismatches = [d for d in mismatches if d.kind != "code" and d.name not in target.tracked]
+    return all(mismatch.differs_only_by_rounding for mismatch in mismatches)
 
 
-def _promise(candidate: Candidate) -> tuple[int, bool, str]:
+def _priority(candidate: Candidate) -> tuple[int, bool, str]:
     newest = max(run.created for run in candidate.runs.values())
     return len(candidate.runs), not candidate.is_of_other_code, newest
 
 
 def _repeats(
-    candidate: Candidate, everyone: list[Candidate], target: Target, stock: CacheState
+    candidate: Candidate, all_candidates: list[Candidate], target: Target, cache: CacheState
 ) -> bool | None:
-    outcomes = [stock.repeats.get(pair) for pair in candidate.retried.values()]
+    """Return whether a candidate's seeds repeat exactly, or None if too few have run again."""
+    outcomes = [cache.repeats.get(pair) for pair in candidate.rerun_by_seed.values()]
     if False in outcomes:
         return False
     if not outcomes or None in outcomes:
         return None
     if candidate.is_cosmetic or len(outcomes) >= min(VERIFICATION_SEEDS, len(candidate.good_seeds)):
         return True
-    # Other cases' seeds count too, where they have come through the same change.
+    # Seeds of other cases count too, if they repeated despite the same mismatches.
     seeds = {
         seed
-        for other in everyone
+        for other in all_candidates
         if other.changes == candidate.changes
-        for seed, pair in other.retried.items()
-        if stock.repeats.get(pair)
+        for seed, pair in other.rerun_by_seed.items()
+        if cache.repeats.get(pair)
     }
-    has_its_share = len(outcomes) >= witnesses_for_each(len(target.specs))
+    has_its_share = len(outcomes) >= verification_seeds_per_case(len(target.specs))
     return (has_its_share and len(seeds) >= VERIFICATION_SEEDS) or None

@@ -20,7 +20,7 @@ from harness.running.supervisor import Job
 from harness.running.sweep import Sweep
 from harness.store.garbage import withdraw
 from harness.store.record import ACTIVE, MACHINE_FAULTS, RunRecord, RunSpec
-from harness.store.trace import Trace
+from harness.store.trace import Lines, Trace
 
 NAME = "lockstep"
 
@@ -32,6 +32,7 @@ class Pair(NamedTuple):
     plan: Plan | None  # None lets both sides run freely
     # Set for an experiment, which may well fail or hang, and whose logs are of no use to anyone.
     experiment_timeout: float | None = None
+    lines: tuple[Lines, Lines] = ({}, {})  # the changed lines that each side traces
 
 
 class PairRun(NamedTuple):
@@ -58,7 +59,7 @@ def run_pairs(
 ) -> Generator[PairRun, None, None]:
     """Yields each as it ends. A pair is taken only when there is room, and closing ends them."""
     store, waiting = head.store, iter(pairs)
-    executor = type(head.executor)(store, head.suite, progress.say)
+    executor = type(head.version.executor)(store, head.suite, progress.say)
     room = max(1, executor.capacity // 2) if executor.capacity else None
     queued: dict[str, RunRecord] = {}
     under_way: dict[str, tuple[Pair, int]] = {}  # with its retries left
@@ -88,7 +89,7 @@ def run_pairs(
             for run in (run for run in records() if run.status not in ACTIVE):
                 pair, retries = under_way.pop(run.id)
                 queued.pop(run.id, None)
-                pair_run = _read(pair, head.ended(run))
+                pair_run = _read(pair, head.finalize(run))
                 if run.status == "cancelled" or pair.experiment_timeout or not pair_run.has_failed:
                     remove(withdraw(store, run))
                 if run.status == "cancelled":
@@ -111,14 +112,19 @@ def _side_record(pair: Pair, run: RunRecord, role: str) -> RunRecord:
     case, seed = pair.slot
     spec = replace(sweep.target.specs[case], seed=seed)
     return RunRecord(
-        f"{run.id}/{role}", run.created, [], spec, sweep.fingerprint, sweep.scoring[case]
+        f"{run.id}/{role}",
+        run.created,
+        [],
+        spec,
+        sweep.version.fingerprint,
+        sweep.version.scoring[case],
     )
 
 
 def _job(pair: Pair, run: RunRecord, threads: int) -> Job:
     jobs = []
-    for role in ROLES:
-        job = getattr(pair, role).job(_side_record(pair, run, role), threads, [])
+    for role, lines in zip(ROLES, pair.lines, strict=True):
+        job = getattr(pair, role).version.job(_side_record(pair, run, role), threads, [], lines)
         mode = "disabled" if job.env.get("WANDB_MODE") == "disabled" else "offline"
         env = job.env | {"WANDB_MODE": mode, "CURVEDIFF_TRACK": ""}
         # Each side also waits for the other.
@@ -140,7 +146,7 @@ def _read(pair: Pair, run: RunRecord) -> PairRun:
         side = sweep.side([record])
         curves = side.runs[0].series(None) if ending.outcome.status == "finished" else {}
         sides.append(replace(side, runs=[replace(side.runs[0], all_curves=curves)]))
-        traces.append(sweep.traces([record]))
+        traces.append(sweep.cache.traces([record]))
         statuses.append(read_statuses(folder) if has_finished else [])
         drifts.append(find_drift(read_rank_logs(str(folder))) if has_finished else [])
         lines = read_rank_logs(str(folder)) if has_finished and describes_batches else ()

@@ -22,12 +22,12 @@ def run(seed=1, status="finished", created="1", **changes):
     return record.with_(seed=seed, outcome=Outcome(status), **changes)
 
 
-def target(cases="A", **wishes):
-    return Target({case: replace(SPEC, env_id=case) for case in cases}, BEGAN, **wishes)
+def target(cases="A", **target_options):
+    return Target({case: replace(SPEC, env_id=case) for case in cases}, BEGAN, **target_options)
 
 
 @pytest.mark.parametrize(
-    ("record", "wishes", "is_reused"),
+    ("record", "target_options", "is_reused"),
     [
         (run(), {}, True),
         (run(status="running"), {}, True),
@@ -54,18 +54,18 @@ def target(cases="A", **wishes):
         (run(tags=["mine"], environment_hash="x"), {"is_launch": True, "tags": ["mine"]}, True),
     ],
 )
-def test_which_run_is_reused(record, wishes, is_reused):
-    plan = plan_runs(select(target(**wishes), CacheState([record])), [("A", 1)])
+def test_which_run_is_reused(record, target_options, is_reused):
+    plan = plan_runs(select(target(**target_options), CacheState([record])), [("A", 1)])
     assert (plan.starts, plan.keeps) == (
         ([], {("A", 1): record}) if is_reused else ([("A", 1)], {})
     )
 
 
 def test_a_doubt_stops_a_check_but_not_a_launch_nor_a_run_of_this_process():
-    stock = CacheState([record := run()], {record.id: UPGRADE})
-    assert not select(target(), stock).runs
-    assert select(target(is_launch=True), stock).runs
-    assert select(target(), replace(stock, started_here=[record.id])).runs
+    cache = CacheState([record := run()], {record.id: UPGRADE})
+    assert not select(target(), cache).runs
+    assert select(target(is_launch=True), cache).runs
+    assert select(target(), replace(cache, started_here=[record.id])).runs
 
 
 def test_a_new_failure_is_not_hidden_by_an_old_success():
@@ -73,17 +73,17 @@ def test_a_new_failure_is_not_hidden_by_an_old_success():
     assert select(target(), CacheState(records)).runs == {("A", 1): failed}
 
 
-def carried(retried, doubts=UPGRADE, old=None, **wishes):
+def carried(retried, mismatches=UPGRADE, old=None, **target_options):
     """The seeds that count, of five stored ones a case. `retried` says which have repeated."""
     cases = sorted({case for case, _ in retried})
     stored = {(c, s): run(s, env_id=c, **old or {}) for c in cases for s in range(1, 6)}
     again = {(case, seed): run(seed, env_id=case, created=NEW) for case, seed in retried}
-    stock = CacheState(
+    cache = CacheState(
         [*stored.values(), *again.values()],
-        {record.id: doubts for record in stored.values()},
+        {record.id: mismatches for record in stored.values()},
         {(stored[slot].id, again[slot].id): repeats for slot, repeats in retried.items()},
     )
-    return len(select(target(cases, **wishes), stock).runs) == len(stored)
+    return len(select(target(cases, **target_options), cache).runs) == len(stored)
 
 
 THREE = {("A", 1): True, ("A", 2): True, ("A", 3): True}
@@ -99,7 +99,7 @@ THREE = {("A", 1): True, ("A", 2): True, ("A", 3): True}
         ({("A", 1): True, ("B", 1): True, ("C", 1): True}, {}, False),
         (
             {("A", 1): True},
-            {"doubts": (FingerprintMismatch("file", "a.py", is_cosmetic=True),)},
+            {"mismatches": (FingerprintMismatch("file", "a.py", is_cosmetic=True),)},
             True,
         ),
         (THREE, {"old": OTHER_COMMIT}, False),
@@ -113,7 +113,7 @@ def test_when_doubtful_runs_carry_over(retried, options, is_carried):
     assert carried(retried, **options) == is_carried
 
 
-def first_round(base, head=None, counts=None, witnesses=3, doubts=()):
+def first_round(base, head=None, counts=None, verification_seeds=3, mismatches=()):
     """`base` and `head` have a score for each slot; None is a crash."""
     counts, scores, sides = counts or {"A": 1}, {}, []
     for side in (base, head or {}):
@@ -121,9 +121,9 @@ def first_round(base, head=None, counts=None, witnesses=3, doubts=()):
             run(s, "crashed" if v is None else "finished", env_id=c) for (c, s), v in side.items()
         ]
         scores |= {record.id: value for record, value in zip(runs, side.values(), strict=True)}
-        stock = CacheState(runs, {record.id: doubts for record in runs if side is base})
-        sides.append(select(target(counts), stock))
-    return plan_round(*sides, counts, scores, 1, witnesses)
+        cache = CacheState(runs, {record.id: mismatches for record in runs if side is base})
+        sides.append(select(target(counts), cache))
+    return plan_round(*sides, counts, scores, 1, verification_seeds)
 
 
 STORED = {("A", seed): score for seed, score in enumerate([40, 0, 50, 90, 60], 1)}
@@ -135,10 +135,10 @@ STORED = {("A", seed): score for seed, score in enumerate([40, 0, 50, 90, 60], 1
         (dict(base={}), [1], [1]),
         (dict(base=STORED), [], [4]),
         (dict(base=STORED, head={("A", 4): 90}), [], [2, 3]),  # the worst, and a middling one
-        (dict(base=STORED, head={("A", 4): 90}, witnesses=1), [], []),
+        (dict(base=STORED, head={("A", 4): 90}, verification_seeds=1), [], []),
         (dict(base=STORED, head={("A", 4): 10}), [], []),
         (dict(base=STORED, counts={"A": 7}), [6, 7], [1, 2, 3, 4, 5, 6, 7]),
-        (dict(base=STORED, doubts=UPGRADE), [2, 3, 4], [4]),
+        (dict(base=STORED, mismatches=UPGRADE), [2, 3, 4], [4]),
         (dict(base=STORED | {("A", 9): None}), [9], [4]),
     ],
 )
@@ -166,20 +166,22 @@ OTHER_CPU = (FingerprintMismatch("hardware", "cpu", "other"),)
 EDITED = (*OTHER_CPU, FingerprintMismatch("file", "train.py"))
 
 
-def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), old=None, **wishes):
+def round_elsewhere(
+    mismatches=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), old=None, **target_options
+):
     """STORED does not repeat here, where each seed scores 0.5, and `head` on the head."""
     stored = {seed: run(seed, **old or {}) for _, seed in STORED}
     again, heads = ({seed: run(seed, created=NEW) for seed in retried} for _ in range(2))
     pairs = tuple((stored[seed].id, again[seed].id) for seed in retried)
-    stock = CacheState(
+    cache = CacheState(
         [*stored.values(), *again.values()],
-        {record.id: doubts for record in stored.values()},
+        {record.id: mismatches for record in stored.values()},
         dict.fromkeys(pairs, False),
         {pairs: within} if within is not None else {},
     )
     scores = {stored[seed].id: score for (_, seed), score in STORED.items()}
     scores |= {r.id: 0.5 for r in again.values()} | {r.id: head for r in heads.values()}
-    base = select(target(borrows=True, tracked=["train.py"], **wishes), stock)
+    base = select(target(borrows=True, tracked=["train.py"], **target_options), cache)
     plan = plan_round(base, select(target(), CacheState([*heads.values()])), {"A": 3}, scores, 1)
     return plan.base.starts, [s for s, r in stored.items() if r in plan.base.keeps.values()]
 
@@ -192,16 +194,20 @@ def round_elsewhere(doubts=OTHER_CPU, head=1, within=True, retried=(2, 3, 4), ol
         (dict(within=False), [], []),
         (dict(within=None, retried=[4]), [2, 3], []),
         (
-            dict(doubts=(FingerprintMismatch("variable", "ATEN_CPU_CAPABILITY"),)),
+            dict(mismatches=(FingerprintMismatch("variable", "ATEN_CPU_CAPABILITY"),)),
             [],
             [1, 2, 3, 4, 5],
         ),
-        (dict(doubts=(*OTHER_CPU, FingerprintMismatch("hardware", "visible_gpus"))), [], []),
-        (dict(doubts=OTHER_CPU + UPGRADE), [], []),
-        (dict(doubts=EDITED, old=OTHER_COMMIT), [], []),
-        (dict(doubts=EDITED, old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], [1, 2, 3, 4, 5]),
-        (dict(doubts=EDITED[1:], old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], [1, 2, 3, 4, 5]),
-        (dict(doubts=EDITED[1:], old=OTHER_COMMIT), [], []),
+        (dict(mismatches=(*OTHER_CPU, FingerprintMismatch("hardware", "visible_gpus"))), [], []),
+        (dict(mismatches=OTHER_CPU + UPGRADE), [], []),
+        (dict(mismatches=EDITED, old=OTHER_COMMIT), [], []),
+        (dict(mismatches=EDITED, old=OTHER_COMMIT | {"reused_for": ["tree"]}), [], [1, 2, 3, 4, 5]),
+        (
+            dict(mismatches=EDITED[1:], old=OTHER_COMMIT | {"reused_for": ["tree"]}),
+            [],
+            [1, 2, 3, 4, 5],
+        ),
+        (dict(mismatches=EDITED[1:], old=OTHER_COMMIT), [], []),
         (dict(renewed_cases=["A"], retried=(1, 3, 5)), [], [2, 4]),
     ],
 )
