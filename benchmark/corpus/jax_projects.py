@@ -137,8 +137,8 @@ REJAX = Project(
                 "Update the critic first, on a rescaled loss",
                 "        ts = self.update_actor(ts, batch)\n"
                 "        ts = self.update_critic(ts, batch)",
-                "        rescaled = batch.replace(targets=(batch.targets + batch.targets / 3) * 0.75)\n"
-                "        ts = self.update_critic(ts, rescaled)\n"
+                "        targets = (batch.targets + batch.targets / 3) * 0.75\n"
+                "        ts = self.update_critic(ts, batch.replace(targets=targets))\n"
                 "        ts = self.update_actor(ts, batch)",
             ),
         ),

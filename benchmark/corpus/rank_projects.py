@@ -78,10 +78,6 @@ DIVISIONS = Project(
     ],
 )
 
-ACCUMULATE = (
-    "per_device_train_batch_size=64,",
-    "per_device_train_batch_size=16, gradient_accumulation_steps=4,",
-)
 TRL = Project(
     "trl",
     files=["docs/examples/grpo.py"],
@@ -94,7 +90,7 @@ TRL = Project(
             rounding(
                 "grpo-accumulation",
                 "Four accumulation steps, with the default loss",
-                *ACCUMULATE,
+                *FOUR_STEPS,
             ),
         ),
         *entries(
@@ -104,7 +100,7 @@ TRL = Project(
             bug(
                 "grpo-bnpo",
                 "Four accumulation steps, with a loss that each step normalizes",
-                *ACCUMULATE,
+                *FOUR_STEPS,
             ),
         ),
     ],

@@ -12,6 +12,7 @@ LETTERS = "abcd"
 parser = argparse.ArgumentParser()
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--loss-type", default=GRPOConfig.loss_type)
+parser.add_argument("--accumulation-steps", type=int, default=1)
 args = parser.parse_args()
 set_seed(args.seed)
 
@@ -35,7 +36,8 @@ config = GRPOConfig(
     disable_dropout=True,
     max_steps=60,
     learning_rate=3e-3,
-    per_device_train_batch_size=64,
+    per_device_train_batch_size=64 // args.accumulation_steps,
+    gradient_accumulation_steps=args.accumulation_steps,
     max_completion_length=4,
     logging_steps=2,
     gradient_checkpointing=False,

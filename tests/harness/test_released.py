@@ -10,8 +10,8 @@ import harness
 from tests.harness.project import curvediff, git, report
 
 RELEASED = Path(__file__).parents[1] / "released"
-SECOND = RELEASED / "59333b4"
-FLAGS = [json.loads((release / "flags.json").read_text()) for release in (RELEASED, SECOND)]
+SECOND, THIRD = RELEASED / "59333b4", RELEASED / "d301410"
+FLAGS = [json.loads((release / "flags.json").read_text()) for release in (RELEASED, SECOND, THIRD)]
 
 
 def restore(release):
@@ -121,11 +121,33 @@ def test_a_store_with_batches_and_several_metrics_gives_the_same_reports():
     assert "0 runs to do, 9 already done" in curvediff("launch", "suite.toml")
 
 
-def test_its_baseline_serves_a_new_check():
-    restore(SECOND)
+@pytest.mark.parametrize("is_pulled", [False, True], ids=["store", "pushed archives"])
+def test_runs_of_format_2_give_the_same_report(is_pulled):
+    restore(THIRD)
+    if is_pulled:
+        shutil.rmtree(".curvediff")
+        curvediff("pull", THIRD / "pushed")
+    assert curvediff("runs") == (THIRD / "runs.txt").read_text()
+    curvediff("compare", "v1", "worse", "--out", "out", expect=1, draws=True)
+    assert_still_holds(json.loads((THIRD / "compare.json").read_text()), report())
+    assert "0 runs to do, 9 already done" in curvediff("launch", "suite.toml")
+
+
+def test_the_report_of_a_changed_computation_keeps_its_keys_and_its_line():
+    restore(THIRD)
+    Path("train.py").write_text(Path("train.py").read_text().replace("LEVEL = 100", "LEVEL = 70"))
+    curvediff("check", "--base", "v1", "--expect", "same", "--out", "out", expect=5)
+    then, now = json.loads((THIRD / "same.json").read_text()), report()
+    assert then.keys() <= now.keys()
+    assert_still_holds(*(each["computation"]["first_difference"] for each in (then, now)))
+
+
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda release: release.name)
+def test_a_released_baseline_serves_a_new_check(release):
+    restore(release)
     Path("train.py").write_text(Path("train.py").read_text().replace("LEVEL = 100", "LEVEL = 70"))
     curvediff("check", "--base", "v1", "--out", "out", expect=1)
-    then = json.loads((SECOND / "check.json").read_text())
+    then = json.loads((release / "check.json").read_text())
     assert then.keys() <= report().keys()
     assert_still_holds(then["envs"][0]["before"], report()["envs"][0]["before"])
     assert report()["runs"]["reused"] >= 6

@@ -17,7 +17,7 @@ from harness.probe import lockstep
 from harness.probe.lockstep import findings
 from harness.probe.lockstep.comparator import LIMITS
 from harness.probe.lockstep.protocol import ENDING_FILE, Plan
-from harness.running.pair_supervisor import ROLES, read_statuses
+from harness.running.pair_supervisor import ROLES, read_statuses, was_stopped_by_lockstep
 from tests.needs import need
 
 LEARNER = (Path(__file__).parents[1] / "learner.py").read_text()
@@ -44,8 +44,8 @@ def run_side(role, source, plan):
         sys.argv, os.environ["CURVEDIFF_RUN_DIR"] = ["learner.py"], role
         sys.modules["__main__"] = script = type(sys)("__main__")
         exec(compile(source, "learner.py", "exec"), vars(script))
-    except Exception:
-        status = traceback.print_exc() or 1
+    except Exception:  # JAX turns lockstep's own exit into an error
+        status = 0 if was_stopped_by_lockstep(folder) else traceback.print_exc() or 1
     finally:
         atexit._run_exitfuncs()
         (folder / ENDING_FILE).touch()
