@@ -78,7 +78,7 @@ def is_open(port):
 
 
 class Site(contextlib.ExitStack):
-    """The daemons of one or more clusters. They end with the `with` block."""
+    """The daemons of one or more clusters, which are stopped at the end of the `with` block."""
 
     def __init__(self):
         super().__init__()
@@ -106,7 +106,7 @@ class Site(contextlib.ExitStack):
         self.callback(process.terminate)
 
     def add_accounting(self):
-        """For the clusters that are added later. Limits for a user, and --clusters, need it."""
+        """Start accounting for clusters added later. Per-user limits and --clusters need it."""
         self.need("slurmdbd", "mariadbd")
         home, port, database_port = self.home, free_port(), free_port()
         options = (
@@ -129,7 +129,7 @@ class Site(contextlib.ExitStack):
         self.accounting = ACCOUNTING.format(port=port, **self.names)
 
     def add_cluster(self, name="tests", settings=""):
-        """Returns the path for SLURM_CONF."""
+        """Start a cluster, and return the path to use as SLURM_CONF."""
         home = self.home / name
         (home / "spool").mkdir(parents=True)
         (home / "gres.conf").write_text(GPUS)

@@ -1,4 +1,4 @@
-"""As much of Weights & Biases as the real client needs, on loopback."""
+"""A loopback mock of the parts of the W&B server that the real client needs."""
 
 import contextlib
 import json
@@ -18,8 +18,8 @@ class WandbServer(LoopbackServer):
     def __init__(self):
         super().__init__()
         self.runs, self.operations = {}, []
-        self.fault = lambda operation: None  # an HTTP status, or "hang"
-        self.pad_rows = False  # as for runs that were exported to Parquet
+        self.fault = lambda operation: None  # Returns None, an HTTP status to fail with, or "hang".
+        self.pad_rows = False  # Pad rows with None, as W&B does after a Parquet export.
 
     def add(self, name, tags=(), config=(), history=(), state="finished"):
         rows = [row | {"_step": index} for index, row in enumerate(history)]
@@ -87,8 +87,12 @@ class WandbServer(LoopbackServer):
     def upsert(self, variables):
         name = variables.get("name") or variables["id"]
         run = self.add(name, state="running")
-        for ours, theirs in (("tags", "tags"), ("group", "groupName"), ("project", "project")):
-            run[ours] = variables.get(theirs) or run[ours]
+        for run_key, variable_name in (
+            ("tags", "tags"),
+            ("group", "groupName"),
+            ("project", "project"),
+        ):
+            run[run_key] = variables.get(variable_name) or run[run_key]
         run["config"] |= {
             k: v["value"] for k, v in json.loads(variables.get("config") or "{}").items()
         }
@@ -105,15 +109,19 @@ class WandbServer(LoopbackServer):
             return value in run["tags"] if key == "tags" else run["config"].get(key[7:]) == value
 
         conditions = json.loads(variables.get("filters") or "{}").get("$and", [])
-        found = [run for run in self.runs.values() if all(matches(run, c) for c in conditions)]
+        matching_runs = [
+            run for run in self.runs.values() if all(matches(run, c) for c in conditions)
+        ]
         first = int(variables.get("cursor") or 0)
         last = first + variables["perPage"]
         edges = [
             {"node": self.node(r), "cursor": str(i)}
-            for i, r in enumerate(found[first:last], first + 1)
+            for i, r in enumerate(matching_runs[first:last], first + 1)
         ]
-        info = {"hasNextPage": last < len(found), "endCursor": str(last)}
-        return {"project": {"runCount": len(found), "runs": {"edges": edges, "pageInfo": info}}}
+        info = {"hasNextPage": last < len(matching_runs), "endCursor": str(last)}
+        return {
+            "project": {"runCount": len(matching_runs), "runs": {"edges": edges, "pageInfo": info}}
+        }
 
     def node(self, run):
         summary = {key: value for row in run["history"] for key, value in row.items()}
@@ -149,6 +157,6 @@ def logged_in_server(monkeypatch):
     with WandbServer() as server:
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
         monkeypatch.setenv("WANDB_API_KEY", KEY)
-        wandb.teardown()  # the client of this process keeps its settings, and its server
+        wandb.teardown()  # Otherwise this process's client would keep its settings and its server.
         yield server
     wandb.teardown()

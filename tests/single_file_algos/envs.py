@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Counter(gym.Env):
-    """Observes its step number, and pays it. Episodes take three steps."""
+    """Both the observation and the reward are the step number. Episodes last three steps."""
 
     observation_space = gym.spaces.Box(0, 10, (1,), np.float32)
     action_space = gym.spaces.Discrete(2)
@@ -27,7 +27,7 @@ class Counter(gym.Env):
 
 
 class Pixels(gym.Env):
-    """A bright half says which of two actions pays 1. Episodes take eight steps."""
+    """The image's bright half shows which of two actions earns 1. Episodes last eight steps."""
 
     def __init__(self, layout, size=(36, 44), continuous=False):
         self.layout, self.size, self.continuous = layout, size, continuous
@@ -79,7 +79,7 @@ class Poison(Counter):
 
 
 class PoisonedAtRandom(gym.Env):
-    """Sees NaN from step 40 if its seed is a multiple of four. It refuses NaN actions."""
+    """Returns NaN observations from step 40 if its seed is a multiple of 4. Rejects NaN actions."""
 
     observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
 
@@ -110,7 +110,7 @@ class GlobalStream(PoisonedAtRandom):
 
 
 class Sign(gym.Env):
-    """A sign in the observation says which of two actions pays 1. Episodes take eight steps."""
+    """The observation's sign shows which of two actions earns 1. Episodes last eight steps."""
 
     def __init__(self, actions, best, observations=None):
         self.action_space, self.best = actions, np.array(best, actions.dtype)
@@ -170,7 +170,7 @@ class Lives(gym.Wrapper):
 
 
 def arcade():
-    """A game of three steps that scores 6, and pays the learner 3."""
+    """Return a three-step game whose true score is 6, and whose clipped rewards sum to 3."""
     counted = gym.wrappers.RecordEpisodeStatistics(Counter(True, False))
     return gym.wrappers.ClipReward(counted, -1, 1)
 

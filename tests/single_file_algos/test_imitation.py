@@ -182,7 +182,7 @@ def test_only_training_batches_are_augmented(script, batches, monkeypatch):
 
 
 def counter_envs(env_id="Dies-v0"):
-    """Observations come out as (t - 1) / 2."""
+    """Return Counter envs whose observation at step t is standardized to (t - 1) / 2."""
     games = make_envs(bc.Args(env_id), 2)
     demos = Demonstrations({"": np.array([[-1.0], [3.0]])}, np.arange(2), np.zeros(2))
     return gail.ViewedEnvs(

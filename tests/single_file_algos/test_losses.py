@@ -1,4 +1,4 @@
-"""PPO's and PPG's losses, against values worked out by hand."""
+"""PPO's and PPG's losses, against values derived from their formulas."""
 
 import math
 
@@ -18,7 +18,7 @@ ENTROPY = -(0.75 * math.log(0.75) + 0.25 * math.log(0.25))
 
 
 def constant_agent(script, actions=None):
-    """Picks action 0 three times in four, and values every state at 1."""
+    """Return an agent that picks action 0 with probability 3/4, and values every state at 1."""
     observe = script.ObservationFilter(gym.spaces.Box(-1, 1, (1,)), script.Args())
     agent = script.Agent(observe, actions or gym.spaces.Discrete(2), script.Args())
     actor = agent.actor if script is ppg else agent.actor[-1]
@@ -71,7 +71,8 @@ def test_ppg_auxiliary_loss():
     kl_old_to_new = 0.5 * math.log(0.5 / 0.75) + 0.5 * math.log(0.5 / 0.25)
     assert loss.mean().item() == pytest.approx(0.5 * (1 + 9 + 1 + 25) / 2 + 2 * kl_old_to_new)
     loss.sum().backward()
-    assert agent.critic[-1].bias.grad.item() == (1 - 2) + (1 - 6)  # of its own error alone
+    # The gradient of the critic's own error only.
+    assert agent.critic[-1].bias.grad.item() == (1 - 2) + (1 - 6)
     assert agent.encoder[2].bias.grad.any()  # the values reach the policy's features
 
 
@@ -132,7 +133,7 @@ def test_ppgs_auxiliary_passes_take_whole_rollouts_and_never_more_rows_than_thos
     tuning = gpu.Tuning(False, False, torch.device("cpu"))
     trainer = ppg.Trainer(agent, ppg.auxiliary_loss, args, tuning)
     ppg.auxiliary_phase(trainer, agent.policy, obs, torch.zeros(3, 5, 2), np.random.default_rng(0))
-    assert [len(rows) for rows in passes] == [10] * 6  # three record the old policy
+    assert [len(rows) for rows in passes] == [10] * 6  # Three passes record the old policy.
     assert [len(rows.unique()) for rows in passes[3:]] == [2, 2, 2]
     assert torch.cat(passes[3:]).long().bincount().tolist() == [5] * 6
 

@@ -1,4 +1,4 @@
-"""What PPO and PPG both promise."""
+"""Behaviour that PPO and PPG share."""
 
 import subprocess
 import sys
@@ -33,11 +33,13 @@ def rollout_valuing_ten_plus_obs(script, env_id, network):
     return obs, *collector.collect(agent, agent, obs, np.zeros((5, 1, 2)))[2:]
 
 
-@pytest.mark.parametrize("network", ["mlp", "impala"])  # which get their values at other times
+# These compute their values at different times.
+@pytest.mark.parametrize("network", ["mlp", "impala"])
 @pytest.mark.parametrize(
     ("env_id", "final_value", "advantages"),
     [
-        # Errors r + V'/2 - V are -3.5, -3, then -9 or -2.5, then -3.5, -3. A quarter carries.
+        # The errors r + V'/2 - V are -3.5, -3, then -9 or -2.5, then -3.5, -3. GAE carries a
+        # quarter of each advantage back one step.
         ("Dies-v0", 0, [-4.8125, -5.25, -9, -4.25, -3]),
         ("DiesAtTheLimit-v0", 0, [-4.8125, -5.25, -9, -4.25, -3]),
         ("TimesOut-v0", 13, [-4.40625, -3.625, -2.5, -4.25, -3]),
@@ -57,23 +59,23 @@ def test_episode_boundaries_by_hand(script, env_id, final_value, advantages, net
     ("gamma", "discounted"), [(0.5, [1, 2.5, 4.25, 1]), (0.999, [1, 2.999, 5.996001, 1])]
 )
 def test_reward_normalizer_by_hand(script, gamma, discounted):
-    rewards, ended = np.array([[1.0], [2], [3], [1]]), np.array([[0], [0], [1], [0]], bool)
-    scaled = script.RewardNormalizer(script.Args(num_envs=1, gamma=gamma))(rewards, ended).ravel()
+    rewards, dones = np.array([[1.0], [2], [3], [1]]), np.array([[0], [0], [1], [0]], bool)
+    scaled = script.RewardNormalizer(script.Args(num_envs=1, gamma=gamma))(rewards, dones).ravel()
     expected = [10, *(rewards[t, 0] / np.std(discounted[: t + 1]) for t in (1, 2, 3))]
     assert scaled == pytest.approx(expected, rel=3e-4)
 
 
 def test_reward_normalizer_matches_sb3s_statistics_across_rollouts(script):
     rng = np.random.default_rng(0)
-    rewards, ended = rng.normal(1, 2, (60, 3)), rng.random((60, 3)) < 0.1
+    rewards, dones = rng.normal(1, 2, (60, 3)), rng.random((60, 3)) < 0.1
     moments, running, expected = RunningMeanStd(), np.zeros(3), []
-    for reward, over in zip(rewards, ended, strict=True):
+    for reward, over in zip(rewards, dones, strict=True):
         running = 0.999 * running + reward
         moments.update(running)
         expected.append(np.clip(reward / np.sqrt(moments.var + 1e-8), -10, 10))
         running[over] = 0
     normalize = script.RewardNormalizer(script.Args(num_envs=3, gamma=0.999))
-    scaled = [normalize(rewards[part], ended[part]) for part in (slice(25), slice(25, 60))]
+    scaled = [normalize(rewards[part], dones[part]) for part in (slice(25), slice(25, 60))]
     np.testing.assert_allclose(np.vstack(scaled), expected, rtol=1e-9)
 
 

@@ -37,7 +37,7 @@ def script(request):
 
 
 def everything(folder):
-    """All that a run leaves, but for its speed."""
+    """Return everything that a run saves and logs, except its speed."""
     checkpoint = torch.load(folder / "checkpoint.pt", weights_only=True)
     for part in ("agent", "obs_statistics"):
         checkpoint[part] = {name: x.numpy().tobytes() for name, x in checkpoint[part].items()}
@@ -82,12 +82,16 @@ def test_a_batched_seed_learns_what_ppo_does_up_to_rounding(env_id, settings):
 
     # A single step of Adam moves a weight by up to 2.5e-4.
     torch.testing.assert_close(weights_in(batched), weights_in(plain), atol=2e-6, rtol=0)
-    ours, theirs = (torch.load(folder / "checkpoint.pt") for folder in (batched, plain))
+    batched_checkpoint, plain_checkpoint = (
+        torch.load(folder / "checkpoint.pt") for folder in (batched, plain)
+    )
     for part in ("obs_statistics", "reward_statistics"):
-        torch.testing.assert_close(ours[part], theirs[part], atol=1e-6, rtol=1e-5)
+        torch.testing.assert_close(
+            batched_checkpoint[part], plain_checkpoint[part], atol=1e-6, rtol=1e-5
+        )
     env = gym.make(env_id)
-    agent, _ = ppo.load_agent(ours, env.observation_space, env.action_space)
-    torch.testing.assert_close(agent.state_dict(), ours["agent"])
+    agent, _ = ppo.load_agent(batched_checkpoint, env.observation_space, env.action_space)
+    torch.testing.assert_close(agent.state_dict(), batched_checkpoint["agent"])
 
 
 @pytest.mark.parametrize("script", [ppo, ppg], ids=["ppo", "ppg"])

@@ -1,4 +1,4 @@
-"""All of `--compile` and `--bfloat16` that needs no CUDA."""
+"""The parts of `--compile` and `--bfloat16` that can be tested without CUDA."""
 
 import contextlib
 import gc
@@ -31,7 +31,7 @@ def script(request):
 
 
 class CpuGraph(TorchDispatchMode):
-    """A CUDA graph's rules, on the CPU: the same kernels on the same memory, and no Python."""
+    """Imitates a CUDA graph on the CPU: replays the same kernels on the same memory."""
 
     replays = 0
 
@@ -50,7 +50,7 @@ class CpuGraph(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
-        if self.just_recorded:  # which here, unlike on CUDA, has run the kernels once
+        if self.just_recorded:  # Unlike on CUDA, recording has already run the kernels once.
             self.just_recorded = False
             return
         CpuGraph.replays += 1
@@ -89,10 +89,10 @@ def test_compiling_changes_only_rounding(script, monkeypatch):
     compiler = mock.Mock(wraps=partial(torch.compile, backend="aot_eager", fullgraph=True))
     monkeypatch.setattr(torch, "compile", compiler)
     args = script.Args("Pixels-last-v0", **SMALL)
-    found = differences(script, args, compiled=dict(compile=True), other=dict(gamma=0.98))
+    distances = differences(script, args, compiled=dict(compile=True), other=dict(gamma=0.98))
     assert compiler.call_count == (5 if script is ppg else 2)
-    assert max(found["compiled"].values()) < 1e-4
-    assert found["other"]["update"] > 1e-2
+    assert max(distances["compiled"].values()) < 1e-4
+    assert distances["other"]["update"] > 1e-2
     assert not torch.are_deterministic_algorithms_enabled()
 
 
@@ -144,7 +144,7 @@ def test_an_earlier_seeds_graphs_are_freed_before_a_capture():
 
 
 def test_the_benchmark_reports_a_childs_own_peak_of_memory():
-    """This process holds torch, and the child's stand-in for it takes next to nothing."""
+    """The parent has imported torch, while the child imports a tiny substitute for it."""
     Path("torch.py").write_text("class cuda:\n    max_memory_reserved = int")
     Path("script.py").write_text("data = b'x' * 2**25")
     subprocess.run([sys.executable, "-c", WITH_PEAK, "script.py"], check=True)

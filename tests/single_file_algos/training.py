@@ -30,7 +30,7 @@ def returns(curves):
 
 
 def learning(curves):
-    """Everything logged but the speed, to compare bit for bit."""
+    """Return all logged curves except the speed, for exact comparison."""
     return {
         key: [a.tobytes() for a in curve] for key, curve in curves.items() if key != "charts/SPS"
     }
@@ -41,7 +41,7 @@ def weights_in(folder):
 
 
 def gradients_of(script, env_id, **settings):
-    """The gradient at each optimizer step of a run, as one vector."""
+    """Return the flattened gradient at each optimizer step of a run."""
     seen = []
 
     def look(optimizer, *_):

@@ -154,10 +154,10 @@ def test_no_report_and_no_manifest_has_a_secret(project):
     )
     project.edit(LEVEL=f"50  # token={secrets['variables']}")
     env = os.environ | {"GITHUB_PAT": secrets["environment"]}
-    said = curvediff("check", "--base", "main", "--out", "out", expect=4, env=env)
+    output = curvediff("check", "--base", "main", "--out", "out", expect=4, env=env)
     files = [*Path("out").iterdir(), *project.store.root.glob("runs/*/manifest.json")]
     files += project.store.root.glob("blobs/*")
-    public = said + "".join(file.read_text(errors="replace") for file in files).replace("\\", "")
+    public = output + "".join(file.read_text(errors="replace") for file in files).replace("\\", "")
     assert [place for place, secret in secrets.items() if secret in public] == []
     differences = json.loads(Path("out/report.json").read_text())["differences"]
     assert ("max_tokens", "100", "50") in [

@@ -19,7 +19,7 @@ LONG_AGO = time.time() - 40 * DAY
 
 
 def stored(project, ref=None, days=40, seed=1, status="finished", **fields):
-    """A run of a commit or, without one, of uncommitted work that is long gone."""
+    """Add a run to the store: of a commit or, without one, of uncommitted work that is gone."""
     store = project.store
     store.create()
     code = git("rev-parse", f"{ref}^{{tree}}") if ref else "d" * 40
@@ -70,7 +70,8 @@ def test_it_shows_first_and_deletes_only_old_runs_that_nothing_needs(project, gc
         stored(project, "HEAD"),
         stored(project, tree_hash="e" * 40, tags=["paper"]),
         stored(project, tree_hash="f" * 40, days=29),
-        stored(project, tree_hash="f" * 40, seed=2),  # of the same sweep, which goes as a whole
+        # Part of the same sweep, which is deleted as a whole.
+        stored(project, tree_hash="f" * 40, seed=2),
     }
     ablation = dict(command="python train.py --scale 2", arguments="--scale 2")
     old = {stored(project, tags=["v2"], also_describe=["v2"]), stored(project, "HEAD", **ablation)}
@@ -210,18 +211,19 @@ def test_when_stopped_it_leaves_whole_runs_and_goes_on_later(project, gc, monkey
 
 
 def test_a_shared_store_keeps_the_runs_of_other_repositories(project, gc, monkeypatch, tmp_path):
-    stored(project, commit="a" * 40)  # in the repository's own store, a commit that was dropped
+    # In the repository's own store, an unknown commit is one that was dropped.
+    stored(project, commit="a" * 40)
     assert "Deleted 1 run" in gc("--yes")
 
     monkeypatch.setenv("CURVEDIFF_STORE", str(tmp_path / "shared"))
-    ours, theirs = stored(project, "HEAD"), stored(project, commit="a" * 40)
+    own_run, foreign_run = stored(project, "HEAD"), stored(project, commit="a" * 40)
     with monkeypatch.context() as outside:
         outside.chdir(tmp_path)
         assert "Keeping 2 runs of commits that git does not know" in gc("--yes")
     gc("--yes")
-    assert ids(project) == {ours, theirs}
+    assert ids(project) == {own_run, foreign_run}
     gc("--yes", "--include-foreign")
-    assert ids(project) == {ours}
+    assert ids(project) == {own_run}
 
 
 def test_what_it_cannot_read_it_leaves_alone(project, gc):

@@ -1,4 +1,4 @@
-"""`comment` with the real gh, against a loopback stand-in for GitHub's API; and the actions."""
+"""Tests of the GitHub actions, and of `comment` with the real gh against a loopback mock API."""
 
 import base64
 import json
@@ -85,9 +85,9 @@ def test_one_comment_is_kept_up_to_date(github):
     assert "Posted the comment on pull request 110" in comment()
     Path("report.md").write_text(f"## pass\n{PICTURE}\n")
     assert "Updated" in comment()
-    forged, ours = github.comments
+    forged, own_comment = github.comments
     assert forged["body"].endswith("forged")
-    assert "## pass\n[The pictures and the whole report](RUN)" in ours["body"]
+    assert "## pass\n[The pictures and the whole report](RUN)" in own_comment["body"]
     assert "nothing to comment on" in comment(sha="superseded")
 
 
@@ -160,7 +160,10 @@ def steps_of(action):
 
 
 def run_step(action, name, temp, cwd=None, /, **values):
-    """Run a step as the runner would. `values` stand for expressions, by their last word."""
+    """Run an action's step as the runner would.
+
+    `values` replace expressions, by their last word.
+    """
     (step,) = (step for step in steps_of(action) if step.get("name", "").startswith(name))
     env = {
         variable: re.sub(r"\$\{\{ .*?([\w-]+)\)? \}\}", lambda m: values.get(m[1], ""), text)
@@ -221,7 +224,7 @@ Path("model.pt").write_bytes(os.urandom(10**6))
 """)
     caching = (step for step in steps_of("check") if "actions/cache" in step.get("uses", ""))
     (cache_path,) = {step["with"]["path"] for step in caching}
-    assert re.fullmatch(r"[\w.-]+", cache_path)  # the same on every runner
+    assert re.fullmatch(r"[\w.-]+", cache_path)  # The path is the same on every runner.
     assert run_step("check", "Baseline", tmp_path, **inputs) == 0
     assert run_step("check", "Prune", tmp_path, baseline="true") == 0
     assert 0 < disk_usage(Path(cache_path)) < 10**5

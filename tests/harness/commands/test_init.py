@@ -23,7 +23,7 @@ def init(*args, command="python train.py", **options):
 
 
 def log_as(header):
-    """Have the trainer log under these names, with its curve in each column but the first."""
+    """Make the trainer log these columns, with its curve in every column except the first."""
     columns = header.count(",")
     script = TRAINER.replace("step,charts/episodic_return", header)
     widen = f"rows = [row + row[row.index(','):] * {columns - 1} for row in rows]\nlog = "
@@ -42,7 +42,7 @@ def test_one_run_gives_a_suite_that_check_takes_and_the_run_is_reused(new):
 
     new.edit(LEVEL=50)
     curvediff("check", SUITE, "--base", "main", "--max-seeds", 3, expect=1)
-    assert new.started.count("A 1") == 2  # once more, for the head
+    assert new.started.count("A 1") == 2  # It ran once more, for the head.
 
 
 def test_it_never_overwrites_and_says_so_before_it_runs(project):
@@ -93,7 +93,7 @@ def test_a_step_under_another_name(new):
     log_as("ticks,charts/episodic_return")
     output = init()
     assert "to step 20,000" in output
-    assert "git commit" in output  # that edit would not be in the baseline
+    assert "git commit" in output  # The uncommitted edit would not be in the baseline.
     assert load_suite(SUITE).step_key == "ticks"
 
 

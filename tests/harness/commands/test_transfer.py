@@ -40,7 +40,7 @@ def files_in(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-def pulled(name="theirs", artifacts=False, only_baselines=False):
+def pulled(name="destination", artifacts=False, only_baselines=False):
     store = Store(Path(name))
     return store, pull(store, "remote", artifacts, only_baselines)
 
@@ -98,26 +98,30 @@ def test_packages_in_another_folder_raise_no_doubt(project):
 
 def test_a_ref_brings_the_runs_that_were_carried_over_to_it(project):
     tree = git("rev-parse", "HEAD^{tree}")
-    store = store_with("../ours", [1, 2], tree="older")
+    store = store_with("../source", [1, 2], tree="older")
     store.note_reuse(store.all_runs()[1].id, tree)
     for other in (tree, "unrelated"):
-        store_with("../ours", [1], tree=other)
+        store_with("../source", [1], tree=other)
     assert push(store, "../remote", ["main"], False).moved == 3
 
 
 def test_only_curves_travel_unless_asked_and_failures_go_along():
-    store = store_with("ours", [1])
+    store = store_with("source", [1])
     (run,) = store.all_runs()
     for name in ("model.pt", "buffer.npy", ".env"):
         (store.folder(run.id) / name).write_text(name)
     Path("private.csv").write_text("step,salary\n1,2\n")
     for status in ("crashed", "cancelled"):
-        store_with("ours", [2], status=status)
+        store_with("source", [2], status=status)
     store.add(run.spec, [])
     assert push(store, "remote", [], False).moved == 2
-    theirs, _ = pulled()
-    assert [run.status for run in theirs.all_runs()] == ["finished", "crashed"]
-    assert files_in(theirs.folder(run.id)).keys() == {"manifest.json", "config.json", "metrics.csv"}
+    destination, _ = pulled()
+    assert [run.status for run in destination.all_runs()] == ["finished", "crashed"]
+    assert files_in(destination.folder(run.id)).keys() == {
+        "manifest.json",
+        "config.json",
+        "metrics.csv",
+    }
 
     before = files_in(Path("remote"))
     (store.folder(run.id) / "metrics.csv").write_text("changed since")
@@ -126,11 +130,11 @@ def test_only_curves_travel_unless_asked_and_failures_go_along():
     assert before.items() <= files_in(Path("remote")).items()
     assert "model.pt" not in files_in(pulled()[0].folder(run.id))
     pulled(artifacts=True)
-    assert [path.read_text() for path in theirs.folder(run.id).glob("*.pt")] == ["model.pt"]
+    assert [path.read_text() for path in destination.folder(run.id).glob("*.pt")] == ["model.pt"]
 
 
 def test_no_secret_travels_and_the_curves_stay_whole():
-    store = store_with("ours", [1])
+    store = store_with("source", [1])
     (run,) = store.all_runs()
     folder, text = store.folder(run.id), Event()
     text.summary.value.add(tag="settings").tensor.string_val.append(f"|{SECRET}|".encode())
@@ -144,15 +148,15 @@ def test_no_secret_travels_and_the_curves_stay_whole():
         [],
         [f"{folder}/model.pt holds a secret, so it was not pushed."],
     )
-    theirs, _ = pulled(artifacts=True)
-    everything = b"".join(files_in(theirs.root).values())
+    destination, _ = pulled(artifacts=True)
+    everything = b"".join(files_in(destination.root).values())
     assert SECRET.encode() not in everything and b"short" not in everything
-    curves = stored_series(theirs.folder(run.id), run)(None)
+    curves = stored_series(destination.folder(run.id), run)(None)
     assert (list(curves["loss"].values), list(curves["time/token"].values)) == ([2, 3], [0.25])
 
 
 def test_a_push_that_dies_leaves_whole_runs_and_another_may_run_meanwhile(monkeypatch):
-    store, calls = store_with("ours", [1, 2, 3]), []
+    store, calls = store_with("source", [1, 2, 3]), []
     local = type(fsspec.filesystem("file"))
 
     def dies_in_its_second_file(self, source, target):
@@ -161,14 +165,14 @@ def test_a_push_that_dies_leaves_whole_runs_and_another_may_run_meanwhile(monkey
         Path(target).write_bytes(data[:100] if len(calls) == 2 else data)
         if len(calls) == 2:
             assert len(pulled()[0].all_runs()) == 1
-            assert push(store_with("ours", [4]), "remote", [], False).moved == 3
+            assert push(store_with("source", [4]), "remote", [], False).moved == 3
             raise KeyboardInterrupt
 
     monkeypatch.setattr(local, "put_file", dies_in_its_second_file)
     with pytest.raises(KeyboardInterrupt):
         push(store, "remote", [], False)
-    theirs, done = pulled()
-    assert ([run.seed for run in theirs.all_runs()], done.failures) == ([1, 2, 3, 4], [])
+    destination, done = pulled()
+    assert ([run.seed for run in destination.all_runs()], done.failures) == ([1, 2, 3, 4], [])
 
 
 def rewritten(data, members=(), **manifest):
@@ -203,13 +207,13 @@ def rewritten(data, members=(), **manifest):
 )
 def test_a_bad_archive_is_named_and_the_others_arrive(damage, cause, monkeypatch):
     monkeypatch.setitem(transfer.MAX_BYTES, "runs", 10**5)
-    push(store_with("ours", [1, 2]), "remote", [], False)
+    push(store_with("source", [1, 2]), "remote", [], False)
     (archive,) = Path("remote").rglob("A-s1-*")
     archive.write_bytes(damage(archive.read_bytes()))
-    theirs, done = pulled()
+    destination, done = pulled()
     (failure,) = done.failures
     assert archive.name in failure and cause in failure
-    assert [folder.name[:4] for folder in theirs.root.glob("runs/*")] == ["A-s2"]
+    assert [folder.name[:4] for folder in destination.root.glob("runs/*")] == ["A-s2"]
     assert not Path("out").exists()
 
 
@@ -221,10 +225,10 @@ def test_a_tag_follows_the_newest_push_but_never_leaves_runs_that_were_not_pushe
         push(store_with(name, [seed], tags=["best"]), "remote", [], False)
     assert seeds(pulled()[0]) == [1, 2]
     store_with("one", [3], tree="b").move_tag("b", "best")
-    for name in ("one", "two"):  # the second has not heard of the move
+    for name in ("one", "two"):  # The second store does not know that the tag moved.
         push(store_with(name), "remote", [], False)
-    theirs, done = pulled()
-    assert (seeds(theirs), seeds(theirs, "a"), done.notices) == (
+    destination, done = pulled()
+    assert (seeds(destination), seeds(destination, "a"), done.notices) == (
         [3],
         [1, 2],
         ["best has moved to b."],
@@ -241,9 +245,9 @@ def test_the_newest_baseline_wins_and_can_be_pulled_alone():
     for name in ("new", "old", "new"):
         push(store_with(name), "remote", [], False)
         store_with("new").note_reuse(runs[0].id, "later")
-    theirs, _ = pulled(only_baselines=True)
-    assert theirs.read(runs[0].id).reused_for == ["later"]
-    assert {run.id for run in theirs.all_runs()} == {run.id for run in runs}
+    destination, _ = pulled(only_baselines=True)
+    assert destination.read(runs[0].id).reused_for == ["later"]
+    assert {run.id for run in destination.all_runs()} == {run.id for run in runs}
     assert pulled("old")[0].baseline_of(runs[0].spec) == [runs[0].id]
 
 
@@ -256,15 +260,15 @@ def test_a_wrong_address(url, cause):
 @pytest.mark.parametrize("kind", ["runs", "artifacts", "names"])
 @pytest.mark.parametrize("share_left", [0, 0.5, 0.99])
 def test_push_replaces_a_file_that_was_cut_off(kind, share_left):
-    store = store_with("ours", [1], tags=["best"])
+    store = store_with("source", [1], tags=["best"])
     (store.folder(store.all_runs()[0].id) / "model.pt").write_bytes(b"weights")
     push(store, "remote", [], True)
     (file,) = Path("remote").glob(f"*/{kind}/*/*")
     os.truncate(file, int(file.stat().st_size * share_left))
     assert pulled("early", artifacts=True)[1].failures
     push(store, "remote", [], True)
-    theirs, done = pulled(artifacts=True)
-    assert (done.failures, len(theirs.tagged("best"))) == ([], 1)
+    destination, done = pulled(artifacts=True)
+    assert (done.failures, len(destination.tagged("best"))) == ([], 1)
     repaired = files_in(Path("remote"))
     assert push(store, "remote", [], True).present == 1
     assert files_in(Path("remote")) == repaired
@@ -275,7 +279,7 @@ def test_pull_names_a_folder_that_it_cannot_read(monkeypatch):
     (locked,) = Path("remote").resolve().glob("*/runs/*")
     push(store_with("second", [2], tree="b"), "remote", [], False)
 
-    def scandir(path, original=os.scandir):  # permissions would not stop root
+    def scandir(path, original=os.scandir):  # File permissions would not stop root.
         if path == str(locked):
             raise PermissionError(13, "Permission denied")
         return original(path)

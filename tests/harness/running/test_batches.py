@@ -1,4 +1,4 @@
-"""Commands with {seeds}: one process, and still a run for each seed."""
+"""A command with {seeds} starts one process, but still stores a run for each seed."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Which statements must run for a change to have been tried."""
+"""Which statements must execute for a change to count as tested."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What can go wrong in a sweep, done to real processes."""
+"""Crashes, kills, timeouts and full disks during a sweep, with real processes."""
 
 import json
 import os
@@ -177,7 +177,7 @@ def test_the_first_released_format_still_opens(monkeypatch, tmp_path):
 
 @pytest.fixture
 def small_disk(tmp_path, monkeypatch):
-    """A real file system of 2 MB for the store. Returns a function that remounts it."""
+    """Mount a real 2 MB file system for the store, and return a function that remounts it."""
     disk = tmp_path / "disk"
     disk.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk]

@@ -1,4 +1,4 @@
-"""Nothing of the user's can be written through a run's directory."""
+"""A run cannot modify the user's files through its working directory."""
 
 import hashlib
 import os
@@ -142,10 +142,10 @@ def test_git_answers_for_each_side(project):
     first, second = git("rev-parse", "HEAD"), project.commit("second", NOISE="2 - 1")
     project.hook("os.system('git describe --tags --dirty --abbrev=40; git status --porcelain')")
     curvediff("check", "--base", "v1", "--env-ids", "A", env=os.environ | {"GIT_DIR": ".git"})
-    said = {
+    descriptions = {
         r.spec.commit: (project.store.folder(r.id) / "output.log").read_text() for r in project.runs
     }
-    assert said == {first: "v1\n", second: f"v1-1-g{second}\n"}
+    assert descriptions == {first: "v1\n", second: f"v1-1-g{second}\n"}
 
 
 @pytest.mark.parametrize("path", ["metrics.csv", "data/progress.csv"])
@@ -178,7 +178,7 @@ path.write_text("junk")
 
 @pytest.fixture
 def saving(project):
-    """The script reads the checkpoint that its first argument names, and overwrites it."""
+    """Make the script read the checkpoint that its first argument names, and overwrite it."""
     put("../scratch/best.pt", "x" * 100)
     put("train.py", TRAINER.replace("parse_args()", "parse_known_args()[0]"))
     put(".gitignore", "checkpoints\nruns\n")
@@ -246,7 +246,7 @@ def test_a_script_outside_the_repository_finds_the_modules_beside_it(project):
 
 
 def wheel(version, level):
-    """Of a package that decides the score. It needs no index."""
+    """Build a wheel of a package that decides the score, so that no package index is needed."""
     files = {
         "simlib.py": f"LEVEL = {level}",
         "METADATA": f"Metadata-Version: 2.1\nName: simlib\nVersion: {version}\n",
@@ -335,7 +335,7 @@ def test_every_option_of_uv_that_takes_a_value_is_known():
 
 def test_a_copy_has_the_tags_when_git_defaults_to_reftable(project, monkeypatch):
     git("tag", "-am", "release", "v1")
-    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")  # read from git 2.45 on
+    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")  # git reads this from version 2.45.
     project.hook("assert os.popen('git describe --tags').read() == 'v1\\n'")
     project.launch(*ONE)
 

@@ -1,4 +1,4 @@
-"""Being watched changes nothing, in any Python."""
+"""The probe does not change a script's behaviour, in any version of Python."""
 
 import os
 import shutil
@@ -41,9 +41,9 @@ def python(version):
     if sys.version.startswith(f"{version}."):
         return sys.executable
     versions = Path(os.environ.get("PYENV_ROOT", "~/.pyenv"), "versions").expanduser()
-    for found in [*versions.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
-        if found and not subprocess.run([found, "-V"], capture_output=True).returncode:
-            return found
+    for executable in [*versions.glob(f"{version}.*/bin/python"), shutil.which(f"python{version}")]:
+        if executable and not subprocess.run([executable, "-V"], capture_output=True).returncode:
+            return executable
     return need(False, f"Python {version}")
 
 
@@ -149,6 +149,6 @@ def test_a_debugger_keeps_its_place(project):
 def test_a_python_that_is_too_old_is_named(project):
     result = checked(project, "3.7", "level *= {0}")
     assert (result.verdict, "3.8 or later" in result.sentence) == ("inconclusive", True)
-    said = project.launch("--num-seeds", 2)
-    assert "Python is 3.7" in said
+    output = project.launch("--num-seeds", 2)
+    assert "Python is 3.7" in output
     assert not (project.store.folder(project.runs[0].id) / "output.log").read_text()

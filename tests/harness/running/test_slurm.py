@@ -1,4 +1,4 @@
-"""Against a real Slurm."""
+"""The Slurm executor, against a real Slurm."""
 
 import getpass
 import os
@@ -32,7 +32,7 @@ def config(site):
 
 @pytest.fixture(scope="module", autouse=True)
 def launcher_out_of_time(site, tmp_path_factory):
-    """Slurm looks at time limits only every 30 seconds, so this goes on beside the other tests."""
+    """Start a job that exceeds its time limit. Slurm takes 30 s to notice, so other tests go on."""
     script = "scontrol update JobId=$SLURM_JOB_ID EndTime=now+2; sleep 200"
     flags = (*ONE, "--slurm-time", "5", "--tag", "t", "--command", f"sh -c '{script}'")
     env = dict(PATH=os.environ["PATH"], PYTHONPATH=str(ROOT), SLURM_CONF=site.add_cluster("timed"))

@@ -1,4 +1,4 @@
-"""Against two real Slurm clusters with accounting."""
+"""Submission limits and --clusters, against two real Slurm clusters with accounting."""
 
 import getpass
 import time
@@ -53,7 +53,7 @@ def test_at_the_clusters_limit_the_launcher_says_so_and_lets_its_jobs_run(
     monkeypatch.setenv("SLURM_CONF", configs["tiny"])
     launcher = project.start(*LAUNCH, "--num-seeds", "4")
     assert any("takes no more jobs for now (MaxJobCount)" in line for line in launcher.stdout)
-    wait_until(lambda: "finished" in project.statuses())  # a job needs the store's lock for that
+    wait_until(lambda: "finished" in project.statuses())  # A job needs the store's lock to finish.
     curvediff("cancel")
     assert launcher.wait(60) == 4
 
@@ -63,7 +63,7 @@ def test_jobs_on_another_cluster_are_watched_and_cancelled_there(project):
     flags = ("--num-seeds", "2", "--slurm-max-parallel", "1", "--slurm-options=-M far")
     launcher = project.start(*LAUNCH, *flags)
     wait_until(lambda: project.started)
-    time.sleep(1.5)  # for the launcher to ask about them
+    time.sleep(1.5)  # Give the launcher time to poll the jobs.
     assert project.statuses() == ["queued", "running"]
     assert not slurm("squeue", "-h")
     curvediff("cancel")

@@ -83,7 +83,7 @@ def test_each_seed_of_each_command_is_tracked_and_comes_back_identical(
         ("dqn/A", "identical"),
         ("ppo/A", "identical"),
     ]
-    monkeypatch.setenv("WANDB_MODE", "offline")  # only so that no login is looked for
+    monkeypatch.setenv("WANDB_MODE", "offline")  # This only skips the login check.
     assert "4 runs from an earlier launch" in project.launch("--track", "--tag", long)
 
 
@@ -95,7 +95,7 @@ def test_our_ppo_logs_live_with_episodes_that_end_together_and_videos(project, s
     steps = [row["global_step"] for row in run["history"] if METRIC in row]
     assert len(set(steps)) < len(steps)
     assert run["config"]["num_envs"] == 16
-    assert "curvediff_command" not in run["config"]  # it is no copy
+    assert "curvediff_command" not in run["config"]  # The script logged this run itself.
     assert any(name.endswith(".mp4") for name in run["files"])
     assert harness.compare(URL + "t", "t").verdict == "identical"
 
@@ -186,7 +186,7 @@ def test_a_live_run_that_did_not_arrive_is_reported_and_uploaded_later(project, 
 
     def refuse_data(operation):
         for run in server.runs.values():
-            run["state"] = "crashed"  # as W&B marks a run that falls silent
+            run["state"] = "crashed"  # W&B gives this state to a run that stops reporting.
         return operation == "stream" and 403
 
     server.fault = refuse_data

@@ -1,4 +1,4 @@
-"""Writes small logs, and reads them back as plain lists."""
+"""Helpers that write small logs, and read them back as plain lists."""
 
 import json
 import re
@@ -23,7 +23,7 @@ def side(source, metric=None, **options):
 
 
 def read(source, metric=None, **options):
-    """By case and seed, [steps, values]."""
+    """Return [steps, values] for each (case, seed) of a source."""
     return {
         (run.case, run.seed): next((np.array(c).tolist() for c in run.curves.values()), None)
         for run in side(source, metric, **options).runs
@@ -42,7 +42,7 @@ def refusal(source, metric=None, **options):
 
 
 def advised(message, lead):
-    """The word after `lead`, as a shell would pass it on."""
+    """Return the word that follows `lead` in a message, unquoted as a shell would."""
     return shlex.split(re.search(rf"{lead} ('[^']*'|\S*[^\s.,])", message)[1])[0]
 
 

@@ -1,4 +1,4 @@
-"""Whatever a refusal suggests works when it is pasted, and selects no run that was not selected."""
+"""Each suggestion in an error message works when pasted, and never widens the selection."""
 
 import json
 import random
@@ -23,7 +23,7 @@ SETTINGS = (
 
 
 def make_runs(rng):
-    """Each run's score is its number. Returns a side that selects those below 100."""
+    """Write runs that score their own number, and return a side that selects those below 100."""
     name, settings = rng.choice(NAMES), rng.choice(SETTINGS)
     algorithms = rng.sample(["ppo", "dqn", "mine"], rng.randint(1, 2))
     envs = rng.sample(["Hop-v0", "Ant-v4", "walker"], rng.randint(1, 2))
@@ -42,7 +42,7 @@ def make_runs(rng):
 
 
 def follow(source, options, earlier):
-    """Pastes every suggestion, and every one that follows from it."""
+    """Try every suggestion in an error, and then the suggestions of any errors that result."""
     try:
         curves = read(source, **options).values()
     except UserError as error:

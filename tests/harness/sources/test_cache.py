@@ -1,4 +1,4 @@
-"""What has been parsed once is kept."""
+"""Parsed logs are cached, and the cache notices edits."""
 
 from pathlib import Path
 
@@ -22,11 +22,11 @@ def test_the_cache_tells_metrics_steps_and_edits_of_one_size_apart(monkeypatch):
     monkeypatch.setattr(logs, "CACHE_FROM_BYTES", 0)
     for last in (4, 5):
         written("logs/1/metrics.csv", f"step,frames,a,b\n1,2,3,{last}\n")
-        found = [
+        curves = [
             read("logs", cache=Path("cache"), metric=metric, step_key=step_key)["env", 1]
             for metric, step_key in (("b", None), ("a", None), ("b", "frames"))
         ]
-        assert found == [[[1], [last]], [[1], [3]], [[2], [last]]]
+        assert curves == [[[1], [last]], [[1], [3]], [[2], [last]]]
 
 
 def test_the_cache_keeps_questions_and_problems(monkeypatch):

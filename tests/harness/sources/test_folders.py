@@ -1,4 +1,4 @@
-"""Which run is which, in folders and patterns."""
+"""How runs are found in folders and path patterns, and assigned an env and a seed."""
 
 import json
 from pathlib import Path
@@ -222,9 +222,9 @@ def test_other_tables_add_to_runs_and_never_fail_them():
     csv("logs/summary.csv", "seed,step,return", [("all", 1, 2)])
     csv("logs/seed1/losses.csv", "step,loss", [(1, 2)])
     written("logs/seed2/losses.csv", b"step,loss\n\xff")
-    found = side("logs")
-    assert [set(run.series(None)) for run in found.runs] == [{METRIC, "loss"}, {METRIC}]
-    assert "logs/summary.csv" in message(found.findings[0])
+    loaded = side("logs")
+    assert [set(run.series(None)) for run in loaded.runs] == [{METRIC, "loss"}, {METRIC}]
+    assert "logs/summary.csv" in message(loaded.findings[0])
     assert "seed2/losses.csv is not UTF-8" in refusal("logs", "loss")
 
 

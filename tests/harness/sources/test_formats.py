@@ -274,7 +274,7 @@ def test_the_sides_share_a_return_where_they_can_and_ask_where_kinds_differ():
     def keys(before, after):
         for name, header in (("before", before), ("after", after)):
             csv(f"{name}/seed1/progress.csv", f"step,{header}", [[1] * (2 + header.count(","))])
-        return [found.metrics["env"][0].key for found in both("before", "after")]
+        return [loaded.metrics["env"][0].key for loaded in both("before", "after")]
 
     assert (
         keys("rollout/ep_rew_mean,eval/mean_reward", "eval/mean_reward") == ["eval/mean_reward"] * 2

@@ -1,4 +1,4 @@
-"""Launched runs are read as any others are."""
+"""The logs of launched runs are read by the same rules as any other logs."""
 
 import sys
 from pathlib import Path
@@ -16,7 +16,7 @@ PRINTS = "print(\"\\n\".join(f\"step {row.replace(',', ': ')}\" for row in rows)
 
 
 def use_logger(project, code, keys=""):
-    """In place of the line with which the trainer writes its metrics.csv."""
+    """Replace the line with which the trainer writes its metrics.csv."""
     lines = Path("train.py").read_text().splitlines(keepends=True)
     Path("train.py").write_text("".join(lines[:-1]) + code)
     written("suite.toml", f'command = "{sys.executable} train.py"\nenv_ids = ["A"]\n{keys}')

@@ -20,8 +20,8 @@ from tests.harness.sources.files import advised, read, refusal, side
 def add_run(client, experiment, name, level, status="FINISHED", **params):
     from mlflow.entities import Metric, Param
 
-    found = client.get_experiment_by_name(experiment)
-    experiment_id = found.experiment_id if found else client.create_experiment(experiment)
+    existing = client.get_experiment_by_name(experiment)
+    experiment_id = existing.experiment_id if existing else client.create_experiment(experiment)
     run_id = client.create_run(experiment_id, run_name=name).info.run_id
     points = [Metric(METRIC, level * step / 4, step, 10 * step) for step in (1, 2, 3, 4)]
     points += [Metric("unstepped", time, time, 0) for time in (1, 2)]
@@ -51,13 +51,13 @@ def stores(tmp_path_factory):
                     add_run(
                         client, name, f"calm-{seed}", level + seed, env_id="A", seed=seed, lr=rate
                     )
-    shutil.rmtree(folder / "mlruns/.trash")  # as in a copy that git made
+    shutil.rmtree(folder / "mlruns/.trash")  # git does not copy this empty folder either.
     return folder
 
 
 @pytest.fixture
 def server(stores, monkeypatch):
-    """MLflow's own application, in this process, which has already imported most of it."""
+    """Serve MLflow's real application from this process, to avoid importing it again."""
     monkeypatch.setenv(
         "_MLFLOW_SERVER_FILE_STORE", f"sqlite:///{shutil.copy(stores / 'mlflow.db', Path.cwd())}"
     )

@@ -1,4 +1,4 @@
-"""One rule for runs whose steps go back, in every format."""
+"""Resumed runs, whose steps go backwards, are handled the same way in every format."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ def test_a_resumed_run_replaces_the_steps_that_it_repeats():
 
 
 def write(kind, folder, *attempts):
-    """Each attempt is a list of steps. A value is the number of its attempt."""
+    """Write a log from lists of steps, one list per attempt. Each value is its attempt's number."""
     rows = [(step, number) for number, steps in enumerate(attempts, 1) for step in steps]
     if kind == "event files":
         for number, steps in enumerate(attempts, 1):

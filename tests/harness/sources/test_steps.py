@@ -12,7 +12,7 @@ STEPS = range(2, 21, 2)
 
 
 def log(folder, at=STEPS, **columns):
-    """Each column is a function of the step."""
+    """Write a log in which each column is a function of the step."""
     rows = [{METRIC: s} | {name: value(s) for name, value in columns.items()} for s in at]
     lines(f"{folder}/metrics.jsonl", rows)
 
@@ -107,7 +107,7 @@ def test_several_rows_for_each_iteration_are_never_one_long_run(take_turns):
 
 
 def test_a_constant_that_only_the_first_row_of_a_step_has_names_no_run():
-    """As Stable-Baselines3 writes off policy, when two envs end together."""
+    """SB3's off-policy algorithms write such rows when two envs finish at the same step."""
     rows = [row for step in STEPS for row in ((step, step, 0.001), (step, step + 1, ""))]
     csv(
         "a/seed1/progress.csv", "time/total_timesteps,rollout/ep_rew_mean,train/learning_rate", rows

@@ -41,7 +41,8 @@ def test_whole_histories_are_read_past_one_page_and_then_cached(
     monkeypatch.setattr("harness.sources.remote.RUNS_PER_PAGE", 2)
     monkeypatch.setattr("harness.sources.remote.ROWS_PER_PAGE", 1100)
     server.pad_rows = padded
-    seed_runs(server, "t", range(3), points=600)  # the client's samples would be 500
+    # More than the 500 points that the client samples.
+    seed_runs(server, "t", range(3), points=600)
     for _ in range(2):
         server.operations.clear()
         first, _, _ = runs_of("t", cache=tmp_path)
