@@ -19,9 +19,11 @@ from harness.store.trace import Lines
 
 
 class Upgrade(NamedTuple):
-    result: Result  # of today's runs of the base, against its stored ones
-    finding: Finding  # for the check that follows
-    packages: Mapping[str, str]  # of the stored runs
+    """The outcome of testing a package upgrade against the stored baseline."""
+
+    result: Result  # The base's new runs, compared with its stored runs.
+    finding: Finding  # To include in the report of the check that follows.
+    packages: Mapping[str, str]  # The package versions that the stored runs used.
 
 
 def judge_upgrade(
@@ -42,7 +44,8 @@ def judge_upgrade(
     stored_selection = replace(selection, runs=stored, candidates=[])
     seeds, changes = max(len(candidate.runs) for candidate in stale), stale[0].changes
     progress.say(
-        "The stored baseline had other packages. Judging today's runs of the base against it."
+        "The stored baseline used other package versions. Comparing new runs of the base with "
+        "it, to test the upgrade."
     )
 
     rounds = Rounds(
@@ -61,7 +64,7 @@ def judge_upgrade(
         result = rounds.judge(*choose_curves(before, after, MetricChoice()))
 
     finding: Finding = UpgradeWasJudged(changes, result.verdict)
-    # A few stored seeds can seldom rule a drop out, so they stop a pass only if they show one.
+    # A few stored seeds can rarely rule out a drop, so they block a pass only if they suggest one.
     looks_worse = any(
         r.change and -r.sign * r.change.estimate > r.change.margin for r in result.rows
     )
@@ -71,6 +74,7 @@ def judge_upgrade(
 
 
 def _was_upgraded(candidate: Candidate, base: Sweep) -> bool:
+    """Return whether stored runs of this same code imported a package that has since changed."""
     run, spec = candidate.runs[candidate.good_seeds[0]], base.target.specs[candidate.case]
     is_same_code = run.spec.code_hash == spec.code_hash or spec.tree_hash in run.reused_for
     trace = base.cache.trace(run.fingerprint.trace)
