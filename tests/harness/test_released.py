@@ -139,7 +139,9 @@ def test_the_report_of_a_changed_computation_keeps_its_keys_and_its_line():
     curvediff("check", "--base", "v1", "--expect", "same", "--out", "out", expect=5)
     then, now = json.loads((THIRD / "same.json").read_text()), report()
     assert then.keys() <= now.keys()
-    assert_still_holds(*(each["computation"]["first_difference"] for each in (then, now)))
+    old, new = (each["computation"]["first_difference"] for each in (then, now))
+    assert old.keys() <= new.keys()
+    assert (new["where"], new["line"]) == (old["where"], old["line"])
 
 
 @pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda release: release.name)

@@ -17,13 +17,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .jax_updates import MAX_OPEN_UPDATES, UNKNOWN_SITE, HostUpdates, Leaf, Structure
+from .jax_updates import MAX_OPEN_UPDATES, UNKNOWN_SITE, HostUpdates, Leaf, SharedAnswers, Structure
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from .protocol import Framework, NamedTensor
     from .session import Session
+
+
+OLDEST_JAX = (0, 6)
 
 
 class JaxAdapter:
@@ -60,6 +63,8 @@ class JaxAdapter:
     def ensure_session(self) -> Session:
         if not self.session:
             self.session = self.start_session(self)
+            if self.jax.__version_info__ < OLDEST_JAX:
+                self.session.stop_script("it needs JAX {}.{} or later".format(*OLDEST_JAX))
         return self.session
 
     def _wrap_chain(self, chain: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,27 +150,35 @@ class JaxAdapter:
             return self.callbacks[handler, structure]
         jax, session = self.jax, self.ensure_session()
 
-        def on_host(site: Any, stacked: Any) -> np.ndarray:
-            # Each enclosing `vmap` or `pmap` has added a leading axis, with one copy in each row.
-            stacked = np.asarray(stacked)
-            vectors = stacked.reshape(-1, *stacked.shape[-2:]).swapaxes(0, 1)
-            site = int(np.asarray(site).flat[0])
-            result = session.guarded(handler, session, structure, site, *vectors)
-            return (
-                (vectors[0] if result is None else result)
-                .reshape(stacked[..., 0, :].shape)
-                .astype(stacked.dtype)
-            )
+        answers = SharedAnswers()
 
-        def call_host(site: Any, stacked: Any) -> Any:
+        def answer(site: int, stacked: np.ndarray) -> np.ndarray:
+            # Each enclosing `vmap` or `pmap` has added a leading axis, with one copy in each row.
+            vectors = stacked.reshape(-1, *stacked.shape[-2:]).swapaxes(0, 1)
+            result = session.guarded(handler, session, structure, site, *vectors)
+            result = vectors[0] if result is None else result
+            return result.reshape(stacked[..., 0, :].shape).astype(stacked.dtype, copy=False)
+
+        def on_host(header: Any, stacked: Any) -> np.ndarray:
+            site, device, devices = np.asarray(header).reshape(-1, 3)[0].tolist()
+            with session.lock:
+                if session.status.ending == "by lockstep":  # every device has to give up
+                    sys.exit(0)
+                return answers.get(site, device, devices, lambda: answer(site, np.asarray(stacked)))
+
+        def call_host(header: Any, stacked: Any) -> Any:
             if not isinstance(stacked, jax.core.Tracer):
-                return jax.numpy.asarray(on_host(site, stacked))
+                return jax.numpy.asarray(on_host(header, stacked))
             result = jax.ShapeDtypeStruct(stacked[..., 0, :].shape, stacked.dtype)
-            return jax.pure_callback(on_host, result, site, stacked, vmap_method="broadcast_all")
+            return jax.pure_callback(on_host, result, header, stacked, vmap_method="broadcast_all")
 
         @jax.custom_jvp
         def exchange(site: Any, stacked: Any) -> Any:
-            return _once_for_all_devices(jax, functools.partial(call_host, site), stacked)
+            # Under `pmap`, each device passes the vectors of all, so that they make one update.
+            if not (axes := tuple(jax.sharding.get_abstract_mesh().manual_axes)):
+                return call_host(jax.numpy.array([site, 0, 1]), stacked)
+            gathered, device = jax.lax.all_gather(stacked, axes), jax.lax.axis_index(axes)
+            return call_host(jax.numpy.array([site, device, len(gathered)]), gathered)[device]
 
         # A meta-learner differentiates through its updates, which the exchange must not change.
         exchange.defjvp(lambda primals, tangents: (exchange(*primals), tangents[1][0]))
@@ -207,17 +220,3 @@ class FollowedChain:
         if not self.adapter:
             return self.original_update(updates, state, params, **options)
         return self.adapter.run_optimizer(self.original_update, updates, state, params, **options)
-
-
-def _once_for_all_devices(jax: Any, call_host: Callable[[Any], Any], stacked: Any) -> Any:
-    """Under `pmap`, gather all devices' vectors on the first, and hand the results back out.
-
-    Each device would otherwise call the host from its own thread, in no fixed order.
-    """
-    axes = tuple(jax.sharding.get_abstract_mesh().manual_axes)
-    if not axes:
-        return call_host(stacked)
-    lax = jax.lax
-    gathered, device = lax.all_gather(stacked, axes), lax.axis_index(axes)
-    results = lax.cond(device == 0, call_host, lambda g: jax.numpy.zeros_like(g[:, 0]), gathered)
-    return lax.psum(results, axes)[device]

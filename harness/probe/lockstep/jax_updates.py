@@ -7,6 +7,7 @@ have one row for each copy of the model under `vmap` or `pmap`, and a column for
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ import numpy as np
 from .protocol import MAX_PARAMETERS, CannotFollow, OpenUpdate, TensorGroup
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .session import Session
 
 MAX_OPEN_UPDATES = 64
@@ -48,6 +51,30 @@ class OpenGradient(NamedTuple):
     site: int  # the call of the optimizer, as it was traced
     leaves: tuple[Leaf, ...]
     update: OpenUpdate
+
+
+class SharedAnswers:
+    """Under `pmap` every device makes the same callback. The first one works out the answer."""
+
+    def __init__(self) -> None:
+        self.calls: Counter[tuple[int, int]] = Counter()  # by site and device
+        # By site and call: the answer, and the devices that have yet to take it.
+        self.waiting: dict[tuple[int, int], tuple[np.ndarray, set[int]]] = {}
+
+    def get(
+        self, site: int, device: int, devices: int, answer: Callable[[], np.ndarray]
+    ) -> np.ndarray:
+        if devices == 1:
+            return answer()
+        self.calls[site, device] += 1
+        key = site, self.calls[site, device]
+        if key not in self.waiting:
+            self.waiting[key] = answer(), set(range(devices))
+        result, remaining_devices = self.waiting[key]
+        remaining_devices.discard(device)
+        if not remaining_devices:
+            del self.waiting[key]
+        return result
 
 
 class HostUpdates:
