@@ -10,6 +10,6 @@ from typing import TYPE_CHECKING
 from harness import __dir__, __getattr__  # noqa: F401
 
 if TYPE_CHECKING:
-    from harness import Comparison, UserError, check, compare, load
+    from harness import Audit, Comparison, UserError, audit, check, compare, load
 
-__all__ = ["Comparison", "UserError", "check", "compare", "load"]
+__all__ = ["Audit", "Comparison", "UserError", "audit", "check", "compare", "load"]

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import Comparison, UserError, check, compare, load
+    from harness.api import Audit, Comparison, UserError, audit, check, compare, load
 
-__all__ = ["Comparison", "UserError", "check", "compare", "load"]
+__all__ = ["Audit", "Comparison", "UserError", "audit", "check", "compare", "load"]
 
 
 def __getattr__(name: str) -> Any:

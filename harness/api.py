@@ -11,12 +11,16 @@ from harness.base.errors import UserError
 from harness.base.keys import validated
 from harness.base.metrics import Goal, MetricChoice
 from harness.base.suite import Gate, Restarts, Suite
-from harness.base.suite_file import find_suite, load_suite
+from harness.base.suite_file import SUITE_NAME, find_suite, load_suite
 from harness.base.text import listing
+from harness.commands.audit import audit_suite, load_audited_suite
 from harness.commands.check import check_versions
 from harness.commands.compare import Source, compare_sources
 from harness.commands.versions import Effort, Request
 from harness.judging.cost import DEFAULT_MAX_SEEDS
+from harness.report.audit import AuditReport
+from harness.report.audit_figure import audit_figure
+from harness.report.audit_formats import render_audit_fragment, write_audit
 from harness.report.content import Report
 from harness.report.folder import render_for_notebook, write_report
 from harness.running.driver import Progress
@@ -27,7 +31,7 @@ from harness.store.store import Store
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["Comparison", "UserError", "check", "compare", "load"]
+__all__ = ["Audit", "Comparison", "UserError", "audit", "check", "compare", "load"]
 COLUMNS = ["case", "env_id", "seed", "metric", "step", "value"]
 
 
@@ -69,6 +73,51 @@ class Comparison(Report):
 
     def __repr__(self) -> str:
         return f"<Comparison {self.verdict}: {self.sentence}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Audit(AuditReport):
+    """What `audit` returns.
+
+    Attributes:
+        verdict: "pass", "failed", "inconclusive" or "broken".
+        sentence: The verdict in plain words.
+        checks: A result for each case and check, with its `name`, `case`, `status`, `sentence` and
+            `where`.
+        failures: The runs that crashed, with the end of their output.
+    """
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write report.md, report.html, report.json and summary.png."""
+        write_audit(self, Path(folder))
+
+    def _repr_html_(self) -> str:
+        return render_audit_fragment(self, audit_figure(self))
+
+    def __repr__(self) -> str:
+        return f"<Audit {self.verdict}: {self.sentence}>"
+
+
+def audit(
+    suite: str | os.PathLike[str] | None = None,
+    *,
+    command: str | None = None,
+    env_ids: str | Sequence[str] | None = None,
+) -> Audit:
+    """Look for bugs in the script as it is now, with no baseline.
+
+    Prints nothing, and writes no report: see `Audit.save`. Raises `UserError` on bad input.
+
+    Args:
+        suite: Its file; by default, suite.toml. None is needed with `command` and `env_ids`.
+        command: The training command, in place of the suite's.
+        env_ids: The environments, in place of the suite's.
+    """
+    needs_no_file = command and env_ids and not Path(SUITE_NAME).exists()
+    path = Path(suite) if suite else None if needs_no_file else find_suite()
+    names = [env_ids] if isinstance(env_ids, str) else env_ids and list(env_ids)
+    loaded = load_audited_suite(path, {"command": command, "env_ids": names})
+    return Audit(**vars(audit_suite(loaded, Store.here(), Progress())))
 
 
 def check(

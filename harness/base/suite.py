@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import pathspec
 from pydantic import BeforeValidator, Field, PrivateAttr
@@ -103,6 +103,12 @@ Gate = Annotated[Literal["each", "suite"], Expect('"each" or "suite"', "each|sui
 MetricTable = Annotated[
     dict[Text, MetricOptions], Expect('a table such as "loss" = { goal = "min", margin = 0.2 }')
 ]
+
+
+AuditCheck = Literal[
+    "reward-alignment", "episode-leak", "bootstrap", "time-limit", "terminal", "autoreset",
+    "broadcast", "discount", "image-layout", "optimizer", "seeding", "ranks",
+]  # fmt: skip
 
 
 class Acceptance(Keys):
@@ -232,6 +238,13 @@ class Suite(Keys):
     accept: Annotated[
         dict[Text, Acceptance],
         Expect('a table such as "Hopper-v5" = { drop = 0.3, reason = "Why" }'),
+    ] = {}
+    allow: Annotated[
+        dict[AuditCheck, Annotated[Text, Field(max_length=300)]],
+        Expect(
+            'a table such as time-limit = "Why", with reasons of up to 300 characters for any of '
+            + ", ".join(get_args(AuditCheck))
+        ),
     ] = {}
 
     workers: Whole | None = Field(

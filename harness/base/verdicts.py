@@ -22,5 +22,5 @@ PASSES: tuple[Verdict, ...] = ("improvement", "pass", "identical")
 PICTURE = re.compile(r"^!\[.*\]\(summary\.png\)$", re.MULTILINE)
 SYMBOLS = {
     "broken": "✖", "regression": "▼", "changed": "≠", "inconclusive": "?",
-    "improvement": "▲", "pass": "✔", "identical": "=",
+    "improvement": "▲", "pass": "✔", "identical": "=", "failed": "✘",
 }  # fmt: skip

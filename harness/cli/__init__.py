@@ -28,6 +28,7 @@ EXIT_CODES = """exit status:
 # `run_NAME(args)`.
 COMMANDS = {
     "demo": ("checking", "tell a bug in PPO from a harmless rewrite, in under a minute"),
+    "audit": ("auditing", "find bugs in one version of a script, with no baseline"),
     "init": ("launching", "try a command once, and write a suite.toml for it"),
     "baseline": ("checking", "run many seeds of the base once, and measure the suite's noise"),
     "check": ("checking", "run a suite on two versions until there is a verdict"),

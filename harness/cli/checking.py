@@ -8,11 +8,18 @@ from pathlib import Path
 
 from harness.base import redaction
 from harness.base.text import counted, duration, ranges
-from harness.base.verdicts import PICTURE
 from harness.cli import EXIT_CODES
 from harness.cli.flags import add_running, add_suite, enter_suite, suite_from, tracking_from
 from harness.cli.progress import SweepProgress, print_table, report_failures
-from harness.cli.verdicts import EXIT_STATUS, add_report, exit_status, out_folder, show
+from harness.cli.verdicts import (
+    EXIT_STATUS,
+    add_report,
+    add_summary,
+    append_summary,
+    exit_status,
+    out_folder,
+    show,
+)
 from harness.commands.baseline import DEFAULT_SEEDS, fill_baseline
 from harness.commands.bisect import bisect
 from harness.commands.check import check_versions
@@ -88,12 +95,7 @@ def add_check_arguments(parser: ArgumentParser) -> None:
             help=f"run the {side} with this Python and its packages",
             metavar="PATH",
         )
-    parser.add_argument(
-        "--summary",
-        help="append the report to this file, as for a CI job",
-        type=Path,
-        metavar="FILE",
-    )
+    add_summary(parser)
     for flag, help_text in (
         ("--strict", "exit 3 rather than 0 if any part of the change was not tested"),
         ("--dry-run", "list the runs that would be started or reused, and start none"),
@@ -121,9 +123,7 @@ def run_check(args: Namespace) -> int:
     with SweepProgress(store) as progress:
         report = check_versions(request, store, effort, progress)
     show(report, out, store)
-    if args.summary:
-        with args.summary.open("a", encoding="utf-8") as file:
-            file.write(PICTURE.sub("", render_markdown(report), count=1))
+    append_summary(args, render_markdown(report))
     return exit_status(report.verdict, args)
 
 

@@ -86,6 +86,7 @@ def run_init(args: Namespace) -> int:
     elif run.spec.diff_blob:
         print("  git add -A && git commit    # the baseline leaves out uncommitted changes")
     suite = "" if args.out == DEFAULT_SUITE_PATH else f" {shlex.quote(str(args.out))}"
+    print(f"  curvediff audit{suite}       # now: look for bugs in the script as it is")
     print(f"  curvediff baseline{suite}    # once: many seeds of the code as it is committed")
     print(f"  curvediff check{suite}       # after each change")
     return 0

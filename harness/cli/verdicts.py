@@ -5,13 +5,13 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from harness.base.errors import UserError
-from harness.base.verdicts import Verdict
+from harness.base.verdicts import PICTURE
 from harness.report.content import Report
 from harness.report.folder import write_report
 from harness.report.terminal import make_console, print_report
 from harness.store.store import Store
 
-EXIT_STATUS = {"regression": 1, "inconclusive": 3, "broken": 4, "changed": 5}
+EXIT_STATUS = {"regression": 1, "failed": 1, "inconclusive": 3, "broken": 4, "changed": 5}
 
 
 def add_report(parser: ArgumentParser, has_verdict: bool = True) -> None:
@@ -27,7 +27,23 @@ def add_report(parser: ArgumentParser, has_verdict: bool = True) -> None:
         )
 
 
-def exit_status(verdict: Verdict, args: Namespace) -> int:
+def add_summary(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--summary",
+        help="append the report to this file, as for a CI job",
+        type=Path,
+        metavar="FILE",
+    )
+
+
+def append_summary(args: Namespace, markdown: str) -> None:
+    """Append a report to the file of --summary, without the figure, which does not travel."""
+    if args.summary:
+        with args.summary.open("a", encoding="utf-8") as file:
+            file.write(PICTURE.sub("", markdown, count=1))
+
+
+def exit_status(verdict: str, args: Namespace) -> int:
     return (
         0 if verdict == "inconclusive" and args.allow_inconclusive else EXIT_STATUS.get(verdict, 0)
     )

@@ -1,12 +1,15 @@
 """Find bugs in one version of a script, by experiments on a recorded env."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from harness.base.cases import Case
 from harness.base.suite import AuditCheck, Suite
+from harness.base.suite_file import load_suite
 from harness.base.text import counted
 from harness.judging.audit import direct_checks
 from harness.judging.audit.captures import RunCapture
@@ -29,7 +32,7 @@ from harness.judging.audit.responses import Response, measure_response
 from harness.judging.audit.results import CHECKS, FLOW_CHECKS, Judgment, passed, unknown
 from harness.judging.audit.rows import UNMATCHED, Reference, identify_rows
 from harness.probe.audit.protocol import TERMINATED, TRUNCATED, Experiment, Recording
-from harness.report.audit import Audit, CaseAudit, describe_audit
+from harness.report.audit import AuditReport, CaseAudit, describe_audit
 from harness.running.audit_lanes import Lane, open_lanes, run_experiments
 from harness.running.driver import Progress
 from harness.store.store import Store
@@ -43,7 +46,12 @@ LONGEST_REPLAYED_TIME_LIMIT = 2000
 MIN_STEPS_PER_ENV = 48
 
 
-def audit_suite(suite: Suite, store: Store, progress: Progress) -> Audit:
+def load_audited_suite(path: Path | None, flags: Mapping[str, Any]) -> Suite:
+    """Load a suite for one seed, so that a command which takes no seed is accepted."""
+    return load_suite(path, {**flags, "num_seeds": 1})
+
+
+def audit_suite(suite: Suite, store: Store, progress: Progress) -> AuditReport:
     """Audit each case of the suite, on the code as it is now."""
     with checked_out(suite, store) as checkout:
         checkout.prepare()
@@ -158,7 +166,9 @@ class CaseAuditor:
         experiments = []
         for edits in plans:
             numbers = numbers_by_env(edits, reference.episodes)
-            rewards, observations = (numbers, {}) if edits[0].kind in REWARD_EDITS else ({}, numbers)
+            rewards, observations = (
+                (numbers, {}) if edits[0].kind in REWARD_EDITS else ({}, numbers)
+            )
             experiments.append(Experiment(recording, observations, rewards, run.updates))
         edited_runs = self._run(experiments)
         return edited_runs, [
@@ -229,7 +239,9 @@ def _training_envs(reference: Reference) -> Collection[str]:
     return {episodes.env_names[env] for each in steps for env in np.unique(episodes.env[each])}
 
 
-def _circumstances(run: RunCapture, reward_edited: RunCapture, recording: Recording) -> Circumstances:
+def _circumstances(
+    run: RunCapture, reward_edited: RunCapture, recording: Recording
+) -> Circumstances:
     shown = run.first("shown")
     endings = sum(np.isin(env["event"], (TERMINATED, TRUNCATED)).sum() for env in run.envs.values())
     return Circumstances(
@@ -242,7 +254,7 @@ def _circumstances(run: RunCapture, reward_edited: RunCapture, recording: Record
 
 
 def _rescales_rewards(responses: list[Response]) -> bool:
-    """Return whether an edit to a reward spreads over the steps of every network that it reaches."""
+    """Return whether an edited reward spreads over all steps, in every network that it reaches."""
     reached = [r for r in responses if r.edits_rewards and r.resolves(8)]
     has_critic = any(r.network.outputs == 1 for r in reached)
     return has_critic and not any(response.is_exact for response in reached)

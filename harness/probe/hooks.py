@@ -296,5 +296,9 @@ def install() -> None:
 
         lockstep.install(plan["lockstep"], log.reached)
         log.add("temporary", plan["lockstep"]["channel"], "python")
+    if plan["audit"]:
+        from . import audit
+
+        audit.install(plan["audit"], plan["work"])
     sys.addaudithook(audit_hook(log, plan, lines))
     log.add("python")

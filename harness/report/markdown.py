@@ -59,8 +59,8 @@ def render_markdown(report: Report) -> str:
     sections = all_sections(report)
     room = LONGEST_REPORT - sum(map(len, parts))
     # The scores come first and can be the longest, so they get what the others leave.
-    others = [_folded(section, room // (len(sections) + 1)) for section in sections[1:]]
-    parts += [_folded(sections[0], room - sum(map(len, others))), *others]
+    others = [folded_section(section, room // (len(sections) + 1)) for section in sections[1:]]
+    parts += [folded_section(sections[0], room - sum(map(len, others))), *others]
     return "\n\n".join(part.strip() for part in parts if part) + "\n"
 
 
@@ -78,7 +78,7 @@ def _table_lines(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> list[
     return [f"{header}\n{'|---' * len(columns)}|", *lines]
 
 
-def _folded(section: Section, room: int) -> str:
+def folded_section(section: Section, room: int) -> str:
     blocks = []
     for remaining, block in zip(range(len(section.blocks), 0, -1), section.blocks, strict=True):
         blocks.append(_block(block, room // remaining))

@@ -11,6 +11,7 @@ from harness.report.sections import (
     Block,
     Code,
     Items,
+    Section,
     TableBlock,
     all_sections,
     reasons,
@@ -36,7 +37,7 @@ pre { background: #f6f8fa; padding: .8rem; white-space: pre-wrap }
 """
 
 
-def _image(png: bytes, description: str) -> str:
+def embedded_image(png: bytes, description: str) -> str:
     data = base64.b64encode(png).decode()
     return f'<img alt="{escape(description)}" src="data:image/png;base64,{data}">'
 
@@ -68,6 +69,23 @@ def _folded(title: str, parts: Iterable[str]) -> str:
     return "\n".join([f"<details><summary>{escape(title)}</summary>", *parts, "</details>"])
 
 
+def folded_section(section: Section) -> str:
+    return _folded(section.title, map(_block, section.blocks))
+
+
+def page_start(title: str, symbol: str, colour: str, sentence: str) -> str:
+    """Return a page up to the end of its headline and its first sentence."""
+    lines = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{title}</title><style>{STYLE}</style>",
+        f'<h1 style="color: {colour}">',
+        f"{symbol} {title}</h1>",
+        f'<p class="lead">{escape(sentence)}</p>',
+    ]
+    return "\n".join(lines)
+
+
 def render_fragment(report: Report, summary: bytes) -> str:
     """The picture, why, and the folded details, with no style that could leak into a host page."""
     why = map(_reason, reasons(report))
@@ -76,10 +94,12 @@ def render_fragment(report: Report, summary: bytes) -> str:
         f'<p class="untested"><strong>Not tested:</strong> {untested}</p>' if untested else "",
         f"<p>Before: <code>{escape(report.before)}</code>. After: "
         f"<code>{escape(report.after)}</code>.<br>{escape(tables.overall_line(report))}</p>",
-        _image(summary, f"{summary_description(report)}. {report.verdict}: {report.sentence}"),
+        embedded_image(
+            summary, f"{summary_description(report)}. {report.verdict}: {report.sentence}"
+        ),
         f"<ul>{''.join(f'<li>{line}</li>' for line in why)}</ul>",
         *(f'<p class="note">{escape(text)}</p>' for text in tables.warnings(report)),
-        *(_folded(title, map(_block, blocks)) for title, blocks in all_sections(report)),
+        *map(folded_section, all_sections(report)),
     ]
     return "\n".join(parts)
 
@@ -89,21 +109,21 @@ def render_page(
 ) -> str:
     verdict = report.verdict
     figures = "".join(
-        f"<figure>{_image(pictures[env.name], env.name)}"
+        f"<figure>{embedded_image(pictures[env.name], env.name)}"
         f"<figcaption>{escape(env.sentence)}</figcaption></figure>"
         for env in report.envs
     )
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>curvediff: {verdict}</title><style>{STYLE}</style>",
-        f'<h1 style="color: {tables.COLOURS[verdict]}">',
-        f"{tables.SYMBOLS[verdict]} curvediff: {verdict}</h1>",
-        f'<p class="lead">{escape(report.sentence)}</p>',
+        page_start(
+            f"curvediff: {verdict}",
+            tables.SYMBOLS[verdict],
+            tables.COLOURS[verdict],
+            report.sentence,
+        ),
         render_fragment(report, summary),
         _folded(f"Each {tables.case_noun(report)}", [f'<div class="envs">{figures}</div>'])
         * bool(figures),
-        _folded("Lockstep", [_image(trail, figure_description(report.computation))])
+        _folded("Lockstep", [embedded_image(trail, figure_description(report.computation))])
         if trail and trail != summary and report.computation
         else "",
         "</html>",

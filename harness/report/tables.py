@@ -15,7 +15,7 @@ from harness.report.placement import Placement, placed_in
 # Okabe and Ito's hues, dark enough for text. The symbols and words carry the meaning too.
 COLOURS = {
     "broken": "#9c2f7a", "regression": "#c44500", "changed": "#c44500", "inconclusive": "#8a6a00",
-    "improvement": "#007a5a", "pass": "#0068a8", "identical": "#0068a8",
+    "improvement": "#007a5a", "pass": "#0068a8", "identical": "#0068a8", "failed": "#c44500",
 }  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from harness.report.sections import reasons
 STYLES = {
     "broken": "bold magenta", "regression": "bold red", "inconclusive": "bold yellow",
     "changed": "bold red", "improvement": "bold green", "pass": "green", "identical": "green",
+    "failed": "bold red",
 }  # fmt: skip
 
 

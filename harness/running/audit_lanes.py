@@ -81,6 +81,11 @@ class Lane:
             return capture
         return replace(capture, failure=outcome.reason, output=log_tail(self.launch_folder))
 
+    def wait(self) -> RunCapture:
+        while not (capture := self.poll()):
+            time.sleep(POLL_SECONDS)
+        return capture
+
     def cancel(self) -> None:
         if self.supervisor:
             (self.launch_folder / "cancel").touch()
@@ -166,9 +171,7 @@ def open_lanes(checkout: Checkout, case: Case, seeds: Sequence[int]) -> Iterator
             lane.close()
 
 
-def run_experiments(
-    experiments: Sequence[Experiment], lanes: Sequence[Lane]
-) -> list[RunCapture]:
+def run_experiments(experiments: Sequence[Experiment], lanes: Sequence[Lane]) -> list[RunCapture]:
     """Run each experiment on the next lane that is free, and return the captures in their order."""
     waiting, busy = list(enumerate(experiments)), dict[Lane, int]()
     captures = {}

@@ -62,7 +62,9 @@ class Observer:
         self.is_installed = False
         self.entries: dict[str, list[tuple]] = defaultdict(list)
 
-    def install(self, env: Mapping[str, str], lockstep: dict | None = None) -> dict[str, str]:
+    def install(
+        self, env: Mapping[str, str], lockstep: dict | None = None, audit: dict | None = None
+    ) -> dict[str, str]:
         """Write the probe's files, and return the environment variables that activate it."""
         self.is_installed = True
         shutil.rmtree(self.folder / "bin", ignore_errors=True)
@@ -80,6 +82,7 @@ class Observer:
             "environments": [f"{layout.origin}/{name}" for name in layout.environments],
             "name": layout.name,
             "lockstep": lockstep,
+            "audit": audit,
         }
         (self.folder / "plan").write_bytes(marshal.dumps(plan, 2))
         (self.folder / "log").write_bytes(b"")

@@ -57,6 +57,7 @@ class Job:
     lines: Lines  # The changed lines whose execution the probe should record.
     with_probe: bool = True
     lockstep: dict[str, Any] | None = None  # The probe's lockstep settings.
+    audit: dict[str, Any] | None = None  # The probe's audit settings.
     base: "Job | None" = None  # The base version's job, if the two run together as a lockstep pair.
 
     def hand_over(self, store: Store, handle: Handle) -> Path:
@@ -164,6 +165,11 @@ def _run_pair(base: Job, head: Job, store: Store, seed: int, signals: list[int])
     return supervise_pair(folder, run_side, has_timeout, lambda: bool(signals))
 
 
+def run_unrecorded(job: Job, store: Store, folder: Path, seed: int) -> Outcome:
+    """Run a job that has no record in the store. A file named `cancel` in `folder` ends it."""
+    return _run_and_tidy(job, store, folder, {seed: folder}, [])[0]
+
+
 def _run_and_tidy(
     job: Job, store: Store, folder: Path, folders: Mapping[int, Path], signals: list[int]
 ) -> tuple[Outcome, str | None]:
@@ -223,7 +229,7 @@ def _run(
         env = _environment(job, expand) | {"PWD": str(cwd)}
         observer = Observer(layout, work, store.root, argv, job.lines)
         if job.with_probe:
-            env |= observer.install(env, job.lockstep)
+            env |= observer.install(env, job.lockstep, job.audit)
         exit_status, stopped = run_process(argv, cwd, env, folder, should_stop)
         observer.read_log()
         outcome = _outcome(exit_status, stopped, bool(signals), folder, timeout)
@@ -234,7 +240,7 @@ def _run(
             reason := _reason_to_distrust(observer, outcome)
         ):
             outcome = Outcome("crashed", reason, exit_status)
-        if outcome.status != "finished":
+        if outcome.status != "finished" or job.audit:
             return outcome, None
         trace, trace_name = observer.trace(job.variables), None
         # If the disk is full, the run still counts, but has no trace to justify reuse.

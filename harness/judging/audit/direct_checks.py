@@ -31,7 +31,9 @@ def train_alike(first: RunCapture, second: RunCapture, quantity: str = "gradient
 
 
 def broadcast_places(reference: RunCapture) -> list[str]:
-    return list(dict.fromkeys(fact["where"] for fact in reference.all("broadcast") if fact["where"]))
+    return list(
+        dict.fromkeys(fact["where"] for fact in reference.all("broadcast") if fact["where"])
+    )
 
 
 def check_broadcast(reference: RunCapture, repaired: Mapping[str, RunCapture]) -> Judgment:
@@ -47,7 +49,7 @@ def check_broadcast(reference: RunCapture, repaired: Mapping[str, RunCapture]) -
 
 
 def check_discount(reference: RunCapture, rescales_rewards: bool) -> Judgment:
-    """`rescales_rewards` is whether the edits showed that rewards are scaled by their statistics."""
+    """`rescales_rewards` is whether the edits showed that rewards are normalized."""
     normalizers = reference.all("normalizer")
     if not normalizers:
         return unknown("normalizer-unread") if rescales_rewards else not_applicable("no-normalizer")
@@ -55,7 +57,9 @@ def check_discount(reference: RunCapture, rescales_rewards: bool) -> Judgment:
     if not discounts:
         return unknown("agent-discount-unread")
     for normalizer in normalizers:
-        if not any(math.isclose(normalizer["discount"], d, abs_tol=SAME_DISCOUNT) for d in discounts):
+        if not any(
+            math.isclose(normalizer["discount"], d, abs_tol=SAME_DISCOUNT) for d in discounts
+        ):
             return failed("discounts-differ", **normalizer, agent=discounts[-1])
     return passed("discounts-agree", **normalizers[0])
 
@@ -119,7 +123,10 @@ def check_optimizer(reference: RunCapture) -> Judgment:
 
 
 def check_seeding(
-    run: RunCapture, repeat: RunCapture, other_seed: RunCapture | None, training_envs: Collection[str]
+    run: RunCapture,
+    repeat: RunCapture,
+    other_seed: RunCapture | None,
+    training_envs: Collection[str],
 ) -> Judgment:
     """The runs are on the real env. `training_envs` leaves out those that only evaluate."""
     if not all(each.all("update") for each in filter(None, (run, repeat, other_seed))):

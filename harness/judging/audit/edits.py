@@ -110,7 +110,9 @@ def _candidates(
     for step in steps:
         for kind, ending, witness in _possible_edits(step, episodes, bool(is_at_edge[step])):
             if kind in kinds:
-                is_edge = bool(is_at_edge[step] or (episodes.is_first[step] and is_at_edge[witness]))
+                is_edge = bool(
+                    is_at_edge[step] or (episodes.is_first[step] and is_at_edge[witness])
+                )
                 candidate = EditCandidate(Edit(kind, step), is_edge)
                 groups[kind, ending].append((not is_trained[witness], candidate))
     ordered = {}

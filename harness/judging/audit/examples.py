@@ -26,6 +26,7 @@ class ShownStep(NamedTuple):
 class EditExample(NamedTuple):
     kind: EditKind
     steps: list[ShownStep]
+    position: int  # of the edit's step among them
 
 
 def choose_examples(checks: FlowChecks) -> list[EditExample]:
@@ -74,7 +75,7 @@ def _example(reading: Reading, checks: FlowChecks, faulty: list[Reading]) -> Edi
                 boundary or ("rollout" if response.is_at_edge[step] else None),  # type: ignore[arg-type]
             )
         )
-    return EditExample(edit.kind, steps)
+    return EditExample(edit.kind, steps, _window(edit, episodes).index(edit.step))
 
 
 def _expectation(edit: Edit, step: int, checks: FlowChecks) -> Expectation:

@@ -246,7 +246,9 @@ class FlowChecks:
             if finals >= max(3, last_steps / 4) and forbidden_movement(as_target) != "moved":
                 return failed("trains-on-reset", count=int(finals))
             most_endings = max(most_endings, int(last_steps))
-        return passed("no-reset-step", count=most_endings) if most_endings >= 3 else unknown("spread")
+        return (
+            passed("no-reset-step", count=most_endings) if most_endings >= 3 else unknown("spread")
+        )
 
     def _find_leak(self, reason: str, groups: Iterable[list[Reading]]) -> Fault | None:
         """Return a fault if these steps moved in any network. There is a group for each."""
@@ -254,7 +256,9 @@ class FlowChecks:
             inner, at_edge = _split_at_edge(group)
             by_ending = defaultdict(list)
             for reading in inner:  # the earlier of the two has the boundary between them
-                by_ending[self.episodes.ending[min(reading.step, reading.edit.step)]].append(reading)
+                by_ending[self.episodes.ending[min(reading.step, reading.edit.step)]].append(
+                    reading
+                )
             for part in (inner, *by_ending.values(), at_edge):
                 if forbidden_movement(part) == "moved":
                     leaks = [reading for reading in group if reading.has_leaked]

@@ -51,7 +51,9 @@ class NetworkRows:
         """Return which rows have the largest gradient that their loss gives, as under Huber's."""
         sizes = np.linalg.norm(self.gradient, axis=1)
         saturated = np.zeros(len(sizes), bool)
-        for rows in np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(self.backward_pass)) + 1):
+        for rows in np.split(
+            np.arange(len(sizes)), np.flatnonzero(np.diff(self.backward_pass)) + 1
+        ):
             largest = rows[sizes[rows] >= sizes[rows].max() * (1 - 1e-6)]
             saturated[largest] = len(set(self.step[largest])) > 1
         return saturated

@@ -14,7 +14,9 @@ from .protocol import Capture
 
 DISCOUNT = re.compile(r"_?(gamma|discount|discount_factor|discount_rate|discounting)", re.I)
 NORMALIZER_CLASS = re.compile(r"norm|scal|filter|standardi", re.I)
-RUNNING_RETURN = re.compile(r"_?(returns?|rets?|R|rewems|\w*(discounted|accumulated|running)_re\w+)")
+RUNNING_RETURN = re.compile(
+    r"_?(returns?|rets?|R|rewems|\w*(discounted|accumulated|running)_re\w+)"
+)
 
 
 def attributes_of(instance: Any) -> dict[str, Any]:

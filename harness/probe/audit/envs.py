@@ -224,7 +224,9 @@ class EnvReplacer:
         stack.depth += 1
         try:
             handle = self._call_batched if _is_batched(env) else self._call_single
-            result = handle(name, env, lambda: method(env, *arguments, **options), arguments, options)
+            result = handle(
+                name, env, lambda: method(env, *arguments, **options), arguments, options
+            )
         finally:
             stack.depth -= 1
         if not stack.depth and name == "step":

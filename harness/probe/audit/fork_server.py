@@ -89,7 +89,7 @@ def serve_experiments(lane: str, private_folders: list[str]) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child, signal.SIGKILL)
         exit_status = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-        if not _restore_files(private_folders, files):
+        if exit_status or not _restore_files(private_folders, files):
             os._exit(exit_status if exit_status >= 0 else 128 - exit_status)
         capture.write_exit_status(exit_status)
 
