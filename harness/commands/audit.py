@@ -208,7 +208,8 @@ class CaseAuditor:
     def _unseen(
         self, obstacle: Judgment, seeding: Judgment | None = None, crash: RunCapture | None = None
     ) -> CaseAudit:
-        judgments = dict.fromkeys(CHECKS, obstacle) | ({"seeding": seeding} if seeding else {})
+        judgments = dict.fromkeys(CHECKS, obstacle)
+        judgments["seeding"] = seeding or obstacle
         return CaseAudit(self.case.name, self.case.command, judgments, [], crash)
 
 

@@ -111,7 +111,7 @@ def _check_result(name: AuditCheck, case: CaseAudit, allowed_because: str | None
 def _overall_sentence(
     verdict: AuditVerdict, checks: list[CheckResult], crashes: list[AuditCrash]
 ) -> str:
-    def names(status: CheckStatus) -> list[str]:
+    def names(status: str) -> list[str]:
         return list(dict.fromkeys(check.name for check in checks if check.status == status))
 
     if verdict == "broken":
@@ -125,6 +125,6 @@ def _overall_sentence(
     remarks = [
         f" {label}: {listing(names(status), 12)}."
         for label, status in (("Allowed", "allowed"), ("Unknown", "unknown"))
-        if names(status)  # type: ignore[arg-type]
+        if names(status)
     ]
     return f"{counted(len(names('passed')), 'check')} passed, and none failed.{''.join(remarks)}"

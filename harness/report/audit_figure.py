@@ -1,5 +1,7 @@
 """The audit's figure: for each kind of edit, the steps that it trained and those that it should."""
 
+from typing import Any
+
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -15,8 +17,8 @@ from harness.report.tables import COLOURS
 DESCRIPTION = "For each edited value, the steps that it trained and the steps that it should train"
 WIDTH, LABEL_WIDTH, ROW_HEIGHT, PLOT_HEIGHT, HEADER_HEIGHT = 9.0, 2.1, 0.8, 0.48, 1.05
 MEASURED, FAULT = COLOURS["pass"], COLOURS["failed"]
-MUST = {"facecolor": "#c9d1d9", "linewidth": 0}
-MAY = {"facecolor": "#eef1f4", "linewidth": 0}
+MUST: dict[str, Any] = {"facecolor": "#c9d1d9", "linewidth": 0}
+MAY: dict[str, Any] = {"facecolor": "#eef1f4", "linewidth": 0}
 TITLES = {
     EditKind.FIRST_REWARD: "The first reward\nof an episode",
     EditKind.MIDDLE_REWARD: "A reward in\nthe middle",
@@ -51,7 +53,7 @@ def audit_figure(report: AuditReport) -> bytes:
             axes = canvas.axes(LABEL_WIDTH, top, WIDTH - LABEL_WIDTH - 0.2, PLOT_HEIGHT)
             _draw_example(axes, example, longest)
             if row == len(examples) - 1:
-                axes.set_xlabel("Steps of one env, in order", labelpad=9)
+                axes.set_xlabel("Steps of one env, in order", labelpad=12)
         return canvas.png()
 
 
@@ -77,7 +79,7 @@ def _draw_step(axes: Axes, position: int, step: ShownStep, tallest: float) -> No
     if step.expectation != "never":
         axes.bar(position, 1, 0.94, **(MUST if step.expectation == "must" else MAY))
     if step.change is None:
-        axes.text(position, 0.05, "?", ha="center", va="bottom", size=8, color=MUTED)
+        axes.plot(position, 0.12, ".", color=MUTED)
         return
     color = FAULT if step.is_faulty else MEASURED
     axes.bar(position, max(0.95 * step.change / tallest, 0.03), 0.5, color=color)
@@ -89,11 +91,11 @@ def _draw_step(axes: Axes, position: int, step: ShownStep, tallest: float) -> No
 def _draw_legend(canvas: Canvas) -> None:
     entries = {
         "edited": Line2D([], [], marker="^", color=INK, linestyle=""),
-        "must change": Patch(**MUST),  # type: ignore[arg-type]
-        "may change": Patch(**MAY),  # type: ignore[arg-type]
+        "must change": Patch(**MUST),
+        "may change": Patch(**MAY),
         "measured change": Patch(color=MEASURED),
         "fault": Line2D([], [], marker="X", markersize=8, color=FAULT, linestyle=""),
-        "not in a batch": Line2D([], [], marker="$?$", color=MUTED, linestyle="", mew=0),
+        "not in a batch": Line2D([], [], marker=".", color=MUTED, linestyle=""),
     }
     canvas.figure.legend(
         entries.values(), entries.keys(), loc="lower center", ncols=len(entries), frameon=False

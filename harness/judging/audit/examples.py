@@ -51,11 +51,12 @@ def _window(edit: Edit, episodes: Episodes) -> list[int]:
     return [i for i in range(start, stop) if episodes.is_step[i] and episodes.env[i] == same_env]
 
 
-def _clarity(reading: Reading, episodes: Episodes) -> tuple[bool, bool, float]:
+def _clarity(reading: Reading, episodes: Episodes) -> tuple[bool, bool, bool, float]:
     response, window = reading.response, _window(reading.edit, episodes)
     is_measured = ~np.isnan(response.change[window])
     has_both_neighbours = len(set(episodes.episode[window])) == 3
-    return response.is_exact, has_both_neighbours, is_measured.mean()
+    is_critic = response.network.outputs == 1  # whose rows all have the same scale
+    return response.is_exact, is_critic, has_both_neighbours, is_measured.mean()
 
 
 def _example(reading: Reading, checks: FlowChecks, faulty: list[Reading]) -> EditExample:

@@ -24,7 +24,7 @@ def broadcast_watcher(torch: Any, capture: Capture) -> Any:
     def is_column(value: Any, size: int) -> bool:
         return isinstance(value, torch.Tensor) and tuple(value.shape) == (size, 1)
 
-    class BroadcastWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+    class BroadcastWatcher(torch.overrides.TorchFunctionMode):
         def __torch_function__(
             self, function: Any, types: Any, arguments: Any = (), options: Any = None
         ) -> Any:

@@ -158,7 +158,9 @@ def _replace_batch(tracks: list[EnvTrack], result: Any, is_reset: bool, actions:
     has_info = not is_reset or _has_info(result)
     observations = result[0] if has_info else result
     if not tracks[0].is_recorded:
-        flags = np.broadcast_arrays(*((0, 0) if is_reset else _end_flags(result)), tracks)
+        flags = np.broadcast_arrays(
+            *((0, 0) if is_reset else _end_flags(result)), range(len(tracks))
+        )
         for row, track in enumerate(tracks):
             starts = is_reset or track.event in (TERMINATED, TRUNCATED)
             event = RESET if starts else _ending(flags[0][row], flags[1][row])

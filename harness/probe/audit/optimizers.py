@@ -11,7 +11,7 @@ from .protocol import Capture
 WATCHED_STEPS = 8  # of each optimizer
 
 
-class OptimizerState:
+class OptimizerHistory:
     def __init__(self) -> None:
         self.steps = 0
         # By id, the parameters that still have the gradient of the previous step.
@@ -28,7 +28,7 @@ class OptimizerWatcher:
         self.loaded: set[int] = set()  # from a checkpoint or from another network
 
     def add(self, optimizer: Any) -> None:
-        self.states.setdefault(optimizer, OptimizerState())
+        self.states.setdefault(optimizer, OptimizerHistory())
 
     def on_load(self, module: Any) -> None:
         self.loaded.update(map(id, module.parameters()))
