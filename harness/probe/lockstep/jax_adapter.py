@@ -10,6 +10,7 @@ The adapter is given the script's own `jax` module, because the probe never impo
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 import math
 import sys
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from .session import Session
 
 
-OLDEST_JAX = (0, 6)
+OLDEST_JAX = (0, 7)
+FOR_EACH_COPY = {"vmap_method": "broadcast_all"}  # one call, with a leading axis for each `vmap`
 
 
 class JaxAdapter:
@@ -166,11 +168,18 @@ class JaxAdapter:
                     sys.exit(0)
                 return answers.get(site, device, devices, lambda: answer(site, np.asarray(stacked)))
 
+        def write_answer(context: Any, result: Any, header: Any, stacked: Any) -> None:
+            np.asarray(result)[...] = on_host(header, stacked)
+
         def call_host(header: Any, stacked: Any) -> Any:
             if not isinstance(stacked, jax.core.Tracer):
                 return jax.numpy.asarray(on_host(header, stacked))
             result = jax.ShapeDtypeStruct(stacked[..., 0, :].shape, stacked.dtype)
-            return jax.pure_callback(on_host, result, header, stacked, vmap_method="broadcast_all")
+            if jax.default_backend() != "cpu":
+                return jax.pure_callback(on_host, result, header, stacked, **FOR_EACH_COPY)
+            # This reads XLA's buffers in place, which costs a fraction of a `pure_callback`.
+            module = importlib.import_module("jax.experimental.buffer_callback")
+            return module.buffer_callback(write_answer, result, **FOR_EACH_COPY)(header, stacked)
 
         @jax.custom_jvp
         def exchange(site: Any, stacked: Any) -> Any:

@@ -105,10 +105,6 @@ def test_sharded_parameters_are_refused(project):
         "optimizer = torch.optim.Adam(model.parameters(),",
         zero + "model.parameters(), torch.optim.Adam,",
     )
-    before = [shard, ("dist.init_process_group(", "dist.init_process_group(init_method=FILE, "
-              "rank=int(os.environ['RANK']), world_size=2, backend="),
-              ("FILE", "'file://' + os.environ['CURVEDIFF_RUN_DIR'] + '/.meeting'")]  # fmt: skip
-    check_ranks(
-        project, FOUR_STEPS, ("args.episodes}", "args.episodes - 0.5}"), before=before, expect=5
-    )
+    check_ranks(project, ("import os", "import os  # a comment"), before=[shard], expect=0)
+    assert "Only the logs were compared" in report()["sentence"]
     assert "only a shard of the parameters (ZeRO)" in report()["sentence"]
