@@ -1,4 +1,4 @@
-"""The functions that Python programs call."""
+"""The public Python API, which `curvediff` exports."""
 
 import os
 import warnings
@@ -42,10 +42,10 @@ class Comparison(Report):
     Attributes:
         verdict: "identical", "pass", "improvement", "inconclusive", "regression" or "broken";
             with `expect`, "changed" too.
-        computation: Of a check: its `status`, `updates` and `first_difference`.
+        computation: What lockstep found in a check: `status`, `updates` and `first_difference`.
         sentence: The verdict in plain words.
         envs: A result for each case and metric, worst first.
-        change: Of the main metric's final score, as a mean of the cases' percentages.
+        change: The relative change in the main metric's final score, averaged over the cases.
         before, after: The sides' names.
         untested: What differs between the sides, but was not exercised.
         changed_files: The files that differ, if both sides are versions of the code.
@@ -54,8 +54,8 @@ class Comparison(Report):
         first_difference: Where one seed's two runs first differ, if runs are repeatable.
         failures: The runs that failed, with the end of their logs.
         worst_run: A run that failed, or else the worst seed of the worst case, with its command.
-        runs: How many were "new", and how many "reused".
-        notes: What else a reader should know.
+        runs: The numbers of "new" and of "reused" runs.
+        notes: Warnings and remarks about the comparison.
     """
 
     differences = property(lambda self: self.clues.differences)
@@ -142,18 +142,18 @@ def check(
     Prints nothing, and writes no report: see `Comparison.save`. Raises `UserError` on bad input.
 
     Args:
-        suite: Its file; by default, suite.toml. Its commands run in the current folder.
+        suite: The suite file; by default, suite.toml. Its commands run in the current folder.
         base: A git ref; by default, where the head left the default branch.
         head: A git ref; by default, the working tree.
         max_seeds: The most seeds that a case gets on each side; by default, 20.
-        min_seeds: The fewest, even if the first is identical.
-        base_args, head_args: What to add to that side's commands.
+        min_seeds: The fewest seeds that a case gets, even if its first seed is identical.
+        base_args, head_args: Arguments to append to that side's commands.
         base_suite: Run the base with its own suite's commands and names for metrics.
         base_python, head_python: Run that side with this Python, and so with its packages.
         strict: A pass with anything `untested` becomes "inconclusive".
         fresh: Reuse no stored run.
         expect: With "same", ask only whether both sides compute the same, up to rounding.
-        updates: And compare only so many updates of each run.
+        updates: With `expect`, the maximum number of optimizer steps to compare in each run.
     """
     path = Path(suite) if suite else find_suite()
     request = Request(
@@ -185,25 +185,25 @@ def compare(
     before_step_key: str | None = None,
     after_step_key: str | None = None,
 ) -> Comparison:
-    """Did `after` learn worse than `before`? Writes nothing; raises `UserError` on bad input.
+    """Test whether `after` learns worse than `before`. Raises `UserError` on bad input.
 
     A side is a tag, a git ref, a folder of logs, a path pattern, a `wandb://` address, or a CSV or
-    DataFrame with the columns env_id, seed, step and value. An argument that is left out is as
-    the suite that launched the runs had it, or else as in a suite that does not set it.
+    DataFrame with the columns env_id, seed, step and value. An omitted argument takes its value
+    from the suite that launched the runs, or else its default. No file is written.
 
     Args:
-        margin: The drop that matters, such as 0.1.
+        margin: The smallest relative drop that matters, such as 0.1 for 10%.
         metric: The key to score, or several.
         goal: "max" or "min", for all of them, or by key.
         step_key: The key or column that holds the step.
         restarts: If a step counter starts again, whether to "continue" the run or "replace" it.
         log_pattern: For printed logs, a regular expression with the groups `step` and `value`.
-        score_ranges: By env id or case, the lowest and highest score, between which is 100%.
+        score_ranges: By env id or case, the lowest and highest score, whose difference is 100%.
         gate: "each" rules the margin out on every case, and "suite" in their mean.
         guard: With gate="suite", the drop that no single case may have.
-        watch: Cases that can raise an alarm, but cannot hold up a pass.
+        watch: Cases that can show a regression, but do not prevent a pass if inconclusive.
         before_metric, after_metric: One side's own name for the metric.
-        before_step_key, after_step_key: And for the step.
+        before_step_key, after_step_key: One side's own name for the step.
     """
     asked = validated(Suite, {"restarts": restarts, "log_pattern": log_pattern}, "`{}`".format)
     choice = MetricChoice.of(metric, goal, margin)
@@ -233,21 +233,21 @@ def load(
     step_key: str | None = None,
     restarts: Restarts | None = None,
 ) -> "pd.DataFrame":
-    """A row for each logged point, with the columns case, env_id, seed, metric, step and value.
+    """Return a side's logged points as a DataFrame: case, env_id, seed, metric, step and value.
 
-    `side` is anything that `compare` takes, and `metric` defaults to what that would score. Runs
-    that failed or have not finished have no rows, and a warning names them.
+    `side` is anything that `compare` accepts, and `metric` defaults to the one that `compare` would
+    score. Runs that failed or have not finished have no rows, and a warning names them.
     """
     import pandas as pd
 
-    found = read_side(
+    loaded = read_side(
         side, ReadOptions(step_key, restarts=restarts), MetricChoice.of(metric, None, None)
     )
-    if absent := [f"{run.case} seed {run.seed}" for run in found.runs if not run.curves]:
-        warnings.warn(f"{found.label} has no curve for {listing(absent)}.", stacklevel=2)
+    if absent := [f"{run.case} seed {run.seed}" for run in loaded.runs if not run.curves]:
+        warnings.warn(f"{loaded.label} has no curve for {listing(absent)}.", stacklevel=2)
     frames = [
         pd.DataFrame(dict(zip(COLUMNS, (run.case, run.env_id, run.seed, key, *curve), strict=True)))
-        for run in found.runs
+        for run in loaded.runs
         for key, curve in run.curves.items()
     ]
     return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=COLUMNS)

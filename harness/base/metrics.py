@@ -1,4 +1,4 @@
-"""What is scored: a metric, the usual names of the return, and how flags change either."""
+"""The metrics that are judged: their settings, the usual names of the return, and overrides."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from harness.base.text import listing
 
 DEFAULT_METRIC = "charts/episodic_return"
 DEFAULT_MARGIN = 0.1
-UNNAMED = ""  # as a key: the return, under whichever usual name the logs have it
+UNNAMED = ""  # the key that means "the episodic return, under whichever usual name it has"
 
 # Speeds and durations, which depend on what else the machine is doing.
 TIMING = re.compile(
@@ -22,7 +22,7 @@ TIMING = re.compile(
     r"|per_?s(ec(ond)?)?$|time.*_m?s$",
     re.I,
 )
-# Where a run has several, the first counts: the one that its library's authors would plot.
+# Usual names of the return. If a run logs several, the first is used, as in its library's plots.
 _RETURNS = {
     DEFAULT_METRIC: "training",  # CleanRL, and our name for a Monitor file's `r`
     "train/r": "training",  # Monitor files, where each kind has a folder
@@ -62,7 +62,7 @@ _RETURNS = {
 RETURN_KEYS = tuple(_RETURNS)
 # In a run's log, `reward` may be that of one step. In a table of results it is the score.
 RESULT_KEYS = ("value", *RETURN_KEYS, "return", "reward", "score", "rew")
-# These are the return only beside one of their library's other keys.
+# These names mean the return only if the run also logs one of the keys listed with them.
 _PLAIN_RETURNS = {
     "reward": {"reward_std", "epoch"},  # TRL, and other trainers of language models
     "environment": {"loss", "critic_loss", "time_step"},  # d3rlpy
@@ -77,7 +77,10 @@ Goal = Annotated[Literal["max", "min"], Expect('"max" or "min"', "max|min")]
 
 
 def goal_by_name(key: str) -> Goal | None:
-    """By the last word of its last part that says: a `reward_loss` is a loss."""
+    """Guess from a metric's name whether it is maximized or minimized, or return None.
+
+    The last word that suggests a goal decides, so `reward_loss` is minimized.
+    """
     for word in reversed(words_of(key.rpartition("/")[2])):
         if LOWER_IS_BETTER.search(word) or HIGHER_IS_BETTER.search(word):
             return "min" if LOWER_IS_BETTER.search(word) else "max"
@@ -85,6 +88,7 @@ def goal_by_name(key: str) -> Goal | None:
 
 
 def words_of(key: str) -> list[str]:
+    """Split a snake_case or camelCase name into lower-case words."""
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower())
 
 
@@ -97,13 +101,15 @@ class MetricOptions(Keys):
 
 
 class Metric(BaseModel):
+    """A logged quantity that is judged, with its goal and the drop that matters."""
+
     model_config = ConfigDict(frozen=True)
 
     key: str = UNNAMED
     goal: Goal = "max"
     goal_is_default: bool = True
     margin: Fraction = DEFAULT_MARGIN
-    score_range: ScoreRange | None = None  # what 100% is, in place of the baseline's score
+    score_range: ScoreRange | None = None  # its width is 100%, instead of the base's score
     timing: bool = False
 
     @classmethod
@@ -111,14 +117,14 @@ class Metric(BaseModel):
         return cls(key=key, margin=margin, timing=bool(TIMING.search(key)))
 
     def with_(self, **changes: Any) -> "Metric":
-        """None leaves a field as it is."""
+        """Return a copy with the given fields changed. None leaves a field as it is."""
         changes = {name: value for name, value in changes.items() if value is not None}
         return self.model_copy(
             update=changes | ({"goal_is_default": False} if "goal" in changes else {})
         )
 
-    def with_plain_goal(self) -> "Metric":
-        """Where none was given, a loss is minimized, and what may be one is asked about."""
+    def with_inferred_goal(self) -> "Metric":
+        """Infer the goal from the name, unless one was given. Raises if the name is unclear."""
         if not self.goal_is_default or goal_by_name(self.key) == "max":
             return self
         if not goal_by_name(self.key) and any(map(LOWER_IS_BETTER.search, words_of(self.key))):
@@ -134,11 +140,11 @@ class Metric(BaseModel):
 
     @property
     def sign(self) -> int:
-        """Times this, higher is better."""
+        """1 or -1: multiplying a score by this makes higher values better."""
         return 1 if self.goal == "max" else -1
 
 
-Metrics = tuple[Metric, ...]  # of one case, the main one first
+Metrics = tuple[Metric, ...]  # the metrics of one case, with the main metric first
 
 
 def ranged_metric(metrics: Metrics) -> Metric:
@@ -154,7 +160,7 @@ def with_score_range(metrics: Metrics, score_range: tuple[float, float] | None) 
 
 @dataclass(frozen=True)
 class MetricChoice:
-    """What flags or arguments say. Whatever they leave open stays as the suite has it."""
+    """The metrics, goals and margin given by flags or arguments, which override the suite's."""
 
     keys: Mapping[str, Goal | None] = field(default_factory=dict)
     goal: Goal | None = None  # for metrics that were given none of their own
@@ -176,35 +182,38 @@ class MetricChoice:
         goal: Any,  # one for all, or a mapping from key to goal
         margin: float | None,
     ) -> "MetricChoice":
+        """Build a choice from the `metric`, `goal` and `margin` arguments of the Python API."""
         goals = goal if isinstance(goal, Mapping) else {}
         keys = [metric] if isinstance(metric, str) else list(metric or goals)
-        if strangers := goals.keys() - set(keys):
-            raise UserError(f"`goal` names {listing(strangers)}, and `metric` does not. Add it.")
+        if unknown := goals.keys() - set(keys):
+            raise UserError(f"`goal` names {listing(unknown)}, and `metric` does not. Add it.")
         return cls({key: goals.get(key) for key in keys}, None if goals else goal, margin)
 
     def applied_to(self, usual: Metrics) -> Metrics:
+        """Return a case's metrics after applying this choice to the suite's `usual` metrics."""
         if self.goal == "min" and not self.keys and len(usual) > 1:
             raise UserError(
                 f"--goal min could mean any of {listing(m.key for m in usual)}. "
                 "Put it after a --metric."
             )
-        known = {metric.key: metric for metric in usual}
+        by_key = {metric.key: metric for metric in usual}
         margin = min(metric.margin for metric in usual)
         metrics = tuple(
-            (known.get(key) or Metric.named(key, margin))
+            (by_key.get(key) or Metric.named(key, margin))
             .with_(goal=goal or self.goal, margin=self.margin)
-            .with_plain_goal()
-            for key, goal in (self.keys or dict.fromkeys(known)).items()
+            .with_inferred_goal()
+            for key, goal in (self.keys or dict.fromkeys(by_key)).items()
         )
         # Another name for the return keeps its score range. A loss or a speed does not.
         first, ranged = metrics[0], next((m for m in usual if m.score_range), None)
-        if ranged and not known.keys() & self.keys.keys() and self.keys:
+        if ranged and not by_key.keys() & self.keys.keys() and self.keys:
             is_alike = (first.goal, first.timing) == (ranged.goal, ranged.timing)
             return with_score_range(metrics, ranged.score_range) if is_alike else metrics
         return metrics
 
 
 def missing_metric(key: str, logged: Collection[str]) -> str:
+    """Return the reason to report for a run that did not log a metric."""
     key = key or DEFAULT_METRIC
     if not logged:
         return f"logged nothing, so there is no {key!r}"
@@ -213,24 +222,27 @@ def missing_metric(key: str, logged: Collection[str]) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def fold(name: object) -> str:
-    """A name without its case or spacing: `Env ID` is `env_id`."""
+    """Normalize a name's case and separators, so that `Env ID` matches `env_id`."""
     return re.sub(r"[\s_/-]+", "", str(name)).casefold()
 
 
 def usual_returns(logged: Collection[str], keys: Sequence[str] = RETURN_KEYS) -> list[str]:
-    """Those of `keys` that were logged, as the log spells them."""
+    """Return those of `keys` that were logged, as the log spells them, in order of preference."""
     spelled = {fold(name): name for name in logged}
-    plain = [key for key, beside in _PLAIN_RETURNS.items() if not beside.isdisjoint(logged)]
+    plain = [key for key, companions in _PLAIN_RETURNS.items() if not companions.isdisjoint(logged)]
     wanted = dict.fromkeys([*keys, *(plain if DEFAULT_METRIC in keys else ())])
-    found = [key if key in logged else spelled[fold(key)] for key in wanted if fold(key) in spelled]
-    return sorted(found, key=lambda key: key == "eval_reward" and "reward" in plain)  # TRL's
+    present = [
+        key if key in logged else spelled[fold(key)] for key in wanted if fold(key) in spelled
+    ]
+    return sorted(present, key=lambda key: key == "eval_reward" and "reward" in plain)  # TRL's
 
 
 def usual_return(logged: Collection[str], keys: Sequence[str] = RETURN_KEYS) -> str | None:
+    """Return the logged metric that is most likely to be the episodic return, if there is one."""
     return next(iter(usual_returns(logged, keys)), None)
 
 
 def are_alike_returns(first: str, second: str) -> bool:
-    """False if one is the return in training and the other that in evaluation."""
+    """Return False if one key is a training return and the other is an evaluation return."""
     kinds = {kind for key, kind in _RETURNS.items() if fold(key) in (fold(first), fold(second))}
     return not kinds >= {"training", "evaluation"}

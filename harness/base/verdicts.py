@@ -1,4 +1,4 @@
-"""The verdicts, and how a report marks them. A comment needs these without NumPy."""
+"""The verdicts and their symbols. `curvediff comment` imports these without loading NumPy."""
 
 import re
 from typing import Literal
@@ -17,8 +17,7 @@ ALARMS: tuple[Verdict, ...] = ("regression", "changed")
 PASSES: tuple[Verdict, ...] = ("improvement", "pass", "identical")
 
 
-# The line of report.md that whoever posts the text replaces, since the file does not travel.
-# The line of report.md that shows its figure. Others replace it where the file cannot be shown.
+# The line of report.md that shows the figure. It is replaced when the report is posted elsewhere.
 PICTURE = re.compile(r"^!\[.*\]\(summary\.png\)$", re.MULTILINE)
 SYMBOLS = {
     "broken": "✖", "regression": "▼", "changed": "≠", "inconclusive": "?",

@@ -1,4 +1,4 @@
-"""Judge runs that already exist, or draw them without a verdict."""
+"""The `compare` and `plot` commands, which work on runs that already exist."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +22,8 @@ from harness.store.store import Store
 
 
 class Source(NamedTuple):
+    """One side of `compare`: where its runs are, how to read them, and its own metric names."""
+
     side: SideLike
     options: ReadOptions
     own_keys: Sequence[str]
@@ -34,7 +36,11 @@ def compare_sources(
     keys: Mapping[str, Any],
     on_progress: OnProgress | None = None,
 ) -> Report:
-    """`keys` are a suite's `score_ranges`, `gate`, `guard` and `watch`; any may be None."""
+    """Read two sides, judge them, and return the report.
+
+    `keys` has values for the suite settings `score_ranges`, `gate`, `guard` and `watch`. A value of
+    None leaves that setting as the runs' suite had it.
+    """
     first, second = choose_curves(
         load_side(before.side, "before", before.options),
         load_side(after.side, "after", after.options),
@@ -51,33 +57,40 @@ def compare_sources(
 
 
 def _with_keys(before: Side, after: Side, keys: Mapping[str, Any]) -> tuple[Side, Side, Policy]:
+    """Apply the given suite settings to two sides, and return the sides and their policy."""
     given = {key: value for key, value in keys.items() if value is not None}
     if "watch" in given:
         given["watch"] = [given["watch"]] if isinstance(given["watch"], str) else [*given["watch"]]
     if "score_ranges" in given:
         given["score_ranges"] = {k: tuple(map(float, r)) for k, r in given["score_ranges"].items()}
-    asked = validated(Suite, given, lambda key: f"`{key}`")
+    settings = validated(Suite, given, lambda key: f"`{key}`")
     env_ids = {run.case: run.env_id for run in (*before.runs, *after.runs)}
-    known = {*env_ids, *env_ids.values()}
-    if asked.score_ranges and not known & asked.score_ranges.keys():
+    names = {*env_ids, *env_ids.values()}
+    if settings.score_ranges and not names & settings.score_ranges.keys():
         raise UserError(
-            f"The score ranges name none of the environments: {listing(sorted(known))}."
+            f"The score ranges name none of the environments, which are: {listing(sorted(names))}."
         )
-    if strangers := set(asked.watch) - known:
+    if unknown := set(settings.watch) - names:
         raise UserError(
-            f"There is no case {min(strangers)!r} to watch. There is: {listing(env_ids)}."
+            f"There is no case {min(unknown)!r} to watch. The cases are: {listing(env_ids)}."
         )
 
-    watch = [case for case, env_id in env_ids.items() if {case, env_id} & set(asked.watch)]
+    watch = [case for case, env_id in env_ids.items() if {case, env_id} & set(settings.watch)]
 
     def with_keys(side: Side) -> Side:
         metrics = {}
-        for case, found in side.metrics.items():
-            score_range = asked.score_ranges.get(case) or asked.score_ranges.get(env_ids[case])
-            metrics[case] = with_score_range(found, score_range)
+        for case, case_metrics in side.metrics.items():
+            score_range = settings.score_ranges.get(case) or settings.score_ranges.get(
+                env_ids[case]
+            )
+            metrics[case] = with_score_range(case_metrics, score_range)
         return replace(side, metrics=metrics)
 
-    overrides: dict[str, Any] = {"gate": asked.gate, "guard": asked.guard, "watch": tuple(watch)}
+    overrides: dict[str, Any] = {
+        "gate": settings.gate,
+        "guard": settings.guard,
+        "watch": tuple(watch),
+    }
     policy = replace(
         policy_for(before, after), **{k: v for k, v in overrides.items() if k in given}
     )
@@ -91,6 +104,7 @@ def plot(
     choice: MetricChoice,
     score_ranges: Mapping[str, tuple[float, float]],
 ) -> Overview:
+    """Read any number of sides, and summarize them without a verdict."""
     if len(labels) != len(sources):
         raise UserError(
             f"--labels has {counted(len(labels), 'name')} for {counted(len(sources), 'side')}. "
@@ -102,14 +116,14 @@ def plot(
         replace(read_side(source, options, choice), label=label)
         for source, label in zip(sources, labels, strict=True)
     ]
-    # As in `compare`, one command a side pairs up under any names.
+    # As in `compare`, sides with one command each are paired whatever the commands are called.
     if all(len({run.command_name for run in side.runs}) == 1 for side in sides):
         sides = list(map(_without_command_name, sides))
-    known = {name for side in sides for run in side.runs for name in (run.case, run.env_id)}
-    if strangers := score_ranges.keys() - known:
+    names = {name for side in sides for run in side.runs for name in (run.case, run.env_id)}
+    if unknown := score_ranges.keys() - names:
         raise UserError(
-            f"--score-range names {min(strangers)!r}, which no side has. They have: "
-            f"{listing(sorted(known))}."
+            f"--score-range names {min(unknown)!r}, which no side has. They have: "
+            f"{listing(sorted(names))}."
         )
     return survey([_with_ranges(side, score_ranges) for side in sides], options.wall_time)
 

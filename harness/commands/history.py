@@ -1,4 +1,4 @@
-"""Each case's score over the commits that have runs."""
+"""Show each case's score over the commits of the current branch that have stored runs."""
 
 import shlex
 from collections import defaultdict
@@ -44,6 +44,7 @@ def history(
     options: ReadOptions,
     choice: MetricChoice,
 ) -> History:
+    """Score every commit that has runs, and judge the newest against the baseline or the oldest."""
     repository = Repository.required("history")
     log = repository.log("--topo-order", "HEAD") if repository.resolve("HEAD") else []
     trees = {commit.tree for commit in log}
@@ -52,13 +53,13 @@ def history(
         for r in store.all_runs()
         if r.spec.tree_hash in trees and r.status != "queued" and not r.spec.arguments
     ]
-    cases, noted = (suite.cases(), []) if suite else _usual_cases(runs)
+    cases, findings = (suite.cases(), []) if suite else _usual_cases(runs)
 
-    def of_our_cases(found: list[RunRecord]) -> list[RunRecord]:
-        return [run for run in (run.in_case_among(cases.values()) for run in found) if run]
+    def in_suite_cases(records: list[RunRecord]) -> list[RunRecord]:
+        return [run for run in (run.in_case_among(cases.values()) for run in records) if run]
 
-    def side(label: str, ours: list[RunRecord]) -> Side:
-        stored = side_from_attempts(store, label, ours, options)
+    def side(label: str, records: list[RunRecord]) -> Side:
+        stored = side_from_attempts(store, label, records, options)
         return replace(stored, policy=suite.policy) if suite else stored
 
     by_tree = defaultdict(list)
@@ -70,11 +71,11 @@ def history(
     for commit in log:
         if all(run.is_trial for run in by_tree[commit.tree]):
             continue
-        # The same commit has a further point for each later set of packages.
-        for number, found in enumerate(by_packages(store, of_our_cases(by_tree[commit.tree]))):
+        # A commit that was run with several sets of packages gets one point for each set.
+        for number, group in enumerate(by_packages(store, in_suite_cases(by_tree[commit.tree]))):
             later = f" (packages {number + 1})" * bool(number)
             point = replace(commit, subject=commit.subject + later)
-            sides[point] = read(side(commit.id[:7] + later, found))
+            sides[point] = read(side(commit.id[:7] + later, group))
     if not sides:
         what = "this suite's command" if suite else "any command"
         raise UserError(
@@ -85,37 +86,42 @@ def history(
     oldest, newest = next(iter(sides.values())), next(reversed(sides.values()))
     baseline = baseline or (DEFAULT_BASELINE if store.tagged(DEFAULT_BASELINE) else None)
     if baseline:
-        if not (named := by_packages(store, of_our_cases(store.named(baseline)))):
+        if not (named := by_packages(store, in_suite_cases(store.named(baseline)))):
             raise UserError(
                 f"The runs of {baseline!r} are of other commands. Name another --baseline."
             )
         oldest = read(side(baseline, named[0]))
     if log[-1] not in sides:
-        noted.append(HeadHasNoRuns(newest=newest.label))
-    noted += [DamagedRecord(message=message) for message in store.damaged.values()]
+        findings.append(HeadHasNoRuns(newest=newest.label))
+    findings += [DamagedRecord(message=message) for message in store.damaged.values()]
     policy = policy_for(oldest, newest)
     moves = _moves(sides, list(cases), policy)
     result = None
     if baseline or len(sides) > 1:
         result = judge(oldest, with_package_finding(oldest, newest), policy)
         if not baseline and len(sides) > 2 and result.verdict in ("inconclusive", "broken"):
-            noted.append(OldestIsBaseline(oldest=oldest.label))
+            findings.append(OldestIsBaseline(oldest=oldest.label))
     return History(
         commits=list(sides),
         envs={case: points for case in cases if (points := _points(case, sides, moves))},
         env_ids={name: case.env_id for name, case in cases.items()},
-        metrics={case: found[0] for side in sides.values() for case, found in side.metrics.items()},
-        findings=noted,
+        metrics={
+            case: metrics[0] for side in sides.values() for case, metrics in side.metrics.items()
+        },
+        findings=findings,
         against_baseline=result,
     )
 
 
 def _usual_cases(runs: list[RunRecord]) -> tuple[dict[str, Case], list[Finding]]:
-    """Without a suite, each case has the command that was run on the most commits."""
+    """Infer the cases when there is no suite, using the command that ran on the most commits."""
     trees: dict[str, dict[str, set]] = defaultdict(lambda: defaultdict(set))
     for run in runs:
         trees[run.case][run.spec.command].add(run.spec.tree_hash)
-    chosen = {c: max(reversed(found), key=lambda k: len(found[k])) for c, found in trees.items()}
+    chosen = {
+        c: max(reversed(by_command), key=lambda k: len(by_command[k]))
+        for c, by_command in trees.items()
+    }
     cases = {
         run.case: Case(
             run.spec.command_name,
@@ -136,18 +142,19 @@ def _usual_cases(runs: list[RunRecord]) -> tuple[dict[str, Case], list[Finding]]
 
 
 def _only(side: Side, case: str) -> Side:
-    """One case in its main metric, as a gate of its own."""
+    """Return a side with only one case, and only that case's main metric."""
     runs = [run for run in side.runs if run.case == case and run.curves]
     return Side(side.label, runs, {case: side.metrics.get(case, ())[:1]})
 
 
 def _moves(sides: dict[Commit, Side], cases: list[str], policy: Policy) -> Moves:
+    """Return the cases and commits where the score moved significantly from the commit before."""
     steps = [
         (case, commit, _only(sides[previous], case), _only(sides[commit], case))
         for case in cases
         for previous, commit in pairwise(c for c, side in sides.items() if _only(side, case).runs)
     ]
-    # All steps share the false alarms, or a long history would be marked all over.
+    # Divide the false alarm rate among all comparisons, or a long history would have many.
     policy = replace(policy, false_alarms=policy.false_alarms / max(1, len(steps)))
     moves: Moves = {}
     for case, commit, before, after in steps:

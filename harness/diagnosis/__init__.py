@@ -1,1 +1,1 @@
-"""What changed, what moved and what was not tested: where a reader should look."""
+"""Explain a result: what changed, which other metrics moved, and what was not tested."""

@@ -1,4 +1,4 @@
-"""What differs between two versions of the code: which files, and which Python statements."""
+"""Find the files and the Python statements that differ between two versions of the code."""
 
 import ast
 import contextlib
@@ -22,9 +22,9 @@ COMPILERS = re.compile(r"\b(\w*jit|(gu)?vectorize|cfunc|stencil|jitclass|kernel|
 
 
 class Statement(NamedTuple):
-    """Of a compound statement, only the part before its colon."""
+    """A Python statement. For a compound statement, only the header before its colon."""
 
-    text: str  # without comments or layout, but with where it is nested
+    text: str  # its syntax tree and nesting, without comments or layout
     nesting: str
     first: int
     last: int
@@ -34,17 +34,22 @@ class Statement(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """Each Python file that can be parsed is in `lines`, with none if only comments changed."""
+    """The difference between two versions, with the lines that have to run to test it.
+
+    Every changed Python file that can be parsed has an entry in `lines`. The entry is empty if only
+    comments or formatting changed.
+    """
 
     files: list[str]
-    lines: Lines  # of the head, which must run for every difference to have been tried
-    removed: Lines  # of the base: whole blocks, of which the head has nothing left to run
-    openers: dict[tuple[str, int], tuple[int, int]]  # of the head's statements, by their first line
-    same_syntax: set[str]
+    lines: Lines  # the head's statements that must run for the whole change to be tested
+    removed: Lines  # the base's statements in blocks that the change removes entirely
+    openers: dict[tuple[str, int], tuple[int, int]]  # by file and first line; see `Statement`
+    same_syntax: set[str]  # files in which only comments or formatting changed
     has_compiled_lines: set[str]  # files in which a changed statement may run only compiled
 
     @classmethod
     def between(cls, old: Snapshot, new: Snapshot) -> "Change":
+        """Compare the files of two snapshots."""
         files = sorted(n for n in old.files | new.files if old.files.get(n) != new.files.get(n))
         for snapshot, name in itertools.product((old, new), files):  # a report may quote any line
             with contextlib.suppress(ValueError, OSError):
@@ -64,12 +69,17 @@ class Change:
         return change
 
     def unreached(self, traces: Sequence[Trace]) -> Lines:
-        """Of the head. Where tracing paused, a statement has run if its opener was seen to."""
+        """Return the head's changed statements that no run was seen to execute.
+
+        If tracing was paused for part of a run, a statement counts as executed when an earlier
+        statement that always leads to it was seen.
+        """
         sampled = _reached(trace for trace in traces if trace.was_sampled)
         implied = {key for key, opener in self.openers.items() if (key[0], opener[0]) in sampled}
         return _without(self.lines, _reached(traces) | implied)
 
     def unreached_removed(self, traces: Sequence[Trace]) -> Lines:
+        """Return the removed statements that no run of the base was seen to execute."""
         return _without(self.removed, _reached(traces))
 
     def may_have_run_unseen(self, name: str, traces: Iterable[Trace]) -> bool:
@@ -79,6 +89,7 @@ class Change:
         )
 
     def with_openers(self, lines: Lines) -> Lines:
+        """Return these lines, plus the earlier statements that always lead to them."""
         return {
             name: sorted({*spans, *(o for s in spans if (o := self.openers.get((name, s[0]))))})
             for name, spans in lines.items()
@@ -86,7 +97,7 @@ class Change:
 
 
 def newly_accepted(suite_file: str, old: Snapshot, new: Snapshot) -> dict[str, Acceptance]:
-    """The entries of [accept] that the change adds or edits. To move the suite is neither."""
+    """Return the [accept] entries that a change adds or edits. Moving the suite file adds none."""
     entries = acceptances_in(new.folder / suite_file) if suite_file in new.files else {}
     others = (name for name in old.files if entries and name.endswith(".toml"))
     for name in [suite_file] if suite_file in old.files else others:
@@ -107,7 +118,7 @@ def _has_compiled_statement(source: bytes, statements: list[Statement]) -> bool:
 
 
 def _reached(traces: Iterable[Trace]) -> set[tuple[str, int]]:
-    return {(name, line) for t in traces for name, found in t.reached.items() for line in found}
+    return {(name, line) for t in traces for name, lines in t.reached.items() for line in lines}
 
 
 def _without(lines: Lines, reached: set[tuple[str, int]]) -> Lines:
@@ -120,7 +131,7 @@ def _without(lines: Lines, reached: set[tuple[str, int]]) -> Lines:
 def differing_statements(
     old_source: bytes, new_source: bytes
 ) -> tuple[list[Statement], list[Statement]]:
-    """What must run in the new source, and in the old, for every difference to have been tried."""
+    """Return the new and the old statements that must run for every difference to be tested."""
     old, new = _statements(old_source), _statements(new_source)
     matcher = difflib.SequenceMatcher(None, [s.text for s in old], [s.text for s in new])
     wanted: set[int] = set()
@@ -129,7 +140,7 @@ def differing_statements(
         if kind == "equal":
             continue
         wanted.update(range(start, end))
-        # A new signature is tried by a call, and a removal by what now runs in its place.
+        # A changed signature is tested by calling it, and a deletion by running its neighbour.
         wanted.update(index + 1 for index in range(start, end) if new[index].is_function)
         if kind == "delete":
             wanted.add(_neighbour(new, start, old[old_start].nesting))
@@ -141,7 +152,11 @@ def differing_statements(
 
 
 def _neighbour(statements: list[Statement], gap: int, nesting: str) -> int:
-    """The statement before a gap in the same block, or else the next, or else the block's head."""
+    """Return the index of the statement whose execution tests a deletion at position `gap`.
+
+    That is the previous statement of the same block, or else the next one, or else the block's
+    header.
+    """
     before = (i for i in reversed(range(gap)) if nesting.startswith(statements[i].nesting))
     previous = next(before, -1)
     is_first_in_block = previous < 0 or statements[previous].nesting != nesting
@@ -189,7 +204,7 @@ def _flatten(parent: ast.AST, nesting: str) -> Iterator[Statement]:
 
 
 def _may_leave(node: ast.AST) -> bool:
-    """Whether the next statement may not follow, in a run that ends well."""
+    """Return whether a statement can skip the rest of its block without raising an error."""
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return False
     return any(
@@ -200,7 +215,7 @@ def _may_leave(node: ast.AST) -> bool:
 
 
 def _never_runs(node: ast.AST) -> bool:
-    """Docstrings and declarations have no code."""
+    """Return whether a statement has no effect at run time, like a docstring or a declaration."""
     return (
         isinstance(node, ast.Global | ast.Nonlocal)
         or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant))

@@ -1,4 +1,4 @@
-"""Where to look once there is a verdict. None of it can change the verdict."""
+"""Collect clues to the cause of a verdict, such as failed runs. No clue can change the verdict."""
 
 import shlex
 from collections.abc import Mapping
@@ -22,11 +22,13 @@ from harness.judging.scores import FINAL
 
 RERUN_FOLDER = "rerun"
 MAX_LOGS = 10
-MAX_SEEDS = 40  # of a side; every series of every one of a case's runs is in memory at once
+MAX_SEEDS = 40  # per side, because all series of a case's runs are held in memory at once
 
 
 @dataclass(frozen=True)
 class RunDetails:
+    """One run that a report singles out, with its log and the command that repeats it."""
+
     side: str  # "before" or "after"
     case: str
     seed: int
@@ -41,12 +43,12 @@ def _details(side: str, run: Run, failure: str | None = None, with_log: bool = T
 
 
 def command_of(run: Run) -> str | None:
-    """With its placeholders. Only the store knows it."""
+    """Return a stored run's command with its placeholders, or None for a run outside the store."""
     return run.facts.get("command", {}).get("command") if run.folder else None
 
 
 def _command(run: Run) -> str | None:
-    """This seed alone, and in a new folder, so that the stored run stays as it is."""
+    """Return a shell command that repeats one run in a new folder, leaving the store untouched."""
     if not (template := command_of(run)):
         return None
     case = Case(run.command_name, run.env_id, tuple(shlex.split(template)), (), None, False)
@@ -64,6 +66,8 @@ Logs = dict[int, Mapping[str, Curve]]  # all series, by seed
 
 @dataclass(frozen=True)
 class Clues:
+    """Everything that a report shows to explain its verdict."""
+
     moved: list[Move]
     metrics_tested: int
     first_difference: FirstDifference | None
@@ -75,19 +79,19 @@ class Clues:
 
 
 def find_clues(result: Result) -> Clues:
-    """Reads every series of every scored run, so it is for the last round only."""
+    """Collect the clues for a result. This reads all logs, so call it after the last round only."""
     main_rows: dict[str, CaseResult] = {}
     for row in result.rows if result.has_statistics else ():
         main_rows.setdefault(row.case, row)
 
     tests: list[MetricTest] = []
     first_difference = None
+    # Runs that were kept as a sample were rounded differently, so they differ from the start.
+    can_repeat = not any(isinstance(finding, RunsKeptAsSample) for finding in result.findings)
     for case, row in main_rows.items():
         before = _read(result.sides[0], case, row.before)
         after = _read(result.sides[1], case, row.after)
-        if not any(
-            isinstance(note, RunsKeptAsSample) for note in result.findings
-        ):  # rounded otherwise
+        if can_repeat:
             first_difference = first_difference or _first_difference(case, before, after)
         if row.verdict == "identical":  # a stored baseline's further seeds would only add noise
             before = {seed: logs for seed, logs in before.items() if seed in after}
@@ -114,7 +118,7 @@ def _read(side: Side, case: str, scored: SideRuns) -> Logs:
     def with_all_series(run: Run) -> Run:
         try:
             return replace(run, curves={**run.series(None), **run.curves})
-        except (UserError, OSError):  # advice must not cost the reader the verdict
+        except (UserError, OSError):  # an unreadable extra series must not prevent the report
             return run
 
     seeds = sorted(scored.good)[:MAX_SEEDS]
@@ -135,20 +139,20 @@ def _runs(side: Side) -> dict[tuple[str, int], Run]:
 
 
 def _failures(result: Result) -> list[RunDetails]:
-    """The after side's first."""
-    found = {}
+    """Return the details of every failed run, with the after side's runs first."""
+    failed = {}
     for name, side in (("after", result.sides[1]), ("before", result.sides[0])):
         runs = _runs(side)
         for run in () if result.rows else (run for run in side.runs if run.failure):
-            found[name, run.case, run.seed] = name, run, str(run.failure)
+            failed[name, run.case, run.seed] = name, run, str(run.failure)
         for row in result.rows:
             for seed, reason in getattr(row, name).failed.items():
-                found[name, row.case, seed] = name, runs[row.case, seed], reason
-    return [_details(*run, with_log=i < MAX_LOGS) for i, run in enumerate(found.values())]
+                failed[name, row.case, seed] = name, runs[row.case, seed], reason
+    return [_details(*run, with_log=i < MAX_LOGS) for i, run in enumerate(failed.values())]
 
 
 def _lowest_run(result: Result) -> RunDetails | None:
-    """The after side's worst seed, on the worst case."""
+    """Return the after side's lowest-scoring run in the worst row."""
     if not result.has_statistics:
         return None
     row = result.rows[0]

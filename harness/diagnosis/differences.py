@@ -1,4 +1,4 @@
-"""What differs between two sides besides their scores: flags, packages, hardware and speed."""
+"""Find what differs between two sides besides their scores: flags, packages, hardware and speed."""
 
 import re
 import shlex
@@ -29,16 +29,18 @@ Values = dict[str, list[str]]  # by name, one for each run that has it
 
 @dataclass(frozen=True)
 class Discrepancy:
+    """A setting, variable, input, package or piece of hardware that differs between the sides."""
+
     kind: str
     name: str
     before: str
     after: str
-    cases: tuple[str, ...] = ()  # empty if it is so on all of them
+    cases: tuple[str, ...] = ()  # empty if it differs in every case
 
 
 @dataclass(frozen=True)
 class Throughput:
-    """Median steps a second, as a geometric mean over environments. Advice only."""
+    """Each side's steps per second: the geometric mean over cases of the median over runs."""
 
     before: float
     after: float
@@ -49,6 +51,7 @@ class Throughput:
 
 
 def find_discrepancies(before: list[Run], after: list[Run]) -> list[Discrepancy]:
+    """Return the differences in what the two sides' runs recorded about their conditions."""
     earlier, later = _facts_by_case(before), _facts_by_case(after)
     shared = sorted(earlier.keys() & later.keys())
     cases = defaultdict(list)
@@ -82,9 +85,9 @@ def _differing(old: Values, new: Values) -> Iterator[tuple[str, str, str]]:
         before, after = old.get(name, [NOT_SET]), new.get(name, [NOT_SET])
         if set(before) == set(after) or EXPECTED_TO_VARY.search(name):
             continue
-        # Such as a time stamp, or a path with the seed in it.
-        is_each_runs_own = len({*before, *after}) > 2 and not any(map(_repeats, (before, after)))
-        if not is_each_runs_own and set(map(_as_number, before)) != set(map(_as_number, after)):
+        # Skip a value that is different in every run, such as a time stamp or a run's path.
+        varies_by_run = len({*before, *after}) > 2 and not any(map(_repeats, (before, after)))
+        if not varies_by_run and set(map(_as_number, before)) != set(map(_as_number, after)):
             yield name, _shown(before), _shown(after)
 
 
@@ -97,7 +100,7 @@ def _shown(values: list[str]) -> str:
 
 
 def _as_number(text: str) -> float | str:
-    """1e-3 is 0.001. A version such as 2.10 is not 2.1."""
+    """Parse a number, so that 1e-3 equals 0.001. A version such as 2.10 stays text."""
     is_number = re.fullmatch(r"-?(\d{1,15}|\d*\.(0|\d*[1-9]))([eE][-+]?\d+)?", text)
     return float(text) if is_number else text
 
@@ -125,6 +128,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _split(command: str) -> dict[str, str]:
+    """Split a command into its program and the value of each flag."""
     parts: dict[str, list[str]] = {"program": []}
     name = "program"
     for word in shlex.split(command):
@@ -138,7 +142,7 @@ def _split(command: str) -> dict[str, str]:
 
 
 def find_throughput(before: list[Run], after: list[Run]) -> Throughput | None:
-    """A seed is slower in a larger batch, so only batches of one size are compared."""
+    """Compare the sides' speeds, using only runs whose batches have the same number of seeds."""
     if all(run.folder for run in after) and {r.folder for r in after} <= {r.folder for r in before}:
         return None  # the sides share their runs
     sides: list[dict[tuple[str, int], list[float]]] = [defaultdict(list), defaultdict(list)]

@@ -1,4 +1,4 @@
-"""Which other logged metrics differ by more than seed noise, and from which step."""
+"""Find the other logged metrics that shifted by more than seed noise, and from which step."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -17,8 +17,8 @@ from harness.judging.scores import BINS, LARGEST_VALUE, bin_centres, binned, sha
 FALSE_DISCOVERY_RATE = 0.05
 SMALLEST_CHANGE = 0.01  # of the metric's size, or of its range if that is less
 ROUNDING = 1e-6  # of the metric's size
-CLEAREST_BIN = 4  # standard errors; one very clear stretch must not hide an earlier, fainter one
-# All of training, then each quarter; and the share of a metric's false alarms that each may raise.
+CLEAREST_BIN = 4  # t statistics are capped, so that a strong shift cannot hide an earlier one
+# The windows tested (all of training, then each quarter), and their shares of the false alarms.
 # The shares leave slack for metrics that are far from normal.
 WINDOWS = (
     slice(0, BINS),
@@ -32,7 +32,7 @@ COUNTER_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Move:
-    """One metric of one case. The means are over the steps where the sides are apart."""
+    """A significant shift in one metric of one case. The means cover the steps that differ."""
 
     metric: str
     case: str
@@ -47,6 +47,8 @@ class Move:
 
 
 class MetricTest(NamedTuple):
+    """The result of testing one metric of one case for a shift."""
+
     metric: str
     case: str
     p_value: float
@@ -63,7 +65,7 @@ def examine_metrics(
     after: Sequence[Mapping[str, Curve]],
     judged: Collection[str],
 ) -> list[MetricTest]:
-    """A test for each metric that is not judged, and that two or more runs of each side logged."""
+    """Test each metric that is not judged, and that at least two runs of each side logged."""
     keys = {key for run in before for key in run if not is_clock(key)}
     tests, seen = [], set()
     for key in sorted(keys, key=lambda key: (key not in judged, len(key), key)):
@@ -83,26 +85,26 @@ def examine_metrics(
 
 
 def find_moves(tests: Sequence[MetricTest], tail: float) -> list[Move]:
-    """The discoveries among all cases' tests, clearest first."""
+    """Return the tests that are significant at the false discovery rate, most significant first."""
     cutoff = false_discovery_cutoff([test.p_value for test in tests], FALSE_DISCOVERY_RATE)
     moves = [_locate(test, tail) for test in tests if test.p_value <= cutoff]
     return sorted(moves, key=lambda move: move.p_value)
 
 
 def _finite_curves(runs: Sequence[Mapping[str, Curve]], key: str) -> list[Curve]:
-    """NaN is no value. Infinity is a very large one."""
+    """Return the runs' curves of one metric, with NaNs dropped and infinities clipped."""
     curves = []
     for steps, values in (run[key] for run in runs if key in run):
         if not np.abs(values).max(initial=0) <= LARGEST_VALUE:
-            known = ~np.isnan(values)
-            steps, values = steps[known], values[known].clip(-LARGEST_VALUE, LARGEST_VALUE)
+            is_number = ~np.isnan(values)
+            steps, values = steps[is_number], values[is_number].clip(-LARGEST_VALUE, LARGEST_VALUE)
         if len(values):
             curves.append(Curve(steps, values))
     return curves
 
 
 def _is_counter(key: str, curve: Curve) -> bool:
-    """It never falls, and either its name says that it counts, or it always adds a whole number."""
+    """Return whether a series is a counter, such as the number of updates so far."""
     rises = np.diff(curve.values)
     if (rises < 0).any() or not rises.any():
         return False
@@ -110,7 +112,10 @@ def _is_counter(key: str, curve: Curve) -> bool:
 
 
 def _clearest_window(bins: np.ndarray, count_before: int) -> tuple[float, slice]:
-    """`bins` has both sides' runs. The p-value allows for the choice of window."""
+    """Return the adjusted p-value of the window where the sides differ most, and that window.
+
+    `bins` is [runs, BINS], with the `count_before` runs of the before side first.
+    """
     means = np.column_stack([bins[:, window].mean(1) for window in WINDOWS])
     change = np.abs(means[count_before:].mean(0) - means[:count_before].mean(0))
     size = np.abs(means).mean(0)
@@ -121,11 +126,11 @@ def _clearest_window(bins: np.ndarray, count_before: int) -> tuple[float, slice]
 
 
 def _t_statistics(values: np.ndarray, count_before: int) -> np.ndarray:
-    """For each column of [runs, K]: after minus before, in standard errors.
+    """Return the t statistic of after minus before, for each column of [runs, K].
 
-    Losses spread over orders of magnitude, so a positive column is compared in logarithms. The
-    error is the larger of Student's and Welch's: with 3 seeds against 40, Welch's alone trusts
-    three that happen to agree.
+    Losses span orders of magnitude, so a positive column is compared in logarithms. The error is
+    the larger of Student's and Welch's, because Welch's alone is overconfident when a few seeds
+    happen to agree.
     """
     is_positive = (values > 0).all(0)
     values = np.where(is_positive, np.log(np.where(is_positive, values, 1)), values)
@@ -139,6 +144,7 @@ def _t_statistics(values: np.ndarray, count_before: int) -> np.ndarray:
 
 
 def _locate(test: MetricTest, tail: float) -> Move:
+    """Find the range of steps over which a metric differs, and measure the shift there."""
     t = _t_statistics(np.vstack([test.before, test.after]), len(test.before))
     t = t.clip(-CLEAREST_BIN, CLEAREST_BIN)
     usual = t[test.window].mean()
@@ -168,7 +174,7 @@ def _locate(test: MetricTest, tail: float) -> Move:
 
 
 def _best_stretch(gains: np.ndarray) -> slice:
-    """The consecutive items with the largest sum."""
+    """Return the slice of consecutive items that has the largest sum."""
     totals = np.r_[0, gains.cumsum()]
     stop = 1 + int((totals - np.minimum.accumulate(totals))[1:].argmax())
     return slice(int(totals[:stop].argmin()), stop)

@@ -1,4 +1,4 @@
-"""Whether each side ran with the packages that its own dependency files ask for."""
+"""Check that each side ran with the package versions that its own dependency files require."""
 
 import contextlib
 import json
@@ -31,7 +31,10 @@ def uninstalled_requirements(
     imported: Collection[str],
     installed: tuple[Mapping[str, str], Mapping[str, str]],
 ) -> list[Finding]:
-    """`installed` has the versions that each side's runs had."""
+    """Return a finding if a changed requirement of an imported package was not met on both sides.
+
+    `installed` has the package versions of the base's runs, and then of the head's.
+    """
     files = list(filter(path_matcher(DEPENDENCY_FILES), changed_files))
     old, new = (_requirements(side.snapshot.folder, files) for side in checkouts)
     unmet = []
@@ -49,7 +52,7 @@ def uninstalled_requirements(
 def _is_met(
     wanted: set[tuple[str, str]], version: str | None, package: str, side: Checkout
 ) -> bool:
-    """Of several entries in one file, as for several platforms, one is enough."""
+    """Return whether a version meets each file's requirement. Any one entry of a file is enough."""
     by_file = defaultdict(list)
     for file, text in wanted:
         requirement = Requirement(text)
@@ -63,18 +66,21 @@ def _is_met(
 
 
 def _requirements(root: Path, files: list[str]) -> dict[str, set[tuple[str, str]]]:
-    found: dict[str, set[tuple[str, str]]] = defaultdict(set)
+    by_package: dict[str, set[tuple[str, str]]] = defaultdict(set)
     for file in files:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             for text in _entries(root / file):
                 with contextlib.suppress(InvalidRequirement):
                     requirement = Requirement(text)
                     if requirement.specifier or requirement.url:
-                        found[canonicalize_name(requirement.name)].add((file, str(requirement)))
-    return found
+                        by_package[canonicalize_name(requirement.name)].add(
+                            (file, str(requirement))
+                        )
+    return by_package
 
 
 def _entries(path: Path) -> Iterator[str]:
+    """Yield the strings in a dependency file that may be requirements."""
     text = path.read_text("utf-8-sig", "replace")
     if path.name == "Pipfile.lock":
         locked = json.loads(text)["default"]

@@ -1,1 +1,1 @@
-"""From runs to evidence to a verdict. Nothing here opens a file or words a sentence."""
+"""Turn runs into statistics and a verdict. Nothing here does any I/O."""

@@ -1,4 +1,4 @@
-"""From one case's runs to evidence: which can be trusted, how each scored, and what is left out."""
+"""Gather the evidence on one row: which runs are usable, their scores, and what blocks a pass."""
 
 import functools
 import re
@@ -43,13 +43,13 @@ from harness.judging.scores import (
     start_and_end,
 )
 
-ENOUGH_SEEDS = 3  # with these finished, a side does not wait for seeds that were cancelled
-LEAST_RISE, CLEAR_FALL = 0.02, 0.2  # from a curve's start to its end, as shares of the larger
+ENOUGH_SEEDS = 3  # once this many seeds have finished, cancelled seeds no longer block a pass
+LEAST_RISE, CLEAR_FALL = 0.02, 0.2  # relative changes from a curve's start to its end
 FULL_LENGTH = 0.9  # a run that got less far than this share of the median run stopped early
-ENOUGH_OVERLAP = 0.8  # of the steps that typical runs cover
-ENOUGH_BUDGET = 0.25  # of the baseline's steps
-LONGEST_GAP = 0.5  # of the scored steps, without a value
-LONGEST_UNSEEN_END = 0.05  # of the baseline's steps
+ENOUGH_OVERLAP = 0.8  # a pass needs all runs to share this fraction of a typical run's steps
+ENOUGH_BUDGET = 0.25  # a pass needs the head to train for this fraction of the base's steps
+LONGEST_GAP = 0.5  # the fraction of the scored steps in which a run may log nothing
+LONGEST_UNSEEN_END = 0.05  # the fraction by which the head may end sooner, at the same budget
 
 # These are NaN in a healthy run too: when no episode ends, or all score the same.
 MAY_BE_UNDEFINED = re.compile(
@@ -62,12 +62,12 @@ BUDGET_NAME = re.compile(r"step|frame|iter|epoch|episode|update|sample|budget|af
 
 @dataclass
 class SideRuns:
-    """One side of one case, in one metric."""
+    """One side's runs for one row, sorted into usable, failed and unfinished, with their scores."""
 
     good: dict[int, Curve] = field(default_factory=dict)  # by seed
     failed: dict[int, str] = field(default_factory=dict)
     unfinished: list[int] = field(default_factory=list)
-    cancelled: list[int] = field(default_factory=list)  # of the unfinished
+    cancelled: list[int] = field(default_factory=list)  # a subset of `unfinished`
     copies: list[int] = field(default_factory=list)  # seeds that only repeat another's curve
     steps: np.ndarray = field(default_factory=lambda: np.empty(0))  # [BINS]
     curves: np.ndarray = field(default_factory=lambda: np.empty((0, BINS)))
@@ -75,10 +75,12 @@ class SideRuns:
 
     @property
     def given_up(self) -> list[int]:
+        """The cancelled seeds that are left out, because enough other seeds have finished."""
         return self.cancelled if len(self.good) >= ENOUGH_SEEDS else []
 
     @property
     def awaited(self) -> list[int]:
+        """The unfinished seeds that block a pass."""
         return [seed for seed in self.unfinished if seed not in self.given_up]
 
     @property
@@ -88,7 +90,7 @@ class SideRuns:
 
 @dataclass(frozen=True)
 class CaseEvidence:
-    """What the runs of one case show of one metric. `verdict` decides what that means."""
+    """What the runs of one case show in one metric, before any statistical test."""
 
     before: SideRuns
     after: SideRuns
@@ -96,7 +98,7 @@ class CaseEvidence:
     metric: Metric
     failure: Finding | None
     equal_curves: bool
-    pass_blocker: Finding | None  # what, apart from the scores, stands in the way of a pass
+    pass_blocker: Finding | None  # a reason, other than the scores, why this row cannot pass
     differing_metrics: list[str]  # other logged metrics that differ, though the curves are equal
 
     @property
@@ -121,7 +123,7 @@ class CaseEvidence:
 
     @functools.cached_property
     def _trends(self) -> list[float]:
-        """How much better each side ends than it starts. Empty where that says nothing."""
+        """Each side's relative improvement during training. Empty if that cannot be measured."""
         if not self.scored or not self.span or self.span[0] == self.span[1] or self.metric.timing:
             return []
         return [self.metric.sign * _trend(side) for side in (self.before, self.after)]
@@ -137,10 +139,11 @@ def gather_evidence(
     is_accepted: bool = False,
     can_give_range: bool = True,
 ) -> CaseEvidence:
-    """`keys` are the sides' names for the metric.
+    """Sort and score the runs of one case in one metric, and find anything that blocks a pass.
 
-    `in_rounds`: the after side's seeds were not picked by anyone, and more can be had.
-    `can_give_range`: the metric has no score range yet, and one that is given would apply to it.
+    `keys` are the two sides' names for the metric. `in_rounds` is true in a check, where nobody
+    hand-picked the seeds and more can be run. `can_give_range` says that the metric has no score
+    range, and that one given for the case would apply to it.
     """
     if metric.timing:
         before_runs, after_runs = _fairly_timed(before_runs), _fairly_timed(after_runs)
@@ -159,19 +162,23 @@ def gather_evidence(
     failure: Finding | None = None if after_runs else NoHeadRuns()
     if after_runs and (before.failed or after.failed):
         failure = FailedSeeds(before=before.failed, after=after.failed)
-    equal_curves, differing, is_telling = _same_curves(before, after, in_rounds), list[str](), True
+    equal_curves, differing, is_informative = (
+        _same_curves(before, after, in_rounds),
+        list[str](),
+        True,
+    )
     if equal_curves:
         seed = min(before.good.keys() & after.good.keys())
         twins = [next(r for r in runs if r.seed == seed) for runs in (before_runs, after_runs)]
         # One stored run stands for both sides only if they run the same code.
         if not twins[0].folder or twins[0].folder != twins[1].folder:
-            differing, is_telling = likeness(*twins)
+            differing, is_informative = likeness(*twins)
     is_flat = equal_curves and all((c.values == curves[0].values[0]).all() for c in curves)
-    is_only_flat = is_flat and bool(differing or (in_rounds and not is_telling))
+    is_only_flat = is_flat and bool(differing or (in_rounds and not is_informative))
     equal_curves = equal_curves and not is_only_flat
 
-    def obstacles_to_a_pass() -> Iterator[Finding]:
-        """Besides the scores. The first is reported."""
+    def pass_blockers() -> Iterator[Finding]:
+        """Yield the reasons, other than the scores, that block a pass. The first is reported."""
         if is_main and not equal_curves:
             yield from _nan_on_one_side(after_runs, before_runs, "after")
             yield from _nan_on_one_side(before_runs, after_runs, "before")
@@ -198,17 +205,17 @@ def gather_evidence(
                         after_runs[0].env_id, gain, lost, is_too_small, can_give_range
                     )
 
-    blocker = next(obstacles_to_a_pass(), None)
+    blocker = next(pass_blockers(), None)
     assert not blocker or always_blocks(blocker), "list this finding in PASS_BLOCKERS"
     if equal_curves and in_rounds and span:
-        # Beside the mean of a whole baseline, one equal seed would look like a change.
+        # Compared with the mean of a whole baseline, one identical seed would look like a change.
         before.good = {seed: curve for seed, curve in before.good.items() if seed in after.good}
         _score([before, after], *span)
     return CaseEvidence(before, after, span, metric, failure, equal_curves, blocker, differing)
 
 
 def clear_gain(side: SideRuns, metric: Metric) -> float | None:
-    """How much better a side ends than it starts, if that stands well out of its seeds' spread."""
+    """Return how much a side improves by training, or None if that could be seed noise."""
     if len(side.scores) < 2 or metric.timing:
         return None
     starts, ends = metric.sign * start_and_end(side.curves)
@@ -222,6 +229,7 @@ def _fairly_timed(runs: list[Run]) -> list[Run]:
 
 
 def sort_runs(runs: list[Run], key: str) -> SideRuns:
+    """Sort runs into usable, failed and unfinished ones, and copies of another seed."""
     side = SideRuns()
     for run in sorted(runs, key=lambda run: run.seed):
         if run.unfinished:
@@ -243,6 +251,7 @@ def sort_runs(runs: list[Run], key: str) -> SideRuns:
 
 
 def _divergence(curve: Curve) -> str | None:
+    """Return a description of how a curve diverged to NaN or infinity, or None if it did not."""
     numbers = np.flatnonzero(~np.isnan(curve.values))
     if not len(numbers):
         return "logged only NaN" if len(curve.values) else "logged nothing"
@@ -256,7 +265,11 @@ def _divergence(curve: Curve) -> str | None:
 
 
 def ending(curve: Curve, ends_empty: bool) -> SeriesEnd:
-    """Mixed precision overflows now and then, so the last gap must be the longest by far."""
+    """Return from which step a series is NaN or infinite for good, if it is.
+
+    Mixed precision overflows now and then, so the final run of NaNs must be much longer than any
+    earlier one.
+    """
     numbers = np.flatnonzero(np.isfinite(curve.values))
     first = numbers[-1] + 1 if len(numbers) else 0
     if len(curve.values) - first < 2 * np.diff(numbers).max(initial=1):
@@ -265,28 +278,34 @@ def ending(curve: Curve, ends_empty: bool) -> SeriesEnd:
 
 
 def _nan_on_one_side(runs: list[Run], others: list[Run], side: str) -> Iterator[Finding]:
-    """A trainer can diverge and go on logging a score, such as a loss of 0."""
+    """Yield a finding for each series that turns NaN in these runs far more than in `others`.
+
+    A trainer can diverge and still log a plausible score, such as a loss of 0.
+    """
     for run in runs:
         for key, (step, may_be_unused) in run.endings.items():
             if step is None or is_clock(key) or MAY_BE_UNDEFINED.search(key):
                 continue
-            theirs = [other.endings[key].nan_from for other in others if key in other.endings]
-            ours = [r.endings[key].nan_from for r in runs if key in r.endings]
-            share, their_share = (
-                np.mean([s is not None for s in x or [None]]) for x in (ours, theirs)
+            other_starts = [other.endings[key].nan_from for other in others if key in other.endings]
+            own_starts = [r.endings[key].nan_from for r in runs if key in r.endings]
+            share, other_share = (
+                np.mean([s is not None for s in x or [None]]) for x in (own_starts, other_starts)
             )
-            if (theirs or not may_be_unused) and (not their_share or share - their_share >= 0.5):
+            if (other_starts or not may_be_unused) and (
+                not other_share or share - other_share >= 0.5
+            ):
                 yield TurnedNan(key, side, run.seed, step)
 
 
 def _mark_early_stops(side: SideRuns, other: SideRuns, same_budget: bool) -> None:
+    """Move the runs that ended well before the expected last step from `good` to `failed`."""
     if not side.good:
         return
-    # Both sides vote, so that one overlong run does not condemn the others.
-    ours, theirs = side.last_steps, other.last_steps or side.last_steps
-    expected = max(np.median(ours), min(max(ours), np.median(theirs)))
+    # Use both sides' lengths, so that one overlong run does not make the others look short.
+    own_ends, other_ends = side.last_steps, other.last_steps or side.last_steps
+    expected = max(np.median(own_ends), min(max(own_ends), np.median(other_ends)))
     if same_budget:
-        expected = max(expected, np.median(theirs))
+        expected = max(expected, np.median(other_ends))
     for seed, curve in list(side.good.items()):
         if curve.steps[-1] < FULL_LENGTH * expected > reach(curve):
             del side.good[seed]
@@ -296,6 +315,7 @@ def _mark_early_stops(side: SideRuns, other: SideRuns, same_budget: bool) -> Non
 
 
 def _score(sides: list[SideRuns], start: float, end: float) -> None:
+    """Fill in the binned curves and the scores of each side, over the given range of steps."""
     aligned = iter(at_same_steps([c for side in sides for c in side.good.values()], start, end))
     for side in sides:
         if curves := [next(aligned) for _ in side.good]:
@@ -306,17 +326,18 @@ def _score(sides: list[SideRuns], start: float, end: float) -> None:
 
 
 def _same_curves(before: SideRuns, after: SideRuns, in_rounds: bool) -> bool:
+    """Return whether every seed of the smaller side has exactly the other side's curve."""
     fewer, more = sorted((before.good, after.good), key=len)
     if not fewer or not all(s in more and equal(curve, more[s]) for s, curve in fewer.items()):
         return False
     if in_rounds or len(fewer) >= min(3, len(more)) or not len(before.scores):
         return True
-    # One or two equal curves must not outvote a crowd of other seeds that scored differently.
+    # One or two equal curves are not enough if many other seeds scored differently.
     return bool(np.allclose(before.scores.mean(0), after.scores.mean(0), rtol=0.05, atol=0))
 
 
 def _is_near_zero(before: SideRuns) -> bool:
-    """Small beside the distance that the curve travels, or with seeds on both sides of zero."""
+    """Return whether the base's score is tiny compared with its curve, or straddles zero."""
     finals = before.scores[:, FINAL]
     straddles = finals.min() < 0 < finals.max() and abs(finals.mean()) < 2 * finals.std()
     return bool(straddles or abs(finals.mean()) <= 0.02 * np.ptp(before.curves.mean(0)))
@@ -332,11 +353,12 @@ Budgets = Literal["same", "changed", "unclear", "unknown"]
 
 
 def compare_budgets(before: Run, after: Run, ends: Span) -> Budgets:
-    """What the sides were told, from their commands and settings. `ends` are their last steps.
+    """Infer from two runs' commands and settings whether their step budgets differ.
 
-    A budget is a setting that is named like one, and whose value is each side's last step.
+    `ends` are the two sides' last steps. A setting counts as the budget if it is named like one,
+    and its value on each side is about that side's last step.
     """
-    old, new = _told(before), _told(after)
+    old, new = _settings_of(before), _settings_of(after)
     if not old or not new:
         return "unknown"
     changes = {name: (old.get(name), new.get(name)) for name in old | new}
@@ -350,18 +372,21 @@ def compare_budgets(before: Run, after: Run, ends: Span) -> Budgets:
     return "unclear"
 
 
-def _told(run: Run) -> dict[str, str]:
+def _settings_of(run: Run) -> dict[str, str]:
+    """Return a run's command-line options, recorded flags and variables, as text by name."""
     command = run.facts.get("command", {}).get("command", "")
     words = re.split(r"[\s=]+", command) if command else []
-    told = {
+    from_command = {
         f"after {word}": following
         for word, following in zip(["", *words], words, strict=False)
         if following[:1] != "-"
     }
-    told |= {word: "on" for word in words if word.startswith("-")}
+    from_command |= {word: "on" for word in words if word.startswith("-")}
     settings = {**run.facts.get("flags", {}), **run.facts.get("variables", {})}
     unrelated = {"seed", "env_id", "run_dir", "run_name", "exp_name"}
-    return told | {name: str(value) for name, value in settings.items() if name not in unrelated}
+    return from_command | {
+        name: str(value) for name, value in settings.items() if name not in unrelated
+    }
 
 
 def _is_about(text: str, steps: float) -> bool:
@@ -378,6 +403,7 @@ def median_end(curves: Iterable[Curve]) -> float:
 def steps_left_out(
     before: list[Curve], after: list[Curve], span: Span, metric: Metric, budgets: Budgets
 ) -> Iterator[Finding]:
+    """Yield a finding for each way in which the scored steps miss an important part of training."""
     start, end = span
     old_end, new_end = median_end(before), median_end(after)
     too_few = not _covers_enough(before, after, span, min(old_end, new_end))
@@ -414,6 +440,6 @@ def _covers_enough(before: list[Curve], after: list[Curve], span: Span, usual_en
 
 
 def _change_beyond(curves: list[Curve], span: Span) -> float:
-    """From the final score in the span to that at each run's own end."""
+    """Return how much the mean final score changes if each run is scored at its own last step."""
     own = [final_score(curve, span[0], curve.steps[-1]) for curve in curves]
     return float(np.mean(own) - np.mean([final_score(curve, *span) for curve in curves]))

@@ -1,4 +1,4 @@
-"""Differences between two samples of seeds. The seed is the unit of evidence."""
+"""Statistical tests on two samples of scores, in which each seed is one observation."""
 
 import functools
 from collections import defaultdict
@@ -11,7 +11,7 @@ from scipy.special import ndtri, stdtr, stdtrit
 PERMUTATIONS = 4_000
 POWER = 0.8
 MOST_SEEDS = 1_000
-KNOWN_SPREAD = 10  # seeds of a baseline, from which its spread stands for the after side's too
+KNOWN_SPREAD = 10  # from this many seeds, the base's variance is a floor for the head's
 
 
 def lends_its_spread(base_seeds: int, head_seeds: int) -> bool:
@@ -21,7 +21,7 @@ def lends_its_spread(base_seeds: int, head_seeds: int) -> bool:
 
 @dataclass(frozen=True)
 class MeanDifference:
-    """After minus before, with its standard error and Satterthwaite's degrees of freedom."""
+    """A difference of means (after minus before), its standard error and degrees of freedom."""
 
     estimate: float
     error: float
@@ -29,11 +29,11 @@ class MeanDifference:
 
     @classmethod
     def between(cls, before: np.ndarray, after: np.ndarray) -> "MeanDifference":
-        """[n] and [m] scores. With one seed on a side, the error is unknown.
+        """Estimate the difference of two samples' means. With one seed, the error is infinite.
 
-        This is Welch's, unless the baseline is large and the after side smaller. Then the after
-        side is taken to spread at least as far as the baseline, so a few tight seeds prove no
-        more than they should. Only its spread beyond that rests on its few degrees of freedom.
+        This is Welch's method, unless the base has many seeds and the head fewer. Then the head is
+        assumed to vary at least as much as the base, so that a few seeds that happen to agree do
+        not narrow the interval. Only the head's excess variance has its few degrees of freedom.
         """
         estimate = float(after.mean() - before.mean())
         if min(len(before), len(after)) < 2:
@@ -51,6 +51,7 @@ class MeanDifference:
     def mean_of(
         cls, parts: Sequence["MeanDifference"], shared: "Correlation | None" = None
     ) -> "MeanDifference":
+        """Return the mean of several differences, widened by their correlation if one is given."""
         estimate = float(np.mean([part.estimate for part in parts]))
         variances = np.square([part.error / len(parts) for part in parts])
         freedoms = [part.freedom for part in parts]
@@ -72,35 +73,36 @@ class MeanDifference:
         return MeanDifference(self.estimate / scale, self.error / abs(scale), self.freedom)
 
     def p_drop(self) -> float:
-        """One-sided: the chance of so large a drop if nothing changed."""
+        """Return the one-sided p-value of a drop, under the hypothesis that nothing changed."""
         if self.error == 0:
             return float(self.estimate >= 0)
         return float(stdtr(self.freedom, self.estimate / self.error))
 
     def interval(self, tail: float) -> tuple[float, float]:
+        """Return the confidence interval that leaves out probability `tail` at each end."""
         half = float(stdtrit(self.freedom, 1 - tail)) * self.error
         return self.estimate - half, self.estimate + half
 
     def detectable(self, level: float) -> float:
-        """The drop that a test at this level would catch four times in five."""
+        """Return the smallest drop that a test at this level would detect with 80% power."""
         return float(stdtrit(self.freedom, 1 - level) + stdtrit(self.freedom, POWER)) * self.error
 
 
 @dataclass(frozen=True)
 class Correlation:
-    """What sharing seeds does to a sum of several cases' differences."""
+    """How much shared seeds inflate the variance of a sum of several cases' differences."""
 
-    design_effect: float  # its variance, against that of independent cases; at least 1
-    freedom: float  # of that estimate
+    design_effect: float  # the variance relative to that of independent cases; at least 1
+    freedom: float  # the degrees of freedom of the design effect
     overlap: float  # the share of runs whose seed another case has already had
 
     @classmethod
     def of(
         cls, pairs: Sequence[tuple[np.ndarray, np.ndarray]], units: Sequence[Sequence[Hashable]]
     ) -> "Correlation":
-        """Each case has [n] and [m] scores, and names each run's side and seed.
+        """Estimate the design effect with the cluster-robust variance, clustering by seed.
 
-        This is the cluster-robust variance, with the seed as the cluster.
+        `pairs` has each case's before and after scores. `units` has each run's side and seed.
         """
         sums: dict[Hashable, float] = defaultdict(float)
         squares: dict[Hashable, float] = defaultdict(float)
@@ -114,10 +116,10 @@ class Correlation:
         return cls(max(effect, 1), max(len(sums) - 2, 1), 1 - len(sums) / sum(map(len, units)))
 
     def widening(self, level: float) -> float:
-        """How much further out a sum must lie, to be as rare as this.
+        """Return the factor by which correlation widens the critical value of a test.
 
-        A few seeds that happen to agree make both a large sum and a small estimate of the effect,
-        so that is taken half a standard error above its estimate.
+        A few seeds that happen to agree give both a large sum and a small estimate of the design
+        effect, so the design effect is taken half a standard error above its estimate.
         """
         error = (2 / self.freedom) ** 0.5 * self.overlap
         effect = self.design_effect * (1 + error / 2)
@@ -131,13 +133,15 @@ def pooled_p_values(
     units: Sequence[Sequence[Hashable]],
     level: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A permutation test of "down (or up) across cases", for each column of scores.
+    """Run a permutation test for a drop, and for a gain, over all cases together.
 
-    `pairs` has the [n, K] and [m, K] scores of each case. Seeds are shuffled between the sides
-    within each, and each counts in units of its own spread, times its [K] `weights`. Returns two
-    [K] arrays. A column is held against the most extreme column of each shuffle, so all K together
-    keep to the level. The shuffles take the cases as independent, so where they share seeds, what
-    was observed is shrunk by as much as their correlation calls for.
+    `pairs` has each case's before and after scores, as [n, K] and [m, K]. Seeds are shuffled
+    between the sides within each case. Scores are standardized within their case, and multiplied by
+    its K `weights`. Returns K p-values of a drop, and K of a gain.
+
+    Each column is compared with the most extreme column of each shuffle, which corrects for testing
+    K columns. Shuffling assumes independent cases, so if cases share seeds, the observed statistic
+    is shrunk according to their correlation.
     """
     rng = np.random.default_rng(0)  # so that the same runs always get the same verdict
     shuffled, observed = np.zeros((weights.shape[1], PERMUTATIONS)), np.zeros(weights.shape[1])
@@ -169,7 +173,7 @@ def pooled_p_values(
 
 
 def ranks(scores: np.ndarray) -> np.ndarray:
-    """[n, K]: how many of its column each score beats, less how many beat it."""
+    """Return centred ranks of [n, K] scores: how many are lower, minus how many are higher."""
     columns = []
     for column in scores.T:
         ordered, rounding = np.sort(column), 1e-12 * np.abs(column).max()
@@ -181,13 +185,13 @@ def ranks(scores: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=32)
 def _shuffles(before: int, after: int) -> np.ndarray:
-    """[before + after, PERMUTATIONS]: whether each seed is dealt to the after side."""
+    """Return random splits of the seeds, as [seeds, PERMUTATIONS]; true means the after side."""
     is_after = np.arange(before + after) >= before
     return np.random.default_rng(0).permuted(np.tile(is_after[:, None], PERMUTATIONS), axis=0)
 
 
 def false_discovery_cutoff(p_values: Sequence[float], rate: float) -> float:
-    """Benjamini and Hochberg's: the p-values up to this one are discoveries."""
+    """Return the largest p-value that the Benjamini-Hochberg procedure accepts, or 0."""
     ordered = np.sort(p_values)
     passing = ordered[ordered <= rate * np.arange(1, len(ordered) + 1) / len(ordered)]
     return float(passing[-1]) if len(passing) else 0.0
@@ -196,9 +200,9 @@ def false_discovery_cutoff(p_values: Sequence[float], rate: float) -> float:
 def seeds_to_resolve(
     distance: float, deviation: float, level: float, baseline: int = 0, power: float = POWER
 ) -> int:
-    """Seeds a side that tell two means `distance` apart; at most MOST_SEEDS.
+    """Return the seeds per side needed to detect a difference of `distance`, up to MOST_SEEDS.
 
-    The before side has `baseline` seeds, if that is more.
+    `baseline` is the number of seeds that the before side already has.
     """
     after = np.arange(2, MOST_SEEDS + 1)
     before = np.maximum(after, baseline)
@@ -211,5 +215,5 @@ def seeds_to_resolve(
 
 
 def unseen_rate(runs: int) -> float:
-    """The highest rate of a failure that so many runs would all escape one time in 20."""
+    """Return the highest failure rate at which this many runs all succeed 1 time in 20."""
     return 1 - 0.05 ** (1 / runs)

@@ -1,4 +1,4 @@
-"""What the runs of a baseline say about a suite, before any change is checked against it."""
+"""Analyze the seed noise of a baseline, to estimate the cost of checks and recommend settings."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,11 +32,13 @@ from harness.judging.statistics import FEWEST_HEAD_SEEDS
 REFERENCE_DROP = 0.2
 ENOUGH_BASELINE = 20
 SEPARATION = 6  # standard deviations; evenly spread scores reach 3.5, and normal ones 2.7
-SMALLEST_GAP = 0.2  # of the larger mean
+SMALLEST_GAP = 0.2  # between two peaks, as a fraction of the larger mean
 FEWEST_SEEDS = 6
 
 
 class Peaks(NamedTuple):
+    """The mean scores of two separate groups of seeds, and the size of the lower group."""
+
     low: float
     high: float
     low_seeds: int
@@ -44,7 +46,7 @@ class Peaks(NamedTuple):
 
 @dataclass(frozen=True)
 class Cost:
-    """The head's runs, and their minutes one after another."""
+    """The number of runs of the head that a verdict takes, and their total time in minutes."""
 
     runs: int
     minutes: float | None
@@ -53,31 +55,33 @@ class Cost:
 
 @dataclass(frozen=True)
 class CaseNoise:
-    """One case in one metric. What too few finished seeds cannot tell is None."""
+    """The noise analysis of one row. A field is None if too few seeds finished to estimate it."""
 
     name: str
     case: str
     runs: SideRuns
     repeats: bool | None
     learned: bool | None = None
-    spreads: tuple[float, ...] = ()  # by measure: the standard deviation, as a share of 100%
+    spreads: tuple[float, ...] = ()  # the relative standard deviation of each measure
     peaks: Peaks | None = None
     score_range: ScoreRange | None = None  # recommended
-    to_pass: Cost | None = None  # these two are for the case alone
+    to_pass: Cost | None = None  # this and `to_catch` are for the case on its own
     to_catch: Cost | None = None
 
 
 @dataclass(frozen=True)
 class NoiseAnalysis:
+    """The noise of every row of a suite, the recommended settings, and the cost of a pass."""
+
     label: str
     cases: Sequence[CaseNoise]
     policy: Policy
-    drop: float  # the one that `to_catch` is about
-    gate: Gate  # these two are recommended
+    drop: float  # the relative drop that `to_catch` refers to
+    gate: Gate  # `gate` and `watch` are the recommended values
     watch: Sequence[str]
-    is_followed: bool  # the suite already says all that is recommended
-    to_pass_now: Cost | None  # the whole suite, as it is
-    to_pass: Cost | None  # as recommended
+    is_followed: bool  # the suite already has all of the recommended settings
+    to_pass_now: Cost | None  # for the whole suite, with its present settings
+    to_pass: Cost | None  # with the recommended settings
     findings: Sequence[Finding]
 
     @property
@@ -87,12 +91,12 @@ class NoiseAnalysis:
 
 class _Row(NamedTuple):
     analysis: CaseNoise
-    scores: Scores  # against themselves, under the recommended score range
+    scores: Scores  # the baseline on both sides, with the recommended score range
     present_range: float | None
 
 
 def analyze_noise(side: Side, repeats: Mapping[str, bool], policy: Policy) -> NoiseAnalysis:
-    """`repeats` says, by case, whether a rerun of one seed repeated exactly."""
+    """Analyze a baseline's runs. `repeats` says by case whether a seed repeated exactly."""
     policy = policy_for_rounds(policy, DEFAULT_MAX_SEEDS)
     by_case = side.by_case()
     seconds = {case: _mean_seconds(runs) for case, runs in by_case.items()}
@@ -111,7 +115,9 @@ def analyze_noise(side: Side, repeats: Mapping[str, bool], policy: Policy) -> No
     }
     ranged = {name: row.scores for name, row in usable.items()}
     watch = cases_to_watch(ranged, policy)
-    advised = {name: replace(env, watched=env.case in watch) for name, env in ranged.items()}
+    advised = {
+        name: replace(scores, watched=scores.case in watch) for name, scores in ranged.items()
+    }
 
     gates: tuple[Gate, ...] = ("each", "suite")  # the first promises more, so it wins a tie
     costs = {gate: _cost_of_pass(advised, replace(policy, gate=gate), seconds) for gate in gates}
@@ -119,7 +125,7 @@ def analyze_noise(side: Side, repeats: Mapping[str, bool], policy: Policy) -> No
     cases = [_with_costs(row, len(usable), policy, seconds) for row in rows]
     has_gate = gate == policy.gate or costs["each"] == costs["suite"]
     has_ranges = not any(case.score_range for case in cases)
-    can_pass_now = any(not env.watched for env in now.values())
+    can_pass_now = any(not scores.watched for scores in now.values())
     return NoiseAnalysis(
         label=side.label,
         cases=cases,
@@ -130,7 +136,7 @@ def analyze_noise(side: Side, repeats: Mapping[str, bool], policy: Policy) -> No
         is_followed=has_gate and has_ranges and set(watch) == set(policy.watch),
         to_pass_now=_cost_of_pass(now, policy, seconds) if can_pass_now else None,
         to_pass=costs[gate] if usable else None,
-        findings=[*side.findings, *_notes(cases, costs[gate])],
+        findings=[*side.findings, *_findings(cases, costs[gate])],
     )
 
 
@@ -138,47 +144,53 @@ def _analyze_row(
     side: Side, case: str, runs: list[Run], metric: Metric, repeats: bool | None
 ) -> _Row:
     metrics, keys = side.metrics[case], (metric.key, metric.key)
-    found = gather_evidence(runs, runs, keys, metric.with_(timing=False), in_rounds=False)
+    evidence = gather_evidence(runs, runs, keys, metric.with_(timing=False), in_rounds=False)
     takes_range = metric == ranged_metric(metrics)
-    analysis = CaseNoise(row_name(case, metric, len(metrics)), case, found.before, repeats)
-    if len(found.before.scores) > 1:
-        learned = _learned(found)
-        needs_range = takes_range and not metric.score_range and _needs_range(found, learned)
+    analysis = CaseNoise(row_name(case, metric, len(metrics)), case, evidence.before, repeats)
+    if len(evidence.before.scores) > 1:
+        learned = _learned(evidence)
+        needs_range = takes_range and not metric.score_range and _needs_range(evidence, learned)
         analysis = replace(
             analysis,
             learned=learned,
-            peaks=two_peaks(found.before.scores[:, FINAL]),
-            score_range=_range_seen(found.before.curves) if needs_range else None,
+            peaks=two_peaks(evidence.before.scores[:, FINAL]),
+            score_range=_range_seen(evidence.before.curves) if needs_range else None,
         )
-    oriented = metric.sign * found.before.scores
+    oriented = metric.sign * evidence.before.scores
     scores = Scores(
         oriented,
         oriented,
         score_range=metric.with_(score_range=analysis.score_range).range_width,
         margin=metric.margin,
         group=MAIN if metric is metrics[0] else metric.key,
-        near_zero=found.near_zero and not analysis.score_range,
+        near_zero=evidence.near_zero and not analysis.score_range,
         case=case,
     )
     return _Row(analysis, scores, metric.range_width)
 
 
-def _learned(found: CaseEvidence) -> bool | None:
-    """Whether seeds end better than they start, beyond noise. A single score cannot say."""
-    if not found.span or found.span[0] == found.span[1] or found.metric.timing:
+def _learned(evidence: CaseEvidence) -> bool | None:
+    """Return whether runs end significantly better than they start, or None without curves."""
+    if not evidence.span or evidence.span[0] == evidence.span[1] or evidence.metric.timing:
         return None
-    starts, ends = found.metric.sign * start_and_end(found.before.curves)
-    return not found.learned_nothing and MeanDifference.between(ends, starts).p_drop() < 0.05
+    starts, ends = evidence.metric.sign * start_and_end(evidence.before.curves)
+    return not evidence.learned_nothing and MeanDifference.between(ends, starts).p_drop() < 0.05
 
 
-def _needs_range(found: CaseEvidence, learned: bool | None) -> bool:
-    """Near zero any drop is huge. Far from it, even losing all that was learned is small."""
-    start, end = start_and_end(found.before.curves).mean(1)
-    return found.near_zero or bool(learned and abs(end - start) < found.metric.margin * abs(end))
+def _needs_range(evidence: CaseEvidence, learned: bool | None) -> bool:
+    """Return whether percentages of the base's score would mislead.
+
+    Near zero, any drop is a huge percentage. Far from zero, even losing everything that was learned
+    is a small one.
+    """
+    start, end = start_and_end(evidence.before.curves).mean(1)
+    return evidence.near_zero or bool(
+        learned and abs(end - start) < evidence.metric.margin * abs(end)
+    )
 
 
 def _range_seen(curves: np.ndarray) -> ScoreRange | None:
-    """From the worst start or end of any seed to the best, rounded outward to two digits."""
+    """Return the range of all seeds' starting and final levels, rounded outward to two digits."""
     seen = start_and_end(curves)
     if not np.ptp(seen):
         return None
@@ -212,10 +224,10 @@ def _with_costs(
 def _cost_of_pass(
     evidence: Mapping[str, Scores], policy: Policy, seconds: Mapping[str, float | None]
 ) -> Cost:
-    seeds = {env.case: SEEDS_AT_EACH_LOOK[0] for env in evidence.values()}
+    seeds = {scores.case: SEEDS_AT_EACH_LOOK[0] for scores in evidence.values()}
     for name, count in seeds_to_pass(evidence, policy).items():
         seeds[evidence[name].case] = max(seeds[evidence[name].case], count)
-    gated = list(dict.fromkeys(env.case for env in evidence.values() if not env.watched))
+    gated = list(dict.fromkeys(scores.case for scores in evidence.values() if not scores.watched))
     while gated and sum(seeds[case] for case in gated) < FEWEST_HEAD_SEEDS:
         seeds[min(gated, key=seeds.__getitem__)] += 1
     return _cost(seeds, seconds)
@@ -227,7 +239,7 @@ def _cost(seeds: Mapping[str, int], seconds: Mapping[str, float | None]) -> Cost
     return Cost(sum(seeds.values()), None if math.isnan(minutes) else minutes, most)
 
 
-def _notes(cases: Sequence[CaseNoise], to_pass: Cost) -> list[Finding]:
+def _findings(cases: Sequence[CaseNoise], to_pass: Cost) -> list[Finding]:
     names = {
         BaselineFailed: [case.name for case in cases if case.runs.failed],
         SeedIgnored: [case.name for case in cases if case.runs.copies],
@@ -240,14 +252,14 @@ def _notes(cases: Sequence[CaseNoise], to_pass: Cost) -> list[Finding]:
             if len(case.runs.good) + len(case.runs.failed) + len(case.runs.copies) < ENOUGH_BASELINE
         ],
     }
-    noted = [make(list(dict.fromkeys(n))) for make, n in names.items() if n]
+    findings = [kind(list(dict.fromkeys(n))) for kind, n in names.items() if n]
     if to_pass.most_seeds > DEFAULT_MAX_SEEDS:
-        noted.append(PassOutOfReach(max_seeds=DEFAULT_MAX_SEEDS))
-    return noted
+        findings.append(PassOutOfReach(max_seeds=DEFAULT_MAX_SEEDS))
+    return findings
 
 
 def two_peaks(scores: np.ndarray) -> Peaks | None:
-    """Splits [n] scores where that leaves the least variance, and keeps it if the gap is wide."""
+    """Split scores into the two tightest groups, and return them if they are well separated."""
     if len(scores) < FEWEST_SEEDS:
         return None
     splits = [np.split(np.sort(scores), [count]) for count in range(1, len(scores))]

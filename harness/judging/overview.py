@@ -1,6 +1,7 @@
-"""Any number of sides, summarized without a verdict. The aggregates are rliable's.
+"""Summarize any number of sides for `plot`, without a verdict.
 
-Agarwal et al. 2021. Every task weighs the same, however many seeds it has.
+The aggregates are those of rliable (Agarwal et al. 2021). Every task has the same weight, however
+many seeds it has.
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ ByTask = Sequence[np.ndarray]
 
 
 class Bootstrapped(NamedTuple):
-    """Numbers, or arrays of one shape."""
+    """An estimate with its bootstrap interval. All three are scalars, or arrays of one shape."""
 
     estimate: np.ndarray
     low: np.ndarray
@@ -50,9 +51,10 @@ class Bootstrapped(NamedTuple):
 
 
 def resampled_weights(scores: ByTask, rng: np.random.Generator) -> list[np.ndarray]:
-    """The stratified bootstrap: seeds are drawn again within each task.
+    """Draw a stratified bootstrap, which resamples the seeds within each task.
 
-    For each task, [1 + RESAMPLES, seeds] shares that sum to 1. Row 0 is the sample itself.
+    Returns for each task an array [1 + RESAMPLES, seeds] of weights that sum to 1. Row 0 is the
+    original sample.
     """
     weights = []
     for task in scores:
@@ -62,7 +64,7 @@ def resampled_weights(scores: ByTask, rng: np.random.Generator) -> list[np.ndarr
 
 
 def interquartile_mean(scores: ByTask, weights: Sequence[np.ndarray]) -> Bootstrapped:
-    """The mean of the middle half of all runs."""
+    """Return the mean score of the middle half of all runs."""
     values = np.concatenate(scores)
     order = values.argsort()
     cut = (len(values) // 4) / len(values)  # whole runs, as scipy's trim_mean cuts
@@ -73,7 +75,7 @@ def interquartile_mean(scores: ByTask, weights: Sequence[np.ndarray]) -> Bootstr
 def performance_profile(
     scores: ByTask, weights: Sequence[np.ndarray], thresholds: np.ndarray
 ) -> Bootstrapped:
-    """The share of runs that score above each threshold."""
+    """Return the fraction of runs that score above each threshold."""
     is_above = np.concatenate(scores)[:, None] > thresholds
     return _summarize(np.hstack(weights) @ is_above / len(scores))
 
@@ -84,7 +86,10 @@ def probability_of_improvement(
     other_scores: ByTask,
     other_weights: Sequence[np.ndarray],
 ) -> Bootstrapped:
-    """That a run beats one of the other's, on a task drawn at random. A tie counts half."""
+    """Return the probability that a run beats a run of the other side, on a random task.
+
+    A tie counts as half.
+    """
     by_task = []
     for x, w, y, v in zip(scores, weights, other_scores, other_weights, strict=True):
         wins = (np.sign(x[:, None] - y) + 1) / 2
@@ -106,7 +111,7 @@ class SideCurves(NamedTuple):
 
 @dataclass(frozen=True)
 class CaseOverview:
-    """One case in one metric."""
+    """Every side's curves and final scores for one case in one metric."""
 
     name: str
     case: str
@@ -117,12 +122,12 @@ class CaseOverview:
 
     @property
     def score_range(self) -> tuple[float, float]:
-        """As given, or else from the lowest point of any run's curve to the highest."""
+        """The metric's score range if it has one, or else the range of all runs' curves."""
         scores = np.concatenate([np.r_[s.curves.flat, s.finals] for s in self.sides.values()])
         return self.metric.score_range or (float(scores.min()), float(scores.max()))
 
     def normalized(self, label: str) -> np.ndarray:
-        """0 is the worst end of the range, and 1 the best. If all runs tie, each is 0.5."""
+        """Return a side's final scores, scaled so that 0 is worst and 1 is best. Ties give 0.5."""
         (low, high), finals = self.score_range, self.sides[label].finals
         shares = (finals - low) / (high - low) if high > low else np.full(len(finals), 0.5)
         return shares if self.metric.goal == "max" else 1 - shares
@@ -132,7 +137,7 @@ class CaseOverview:
 class Aggregates:
     cases: list[CaseOverview]  # those that every side has, in their main metric
     interquartile_means: dict[str, Bootstrapped]
-    improvements: dict[tuple[str, str], Bootstrapped]  # that the first beats the second
+    improvements: dict[tuple[str, str], Bootstrapped]  # the chance that the first side wins
     thresholds: np.ndarray
     profiles: dict[str, Bootstrapped]
 
@@ -147,42 +152,46 @@ class Overview:
 
 
 def survey(sides: Sequence[Side], is_wall_time: bool) -> Overview:
-    """The sides have distinct labels, and `metrics` that pair up by position."""
-    metrics = {case: found for side in reversed(sides) for case, found in side.metrics.items()}
+    """Score and aggregate sides with distinct labels, whose metrics are paired by position."""
+    metrics = {
+        case: case_metrics
+        for side in reversed(sides)
+        for case, case_metrics in side.metrics.items()
+    }
     if len(metrics) > MAX_CASES:
         raise UserError(
             f"There are {len(metrics):,} environments ({listing(metrics, 3)}), and a plot holds "
             f"{MAX_CASES}. Check that the env id is the same for every seed."
         )
-    cases, noted = [], [note for side in sides for note in side.findings]
-    for case, found in sorted(metrics.items()):
-        for position, metric in enumerate(found):
-            name = row_name(case, metric, len(found))
+    cases, findings = [], [finding for side in sides for finding in side.findings]
+    for case, case_metrics in sorted(metrics.items()):
+        for position, metric in enumerate(case_metrics):
+            name = row_name(case, metric, len(case_metrics))
             runs: dict[str, dict[int, Curve]] = {}
             for side in sides:
                 good, left_out = _usable_curves(side, case, position, is_wall_time)
                 runs |= {side.label: good} if good else {}
                 if left_out:
-                    noted.append(RunsNotDrawn(side=side.label, case=name, runs=left_out))
+                    findings.append(RunsNotDrawn(side=side.label, case=name, runs=left_out))
             if runs:
                 cases.append(_case_overview(name, case, metric, position == 0, runs))
     if not cases:
         reasons = [
             f"Left out of {finding.side} on {finding.case}: {listing(finding.runs, 3)}."
-            for finding in noted
+            for finding in findings
             if isinstance(finding, RunsNotDrawn)
         ]
         raise UserError(" ".join(["No run has a curve to draw.", *reasons[:2], "Check the sides."]))
 
     shared = [c for c in cases if c.is_main and c.span and len(c.sides) == len(sides)]
     aggregates = _aggregate(shared, [side.label for side in sides]) if shared else None
-    return Overview(sides, cases, aggregates, is_wall_time, noted + _notes(cases, shared))
+    return Overview(sides, cases, aggregates, is_wall_time, findings + _findings(cases, shared))
 
 
 def _usable_curves(
     side: Side, case: str, position: int, is_wall_time: bool
 ) -> tuple[dict[int, Curve], list[str]]:
-    """By seed, and why the other runs are left out."""
+    """Return a side's usable curves by seed, and the reason why each other run is left out."""
     if position >= len(side.metrics.get(case, ())):
         return {}, []
     runs = sort_runs(side.by_case()[case], side.metrics[case][position].key)
@@ -217,8 +226,10 @@ def _case_overview(
 def _aggregate(cases: list[CaseOverview], labels: list[str]) -> Aggregates:
     rng = np.random.default_rng(0)  # the same runs always give the same intervals
     scores = {label: [case.normalized(label) for case in cases] for label in labels}
-    samples = {label: (found, resampled_weights(found, rng)) for label, found in scores.items()}
-    everything = np.concatenate([task for found in scores.values() for task in found])
+    samples = {
+        label: (by_task, resampled_weights(by_task, rng)) for label, by_task in scores.items()
+    }
+    everything = np.concatenate([task for by_task in scores.values() for task in by_task])
     thresholds = np.linspace(min(everything.min(), 0), max(everything.max(), 1), THRESHOLDS)
     return Aggregates(
         cases,
@@ -232,17 +243,17 @@ def _aggregate(cases: list[CaseOverview], labels: list[str]) -> Aggregates:
     )
 
 
-def _notes(cases: list[CaseOverview], shared: list[CaseOverview]) -> list[Finding]:
-    noted: list[Finding] = []
+def _findings(cases: list[CaseOverview], shared: list[CaseOverview]) -> list[Finding]:
+    findings: list[Finding] = []
     seeds = [len(side.seeds) for case in shared for side in case.sides.values()]
     if seeds and min(seeds) < FEWEST_FOR_BOOTSTRAP:
-        noted.append(FewSeedsForBootstrap(seeds=min(seeds), enough=FEWEST_FOR_BOOTSTRAP))
+        findings.append(FewSeedsForBootstrap(seeds=min(seeds), enough=FEWEST_FOR_BOOTSTRAP))
     names = {case.name for case in shared}
     if apart := [case.name for case in cases if case.is_main and case.name not in names]:
-        noted.append(CasesNotAggregated(cases=apart))
+        findings.append(CasesNotAggregated(cases=apart))
     if cut := [case.name for case in cases if _is_cut_short(case)]:
-        noted.append(ScoredAtShortestRun(cases=cut))
-    return noted
+        findings.append(ScoredAtShortestRun(cases=cut))
+    return findings
 
 
 def _is_cut_short(case: CaseOverview) -> bool:

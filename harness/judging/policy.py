@@ -1,4 +1,4 @@
-"""By which settings two sides are judged. A change cannot loosen its own gate."""
+"""Choose the settings by which two sides are judged. A change cannot loosen its own settings."""
 
 from dataclasses import replace
 
@@ -13,39 +13,45 @@ from harness.judging.scores import final_score
 
 
 def policy_for(before: Side, after: Side) -> Policy:
-    """As the sides' suites say, the later one first."""
+    """Return the after side's policy or, if it has none, the before side's or the default."""
     main = next(iter({**before.metrics, **after.metrics}.values()))[0]
     return replace(after.policy or before.policy or Policy(), margin=main.margin)
 
 
 def acceptance_for(policy: Policy, run: Run, metric: Metric, is_main: bool) -> Acceptance | None:
-    """An entry that names no metric is for the main one."""
+    """Return the [accept] entry for a row. An entry that names no metric is for the main metric."""
     places = [run.case, run.env_id]
     keys = [*(f"{place} ({metric.key})" for place in places), *places * is_main]
     return next((policy.accepted[key] for key in keys if key in policy.accepted), None)
 
 
-def no_looser_than(earlier: Suite | None, before: Side, after: Side) -> Side:
-    """The after side, with each setting as the stricter of its own suite and this one has it."""
-    if not earlier or not after.policy:
+def no_looser_than(base_suite: Suite | None, before: Side, after: Side) -> Side:
+    """Return the after side with the stricter of the two suites' values for each setting."""
+    if not base_suite or not after.policy:
         return after
-    cases, ours, theirs = earlier.cases(), after.policy, earlier.policy
+    cases, head_policy, base_policy = base_suite.cases(), after.policy, base_suite.policy
     by_env = (
-        {case.env_id: case for case in cases.values()} if len(earlier.named_commands()) == 1 else {}
+        {case.env_id: case for case in cases.values()}
+        if len(base_suite.named_commands()) == 1
+        else {}
     )
-    olds = {run.case: cases.get(run.case) or by_env.get(run.env_id) for run in after.runs}
+    base_cases = {run.case: cases.get(run.case) or by_env.get(run.env_id) for run in after.runs}
     policy = replace(
-        ours,
-        gate="each" if "each" in (ours.gate, theirs.gate) else "suite",
-        guard=min(ours.guard, theirs.guard),
-        watch=tuple(case for case in ours.watch if not (old := olds.get(case)) or old.watched),
+        head_policy,
+        gate="each" if "each" in (head_policy.gate, base_policy.gate) else "suite",
+        guard=min(head_policy.guard, base_policy.guard),
+        watch=tuple(
+            case for case in head_policy.watch if not (old := base_cases.get(case)) or old.watched
+        ),
     )
-    loosened = [key for key in ("gate", "guard", "watch") if vars(policy)[key] != vars(ours)[key]]
+    loosened = [
+        key for key in ("gate", "guard", "watch") if vars(policy)[key] != vars(head_policy)[key]
+    ]
 
     def stricter(case: str, position: int, metric: Metric) -> Metric:
-        old_case = olds[case]
-        known = {m.key: m for m in old_case.metrics} if old_case else {}
-        old = known.get(metric.key) or (
+        old_case = base_cases[case]
+        base_metrics = {m.key: m for m in old_case.metrics} if old_case else {}
+        old = base_metrics.get(metric.key) or (
             old_case.metrics[0] if old_case and not position else metric
         )
         key = before.metrics.get(case, after.metrics[case])[position].key
@@ -62,8 +68,8 @@ def no_looser_than(earlier: Suite | None, before: Side, after: Side) -> Side:
         return metric.model_copy(update=changes)
 
     metrics = {
-        case: tuple(stricter(case, *numbered) for numbered in enumerate(found))
-        for case, found in after.metrics.items()
+        case: tuple(stricter(case, *numbered) for numbered in enumerate(case_metrics))
+        for case, case_metrics in after.metrics.items()
     }
-    noted = [StricterSuiteUsed(list(dict.fromkeys(loosened)))] if loosened else []
-    return replace(after, policy=policy, metrics=metrics, findings=[*after.findings, *noted])
+    findings = [StricterSuiteUsed(list(dict.fromkeys(loosened)))] if loosened else []
+    return replace(after, policy=policy, metrics=metrics, findings=[*after.findings, *findings])

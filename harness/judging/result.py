@@ -1,4 +1,4 @@
-"""What was found, as data."""
+"""The results of a comparison and of `history`, as plain data."""
 
 import math
 from collections.abc import Sequence
@@ -22,12 +22,15 @@ from harness.judging.verdict import Decision
 
 @dataclass(frozen=True)
 class Estimate:
-    """After minus before, in the metric's units. With one seed the interval is infinite."""
+    """A change (after minus before) in the metric's units, with its confidence interval.
+
+    The interval is infinite if a side has only one seed.
+    """
 
     estimate: float
     low: float
     high: float
-    scale: float | None  # what 100% is; None where a percentage would mean nothing
+    scale: float | None  # the size of a 100% change; None if percentages are meaningless
     margin: float
 
     @property
@@ -40,7 +43,7 @@ class Estimate:
         return ends if self.has_interval else "no interval"
 
     def show(self, value: float, sign: str = "+") -> str:
-        """In percent where that means something, else in the metric's units."""
+        """Format a value as a percentage of the scale, or else in the metric's units."""
         return percent(value / self.scale, sign) if self.scale else number(value, sign)
 
     def __str__(self) -> str:
@@ -49,7 +52,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class CaseResult:
-    """One case in one metric."""
+    """The verdict on one case in one metric, which is one row of a report."""
 
     name: str  # the case, and the metric if the case has several
     case: str
@@ -57,26 +60,26 @@ class CaseResult:
     metric: str
     goal: Goal
     margin: float
-    accepted: float  # the drop that the change intends, beyond which the margin lies
+    accepted: float  # the relative drop that the change intends; the margin is added to it
     group: str  # as in `Scores`
     watched: bool
     verdict: Verdict
     before: SideRuns
     after: SideRuns
     changes: tuple[Estimate, ...]  # by measure; empty if a side has nothing to score
-    measure: int  # the one that decided
+    measure: int  # the measure that decided the verdict: FINAL or AREA
     span: tuple[float, float] | None  # the steps that were scored
     seeds_needed: int | None
     detectable_drop: float | None
     could_be_luck: bool
     problem: Finding | None  # why it is broken, or why it cannot pass
-    holds_up_pass: bool  # an inconclusive case need not, if it is watched or within the guard
+    holds_up_pass: bool  # it prevents an overall pass, which a watched row does not
     has_equal_scores: bool
-    differing_metrics: Sequence[str]  # logged ones that differ, though these curves are equal
+    differing_metrics: Sequence[str]  # other metrics that differ, although the scores are equal
 
     @property
     def change(self) -> Estimate | None:
-        """In the measure that decided."""
+        """The change in the measure that decided the verdict."""
         return self.changes[self.measure] if self.changes else None
 
     @property
@@ -86,24 +89,24 @@ class CaseResult:
 
     @property
     def has_equal_logs(self) -> bool:
-        """In every seed that both sides ran."""
+        """Whether all logged metrics are equal, in every seed that both sides ran."""
         return self.has_equal_scores and not self.differing_metrics
 
     @property
     def sign(self) -> int:
-        """Times this, higher is better."""
+        """1 or -1: multiplying a score by this makes higher values better."""
         return 1 if self.goal == "max" else -1
 
 
 @dataclass(frozen=True)
 class MeanResult:
-    """The mean of the percentages of one metric's cases, but for those that are watched."""
+    """The mean relative change of one metric over its cases, leaving out watched cases."""
 
     group: str
     goal: Goal  # "max" if its cases disagree, and then a positive change is for the better
     names: Sequence[str]
     changes: tuple[Estimate, ...]  # by measure
-    ruled_out: bool  # a change of the margin for the worse; that decides only with gate = "suite"
+    ruled_out: bool  # a mean drop of the margin is ruled out; matters only with gate = "suite"
 
 
 @dataclass(frozen=True)
@@ -131,12 +134,12 @@ class Result:
 
     @property
     def change(self) -> Estimate | None:
-        """Of the final score, in the main metric's mean."""
+        """The mean relative change in the final score of the main metric."""
         return next((mean.changes[FINAL] for mean in self.means if mean.group == MAIN), None)
 
     @property
     def margin_open(self) -> list[str]:
-        """The rows, of those not watched, whose own margin is neither shown nor ruled out."""
+        """The names of the rows that are inconclusive at their own margin, except watched rows."""
         return [row.name for row in self.rows if row.verdict == "inconclusive" and not row.watched]
 
     def with_finding(self, finding: Finding) -> "Result":
@@ -147,17 +150,19 @@ class Result:
 
 @dataclass(frozen=True)
 class Point:
-    """One case at one commit, in its main metric."""
+    """The scores of one case at one commit, in the case's main metric."""
 
     commit: Commit
     scores: list[float]  # final, one for each seed
     failed: int
-    moved: Literal["down", "up"] | None  # from the commit before it that has runs
+    moved: Literal["down", "up"] | None  # compared with the previous commit that has runs
     moved_for_worse: bool
 
 
 @dataclass(frozen=True)
 class History:
+    """Each case's scores over a branch's commits, and the verdict on the newest commit."""
+
     commits: list[Commit]  # oldest first
     envs: dict[str, list[Point]]
     env_ids: dict[str, str]  # by case

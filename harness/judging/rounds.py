@@ -1,4 +1,4 @@
-"""Adding seeds in rounds until there is a verdict, for `check`, `bisect` and their calibration."""
+"""Add seeds in rounds until there is a verdict. `check` and `bisect` both use this."""
 
 import math
 from collections.abc import Iterator
@@ -17,16 +17,16 @@ from harness.judging.sides import judge
 
 SEEDS_AT_EACH_LOOK = (3, 5, 8, 12, 20, 35, 60, 100)
 MAX_SEEDS = 1_000
-# About Pocock's level for five looks, so that looking again does not make a pass cheap.
+# Roughly Pocock's level for five interim tests, so that retesting does not add false passes.
 REPEATED_TAIL = 0.0125
-SUSPICION = 2 / 3  # of the way from no change to an interval that excludes it
+SUSPICION = 2 / 3  # a drop of this fraction of the interval's half-width earns more seeds
 
 
 SeedCounts = dict[str, int]  # by case
 
 
 def looks(max_seeds: int, min_seeds: int = 1) -> list[int]:
-    """The most seeds that a case has at each test of the sides."""
+    """Return the largest number of seeds per case at each interim test ("look") of a check."""
     if not 1 <= max_seeds <= MAX_SEEDS:
         raise UserError(f"--max-seeds must be from 1 to {MAX_SEEDS:,}, not {max_seeds}.")
     if not 1 <= min_seeds <= max_seeds:
@@ -38,12 +38,16 @@ def looks(max_seeds: int, min_seeds: int = 1) -> list[int]:
 
 
 class Rounds:
-    """One seed first, which can only show the sides identical or broken; then each look."""
+    """Tracks the seeds of each round of a check.
+
+    By default the first round has one seed, which can only show that the sides are identical or
+    broken. Each later round is one statistical test, with more seeds.
+    """
 
     def __init__(self, cases: list[str], max_seeds: int, min_seeds: int = 1) -> None:
         self.max_seeds, self.min_seeds = max_seeds, min_seeds
         self.later_looks = [seeds for seeds in looks(max_seeds, min_seeds) if seeds > min_seeds]
-        self.seeds: SeedCounts = dict.fromkeys(cases, min_seeds)  # of the round that is to be run
+        self.seeds: SeedCounts = dict.fromkeys(cases, min_seeds)  # for the next round to run
         self.is_over = False
 
     def judge(self, before: Side, after: Side, strict: bool = False) -> Result:
@@ -59,7 +63,7 @@ class Rounds:
 
 
 def policy_for_rounds(policy: Policy, max_seeds: int, min_seeds: int = 1) -> Policy:
-    """Each look gets an equal share of the false alarms, whether or not it is reached."""
+    """Return the policy for one round, dividing the false alarm rate among all possible rounds."""
     policy = replace(policy, max_seeds=max_seeds)
     count = len(looks(max_seeds, min_seeds))
     if count <= 1:
@@ -68,40 +72,40 @@ def policy_for_rounds(policy: Policy, max_seeds: int, min_seeds: int = 1) -> Pol
 
 
 def _next_seeds(result: Result, seeds: SeedCounts, look: int) -> SeedCounts:
-    """How many each case is to have at this look, after a round in which it had `seeds`.
+    """Return each case's number of seeds for the next round, which is at most `look`.
 
-    Both sides are asked for the same count. A further seed narrows an interval most on the side
+    Both sides are asked for the same number. Another seed narrows the interval most on the side
     that has fewer, so a stored baseline grows only once the head has caught up with it.
     """
     if result.verdict in ("broken", "regression", "identical"):
         return seeds
     counts = dict(seeds)
-    envs = [env for env in result.rows if env.case in counts and _can_use_seeds(env)]
-    wishes = [
-        *((env.case, look) for env in envs if counts[env.case] == 1 or _is_undecided(env)),
-        *_wishes_of_means(result, [env for env in envs if not env.problem], look),
+    rows = [row for row in result.rows if row.case in counts and _can_use_seeds(row)]
+    requests = [
+        *((row.case, look) for row in rows if counts[row.case] == 1 or _is_undecided(row)),
+        *_requests_for_means(result, [row for row in rows if not row.problem], look),
     ]
     if result.statistics.seeds_missing:
-        cases = {env.case for env in envs if not env.problem} & result.statistics.head_seeds.keys()
+        cases = {row.case for row in rows if not row.problem} & result.statistics.head_seeds.keys()
         more = math.ceil(result.statistics.seeds_missing / max(len(cases), 1))
-        wishes += [(case, counts[case] + more) for case in cases]
-    for case, wish in wishes:
-        counts[case] = max(counts[case], min(wish, look))
+        requests += [(case, counts[case] + more) for case in cases]
+    for case, request in requests:
+        counts[case] = max(counts[case], min(request, look))
     return counts
 
 
-def _can_use_seeds(env: CaseResult) -> bool:
-    ignores_seed = env.problem is not None and isinstance(env.problem, AllSeedsEqual)
-    return env.verdict != "identical" and bool(env.changes) and not ignores_seed
+def _can_use_seeds(row: CaseResult) -> bool:
+    ignores_seed = row.problem is not None and isinstance(row.problem, AllSeedsEqual)
+    return row.verdict != "identical" and bool(row.changes) and not ignores_seed
 
 
-def _is_undecided(env: CaseResult) -> bool:
-    """Whether more seeds of this case could end in a pass, or may well end in a regression."""
-    if env.holds_up_pass and env.problem:
-        return env.estimates_large_drop
-    if env.holds_up_pass:
+def _is_undecided(row: CaseResult) -> bool:
+    """Return whether more seeds of a row could lead to a pass, or may show a regression."""
+    if row.holds_up_pass and row.problem:
+        return row.estimates_large_drop
+    if row.holds_up_pass:
         return True
-    return env.verdict == "inconclusive" and any(_looks_worse(c, env.sign) for c in env.changes)
+    return row.verdict == "inconclusive" and any(_looks_worse(c, row.sign) for c in row.changes)
 
 
 def _looks_worse(change: Estimate, sign: int) -> bool:
@@ -109,18 +113,20 @@ def _looks_worse(change: Estimate, sign: int) -> bool:
     return -sign * change.estimate > max(change.margin / 2, SUSPICION * half_width)
 
 
-def _wishes_of_means(
-    result: Result, envs: list[CaseResult], look: int
+def _requests_for_means(
+    result: Result, rows: list[CaseResult], look: int
 ) -> Iterator[tuple[str, int]]:
-    """While a mean is open, its cases get seeds in proportion to how far their seeds spread."""
+    """Yield seed counts for the cases of each undecided mean, in proportion to their spread."""
     for mean in result.means if result.policy.gate == "suite" else ():
-        members = [env for env in envs if env.name in mean.names and env.changes[0].has_interval]
+        members = [row for row in rows if row.name in mean.names and row.changes[0].has_interval]
         if members and not mean.ruled_out:
-            shares = shares_of_seeds(np.array([_spread(env) for env in members]))
-            yield from ((e.case, math.ceil(s * look)) for e, s in zip(members, shares, strict=True))
+            shares = shares_of_seeds(np.array([_spread(row) for row in members]))
+            yield from (
+                (row.case, math.ceil(s * look)) for row, s in zip(members, shares, strict=True)
+            )
 
 
-def _spread(env: CaseResult) -> float:
-    """The widest standard deviation of either side and either measure, as a share."""
-    deviations = np.maximum(env.before.scores.std(0, ddof=1), env.after.scores.std(0, ddof=1))
-    return float((deviations / [change.scale for change in env.changes]).max())
+def _spread(row: CaseResult) -> float:
+    """Return a row's largest relative standard deviation, over both sides and both measures."""
+    deviations = np.maximum(row.before.scores.std(0, ddof=1), row.after.scores.std(0, ddof=1))
+    return float((deviations / [change.scale for change in row.changes]).max())

@@ -1,4 +1,4 @@
-"""Runs that are exactly equal, or alike but for seed noise, and how much that proves."""
+"""Test whether runs are exactly equal, or differ by no more than seed noise."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from harness.judging.scores import binned, final_score
 
 SPREAD_TAIL = 0.025  # on each side of the prediction interval
 
-# A clock is named by one of these words, and by none of the next.
+# A metric measures the machine if its name has one of CLOCK_WORDS and none of TASK_WORDS.
 CLOCK_WORDS = re.compile(
     r"(wall|run|up)?(time|clock)(r|rs|s|stamp)?|timings?|elapsed|duration|latency|dt|sps|fps|"
     r"secs?|seconds?|ms|mem|memory|rss|ram|cpu|gpu|pid|perf|profile|sys|system"
@@ -28,7 +28,7 @@ SCHEDULES = re.compile(
 
 
 def is_clock(key: str) -> bool:
-    """Whether it may differ between two runs of one seed, for no reason to do with learning."""
+    """Return whether a metric measures the machine (time, memory), and so never repeats."""
     words = words_of(key)
     if key.startswith("_") or TIMING.search(key):
         return True
@@ -36,17 +36,19 @@ def is_clock(key: str) -> bool:
 
 
 def equal(first: Curve, second: Curve) -> bool:
+    """Return whether two curves have exactly the same steps and values, counting NaNs as equal."""
     return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=True))
 
 
 class Likeness(NamedTuple):
-    """Of two runs, over all that both logged."""
+    """How two runs compare, over all of the metrics that both logged."""
 
     differing: list[str]
-    is_telling: bool  # something that depends on learning varies, and does so equally in both
+    is_telling: bool  # an equal metric depends on learning and varies, so equality is evidence
 
 
 def likeness(first: Run, second: Run) -> Likeness:
+    """Compare every metric that two runs logged, except timings and other machine statistics."""
     old, new = ({**run.all_curves, **run.curves} for run in (first, second))
     keys = sorted(key for key in old.keys() & new.keys() if not is_clock(key))
     differing = [key for key in keys if not equal(old[key], new[key])]
@@ -55,27 +57,28 @@ def likeness(first: Run, second: Run) -> Likeness:
     return Likeness(differing, any(_distinct_values(old[key]) > 1 for key in telling))
 
 
-def within_spread(stored: Mapping[int, Curve], again: Mapping[int, Curve]) -> bool:
-    """Whether some seeds, run again elsewhere, score as the stored ones predict.
+def within_spread(stored: Mapping[int, Curve], reruns: Mapping[int, Curve]) -> bool:
+    """Return whether seeds that were run again score as the stored runs predict.
 
-    They may land near their own stored runs, or anywhere that a new seed would.
+    Their mean may be near that of the same seeds' stored runs, or anywhere that the mean of new
+    seeds could be expected to fall.
     """
 
     def scores(curves: Iterable[Curve]) -> np.ndarray:
         spans = [(curve, curve.steps[0], curve.steps[-1]) for curve in curves]
         return np.array([(final_score(*span), binned(*span).mean()) for span in spans])
 
-    if len(stored) < 2 or not again or not again.keys() <= stored.keys():
+    if len(stored) < 2 or not reruns or not reruns.keys() <= stored.keys():
         return False
-    old, new = scores(stored.values()), scores(again.values()).mean(0)
-    centres = np.array([old.mean(0), scores(stored[seed] for seed in again).mean(0)])
-    error = old.std(0, ddof=1) * (1 / len(old) + 1 / len(again)) ** 0.5
-    reach = stdtrit(len(old) - 1, 1 - SPREAD_TAIL) * error
-    return bool(((centres.min(0) - reach <= new) & (new <= centres.max(0) + reach)).all())
+    old, new = scores(stored.values()), scores(reruns.values()).mean(0)
+    centres = np.array([old.mean(0), scores(stored[seed] for seed in reruns).mean(0)])
+    error = old.std(0, ddof=1) * (1 / len(old) + 1 / len(reruns)) ** 0.5
+    half_width = stdtrit(len(old) - 1, 1 - SPREAD_TAIL) * error
+    return bool(((centres.min(0) - half_width <= new) & (new <= centres.max(0) + half_width)).all())
 
 
 def is_copy(run: Run, curve: Curve, other_seeds: Mapping[int, Curve], runs: list[Run]) -> bool:
-    """Two seeds never draw the same noise, so a script that does has ignored its seed."""
+    """Return whether a run duplicates another seed's run, which means that the seed was ignored."""
     same = (
         s for s, c in other_seeds.items() if c.values[-1] == curve.values[-1] and equal(c, curve)
     )
@@ -83,7 +86,7 @@ def is_copy(run: Run, curve: Curve, other_seeds: Mapping[int, Curve], runs: list
         return False
     slopes = np.sign(np.diff(curve.values))
     is_noisy = np.count_nonzero(np.diff(slopes[slopes != 0])) >= 2
-    # Real training gives no smooth curves, but two seeds may both go from 0 to a task's best.
+    # A simple curve can be equal by chance: two seeds may both jump from 0 to the best score.
     is_plain = _distinct_values(curve) <= 2 and (curve.values == curve.values.round()).all()
     if not is_noisy and (is_plain or not run.folder):
         return False

@@ -1,4 +1,4 @@
-"""From curves to the two numbers that stand for a run, and those of both sides of a case."""
+"""Reduce each run's curve to two scores: the final score and the area under the curve."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -13,14 +13,14 @@ from harness.judging.inference import MeanDifference
 BINS = 100
 LARGEST_VALUE = 1e100  # beyond it, a variance overflows
 FINAL_SHARE = 0.1  # the final score is the mean over this last part of the steps
-FEW_POINTS, FEW_SCHEDULED_POINTS = 30, 200  # with no more, it matters which steps they are at
+FEW_POINTS, FEW_SCHEDULED_POINTS = 30, 200  # curves this sparse are resampled to common steps
 FINAL, AREA = 0, 1  # the columns of a score array
 MAIN = ""  # the group of each case's first metric
 MEASURES = (FINAL, AREA)
 
 
 def final_window(start: float, end: float) -> float:
-    """The step after which values count towards the final score."""
+    """Return the step after which values count towards the final score."""
     return end - FINAL_SHARE * (end - start)
 
 
@@ -29,9 +29,9 @@ def bin_centres(start: float, end: float) -> np.ndarray:
 
 
 def at_same_steps(curves: list[Curve], start: float, end: float) -> list[Curve]:
-    """Sparse curves at the steps of the sparsest, so that equal ones get equal scores.
+    """Resample sparse curves at the steps of the sparsest, so that their scores are comparable.
 
-    Many episodes, which end at any step, are left as they are: each of them counts.
+    Dense curves of episodes, which end at irregular steps, are returned unchanged.
     """
     grids = [np.unique(c.steps[(start <= c.steps) & (c.steps <= end)]) for c in curves]
     fewest = min(grids, key=len)
@@ -55,7 +55,7 @@ def _is_scheduled(steps: np.ndarray) -> bool:
 
 
 def binned(curve: Curve, start: float, end: float) -> np.ndarray:
-    """[BINS] means over equal spans of steps, so that short episodes weigh no more than long."""
+    """Return a curve's means in BINS equal ranges of steps, so that every step weighs the same."""
     if end <= start:
         return np.full(BINS, curve.values[-1])
     first, last = np.searchsorted(curve.steps, start), np.searchsorted(curve.steps, end, "right")
@@ -68,6 +68,7 @@ def binned(curve: Curve, start: float, end: float) -> np.ndarray:
 
 
 def final_score(curve: Curve, start: float, end: float) -> float:
+    """Return the mean of a curve over the last tenth of the steps from `start` to `end`."""
     if end <= start:
         return float(curve.values[-1])
     first, last = np.searchsorted(curve.steps, [final_window(start, end), end], "right")
@@ -75,12 +76,15 @@ def final_score(curve: Curve, start: float, end: float) -> float:
 
 
 def start_and_end(curves: np.ndarray) -> np.ndarray:
-    """[2, seeds] from [seeds, BINS]: where each curve begins, and where it ends."""
+    """Return each curve's starting and final level, as [2, seeds], from [seeds, BINS]."""
     return np.array([curves[:, :3].mean(1), curves[:, -BINS // 10 :].mean(1)])
 
 
 def shared_steps(curves: list[Curve]) -> tuple[float, float] | None:
-    """The steps that every curve covers. Single scores count as one point; None if none do."""
+    """Return the range of steps that every curve covers, or None if there is none.
+
+    Runs that each have a single score at roughly the same step give a range of one point.
+    """
     start, end = max(c.steps[0] for c in curves), min(c.steps[-1] for c in curves)
     if start < end:
         return float(start), float(end)
@@ -89,7 +93,7 @@ def shared_steps(curves: list[Curve]) -> tuple[float, float] | None:
 
 
 def reach(curve: Curve) -> float:
-    """How far the run may have got: unless it logs on a schedule, its last episode is unseen."""
+    """Return the last step that a run may have reached, allowing for an unlogged last episode."""
     gaps = np.diff(curve.steps)
     on_schedule = len(gaps) == 0 or gaps.min() == gaps.max()
     return float(curve.steps[-1] + (0 if on_schedule else gaps.max()))
@@ -97,7 +101,7 @@ def reach(curve: Curve) -> float:
 
 @dataclass(frozen=True)
 class Scores:
-    """One case in one metric. Scores are [seeds, 2], final and area, and higher is better."""
+    """The scores of one row. Each array is [seeds, 2], final and area, and higher is better."""
 
     before: np.ndarray
     after: np.ndarray
@@ -108,20 +112,24 @@ class Scores:
     margin: float = DEFAULT_MARGIN
     group: str = MAIN  # the cases of a group have the same metric, and are tested together
     watched: bool = False
-    near_zero: bool = False  # so a percentage of it means nothing
-    case: str = ""  # its other metrics come from the same runs
-    # Of each side. Cases that share a seed may be correlated. By default none is shared.
+    near_zero: bool = False  # the base's score is too near zero for percentages to be meaningful
+    case: str = ""  # rows of the same case come from the same runs
+    # Each side's seeds, since cases that share a seed may be correlated. None means none is shared.
     seeds: tuple[Sequence[Hashable], Sequence[Hashable]] | None = None
-    gain: float | None = None  # what training clearly adds to the baseline's score
-    accepted: float = 0  # a drop of this share is intended, and the margin lies beyond it
+    gain: float | None = None  # how much the base improves by training, if that is significant
+    accepted: float = 0  # the relative drop that the change intends; the margin is added to it
 
     def drops(self, share: float) -> np.ndarray:
-        """[2]: so large a share of the score, but never more than half of what is learned."""
+        """Return each measure's drop, in the metric's units, for a relative drop of `share`.
+
+        The drop in the final score is capped at half of the training gain. Any accepted drop is
+        added.
+        """
         most = [self.gain / 2 if self.gain else np.inf, np.inf]
         return np.minimum(share * self.scales, most) + self.accepted * self.scales
 
     def excess(self, measure: int) -> MeanDifference:
-        """The difference, without the drop that is accepted."""
+        """Return the difference of the means, with the accepted drop added back."""
         difference = self.differences[measure]
         return replace(
             difference, estimate=difference.estimate + self.accepted * self.scales[measure]
@@ -146,7 +154,7 @@ class Scores:
 
     @property
     def units(self) -> list[Hashable]:
-        """For each run, before and after: its side and its seed."""
+        """The side and seed of each run, first the before side's and then the after side's."""
         if not self.seeds:
             return [object() for _ in range(len(self.before) + len(self.after))]
         return [(side, seed) for side, seeds in enumerate(self.seeds) for seed in seeds]
@@ -157,23 +165,28 @@ class Scores:
 
     @property
     def testable(self) -> bool:
+        """Whether a statistical test applies: each side has two seeds, and the sides differ."""
         return min(len(self.before), len(self.after)) > 1 and not self.identical
 
     @functools.cached_property
     def scales(self) -> np.ndarray:
-        """[2]: what 100% is. An area can be near zero just because the curve crosses it."""
+        """The size of a 100% change in each measure: the score range, or else the base's mean.
+
+        The area's scale is at least the final score's, because an area can be near zero merely
+        because the curve crosses zero.
+        """
         if self.score_range:
             return np.full(2, self.score_range)
         return np.maximum.accumulate(np.abs(self.before.mean(0)))
 
     @functools.cached_property
     def spreads(self) -> np.ndarray:
-        """[2]: the baseline's standard deviations, as shares of that."""
+        """The base's standard deviation in each measure, as a fraction of the scale."""
         return self.before.std(0, ddof=1) / np.maximum(self.scales, 1e-100)
 
     @functools.cached_property
     def differences(self) -> tuple[MeanDifference, ...]:
-        """By measure; empty if a side has nothing to score."""
+        """The difference of the means in each measure. Empty if a side has no scores."""
         if self.scored and self.identical:  # the same seeds leave no sampling error
             return (MeanDifference(0, 0, 1),) * len(MEASURES)
         return self.as_independent() if self.scored else ()
@@ -182,6 +195,6 @@ class Scores:
         return tuple(MeanDifference.between(self.before[:, m], self.after[:, m]) for m in MEASURES)
 
     def deviation(self, measure: int) -> float:
-        """How far seeds spread, as the interval takes it."""
+        """Return the standard deviation over seeds that the confidence interval implies."""
         error = self.differences[measure].error
         return error / (1 / len(self.before) + 1 / len(self.after)) ** 0.5

@@ -1,4 +1,4 @@
-"""Two sides in, one `Result` out."""
+"""Compare two sides: gather the evidence on each row, analyze it, and assemble a `Result`."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -35,11 +35,11 @@ from harness.judging.statistics import MeanStatistics, RowStatistics, Statistics
 from harness.judging.verdict import Decision, decide
 
 MAX_CASES = 200
-WIDE_SPREAD = 0.25  # the standard deviation of a score's logarithm
+WIDE_SPREAD = 0.25  # above this standard deviation of log scores, a loss is compared by ratio
 
 
 class Row(NamedTuple):
-    """One case in one metric, before the verdict."""
+    """One case in one metric, with the evidence on it."""
 
     case: str
     env_id: str
@@ -130,26 +130,26 @@ def _lockstep_result(
 def _rows(
     before: Side, after: Side, policy: Policy, in_rounds: bool
 ) -> tuple[dict[str, Row], list[str]]:
-    """The rows by name, and the names of those that only the after side has."""
-    earlier, later = _by_case(before), _by_case(after)
+    """Return the rows by name, and the names of the rows that only the after side has."""
+    base_runs, head_runs = _by_case(before), _by_case(after)
     rows, only_after = {}, []
-    for case, runs in (earlier | later).items():
-        old = before.metrics.get(case) or after.metrics[case]
-        new = after.metrics.get(case) or old
-        for position, (first, metric) in enumerate(zip(old, new, strict=True)):
-            name = row_name(case, metric, len(new))
-            keys = first.key, metric.key
+    for case, runs in (base_runs | head_runs).items():
+        old_metrics = before.metrics.get(case) or after.metrics[case]
+        new_metrics = after.metrics.get(case) or old_metrics
+        for position, (old_metric, metric) in enumerate(zip(old_metrics, new_metrics, strict=True)):
+            name = row_name(case, metric, len(new_metrics))
+            keys = old_metric.key, metric.key
             accepted = acceptance_for(policy, runs[0], metric, is_main=not position)
-            sides = earlier.get(case, []), later.get(case, [])
-            can_give_range = metric is ranged_metric(new) and not metric.score_range
-            found = gather_evidence(
+            sides = base_runs.get(case, []), head_runs.get(case, [])
+            can_give_range = metric is ranged_metric(new_metrics) and not metric.score_range
+            evidence = gather_evidence(
                 *sides, keys, metric, in_rounds, not position, bool(accepted), can_give_range
             )
-            # What is new has nothing to be judged against, but a failed run there still counts.
-            is_new = not any(first.key in run.curves for run in earlier.get(case, []))
-            if case not in earlier or (position and is_new and case in later):
+            # A new case or metric has no baseline to be compared with, but its failures count.
+            is_new = not any(old_metric.key in run.curves for run in base_runs.get(case, []))
+            if case not in base_runs or (position and is_new and case in head_runs):
                 only_after.append(name)
-                if not found.after.failed:
+                if not evidence.after.failed:
                     continue
             group = metric.key if position else MAIN
             rows[name] = Row(
@@ -158,7 +158,7 @@ def _rows(
                 keys,
                 group,
                 case in policy.watch,
-                found,
+                evidence,
                 accepted,
                 can_give_range,
             )
@@ -180,41 +180,47 @@ def _by_case(side: Side) -> dict[str, list[Run]]:
 
 
 def _as_scores(row: Row) -> Scores:
-    found, metric = row.evidence, row.evidence.metric
-    before, after = found.before.scores, found.after.scores
+    """Return a row's scores in the form that the statistical tests take: higher is better."""
+    evidence, metric = row.evidence, row.evidence.metric
+    before, after = evidence.before.scores, evidence.after.scores
     accepted = row.accepted.drop if row.accepted else 0
-    if is_logarithmic := _is_logarithmic(found):
+    if is_logarithmic := _is_logarithmic(evidence):
         accepted = np.log1p(accepted)
-        centre = np.exp(np.log(before).mean(0))  # so that a difference is a share of this
+        centre = np.exp(np.log(before).mean(0))  # differences become fractions of this value
         before, after = (centre * (1 + np.log(side / centre)) for side in (before, after))
     return Scores(
         metric.sign * before,
         metric.sign * after,
         score_range=metric.range_width,
-        broken=bool(found.failure),
-        identical=found.equal_curves,
-        pass_blocked=bool(found.pass_blocker),
+        broken=bool(evidence.failure),
+        identical=evidence.equal_curves,
+        pass_blocked=bool(evidence.pass_blocker),
         margin=metric.margin,
         group=row.group,
         watched=row.watched,
-        near_zero=found.near_zero and not is_logarithmic,
+        near_zero=evidence.near_zero and not is_logarithmic,
         case=row.case,
-        seeds=(list(found.before.good)[: len(before)], list(found.after.good)[: len(after)]),
-        gain=found.gain if row.group == MAIN and not is_logarithmic else None,
+        seeds=(list(evidence.before.good)[: len(before)], list(evidence.after.good)[: len(after)]),
+        gain=evidence.gain if row.group == MAIN and not is_logarithmic else None,
         accepted=accepted,
     )
 
 
-def _is_logarithmic(found: CaseEvidence) -> bool:
-    """A loss whose seeds lie multiples apart is compared by its ratio, or nothing would show."""
-    sides, metric = (found.before.scores, found.after.scores), found.metric
-    if metric.goal == "max" or metric.score_range or found.equal_curves:
+def _is_logarithmic(evidence: CaseEvidence) -> bool:
+    """Return whether a row is compared in logarithms.
+
+    That is done for a positive loss that varies by large factors between seeds, where a test of
+    differences would detect nothing.
+    """
+    sides, metric = (evidence.before.scores, evidence.after.scores), evidence.metric
+    if metric.goal == "max" or metric.score_range or evidence.equal_curves:
         return False
     is_positive = all(len(side) > 1 and side.min() > 0 for side in sides)
     return is_positive and max(np.log(side[:, FINAL]).std(ddof=1) for side in sides) > WIDE_SPREAD
 
 
 def _from_logarithms(change: Estimate, centre: float) -> Estimate:
+    """Convert an estimate that was made in logarithms back into the metric's units."""
     estimate, low, high = centre * np.expm1(
         np.clip(np.array([change.estimate, change.low, change.high]) / centre, -50, 50)
     )
@@ -222,9 +228,9 @@ def _from_logarithms(change: Estimate, centre: float) -> Estimate:
 
 
 def _case_result(
-    name: str, row: Row, scores: Scores, decided: RowStatistics, policy: Policy
+    name: str, row: Row, scores: Scores, statistics: RowStatistics, policy: Policy
 ) -> CaseResult:
-    found, metric = row.evidence, row.evidence.metric
+    evidence, metric = row.evidence, row.evidence.metric
     changes, accepted = [], row.accepted.drop if row.accepted else 0
     for measure, oriented in enumerate(scores.differences):
         difference, scale = oriented / metric.sign, float(scores.scales[measure])
@@ -232,7 +238,7 @@ def _case_result(
         interval = difference.interval(policy.tail)
         allowed = (metric.margin + accepted) * scale
         changes.append(Estimate(difference.estimate, *interval, shown_scale, allowed))
-    if _is_logarithmic(found):
+    if _is_logarithmic(evidence):
         changes = list(map(_from_logarithms, changes, np.abs(scores.before.mean(0))))
     old_key, new_key = row.keys
     return CaseResult(
@@ -245,61 +251,65 @@ def _case_result(
         accepted=accepted,
         group=row.group,
         watched=row.watched,
-        verdict=decided.verdict,
-        before=found.before,
-        after=found.after,
+        verdict=statistics.verdict,
+        before=evidence.before,
+        after=evidence.after,
         changes=tuple(changes),
-        measure=decided.measure,
-        span=found.span,
-        seeds_needed=decided.seeds_needed,
-        detectable_drop=decided.detectable_drop,
-        could_be_luck=decided.could_be_luck,
-        problem=found.failure or found.pass_blocker,
-        holds_up_pass=decided.holds_up_pass,
-        has_equal_scores=found.equal_curves,
-        differing_metrics=found.differing_metrics,
+        measure=statistics.measure,
+        span=evidence.span,
+        seeds_needed=statistics.seeds_needed,
+        detectable_drop=statistics.detectable_drop,
+        could_be_luck=statistics.could_be_luck,
+        problem=evidence.failure or evidence.pass_blocker,
+        holds_up_pass=statistics.holds_up_pass,
+        has_equal_scores=evidence.equal_curves,
+        differing_metrics=evidence.differing_metrics,
     )
 
 
 def _mean_result(
-    group: str, decided: MeanStatistics, rows: Mapping[str, Row], policy: Policy
+    group: str, statistics: MeanStatistics, rows: Mapping[str, Row], policy: Policy
 ) -> MeanResult:
-    sign = max(rows[name].evidence.metric.sign for name in decided.names)
+    sign = max(rows[name].evidence.metric.sign for name in statistics.names)
     changes = tuple(
-        Estimate(difference.estimate, *difference.interval(policy.tail), 1.0, decided.margin)
-        for difference in (oriented / sign for oriented in decided.differences)
+        Estimate(difference.estimate, *difference.interval(policy.tail), 1.0, statistics.margin)
+        for difference in (oriented / sign for oriented in statistics.differences)
     )
-    if all(_is_logarithmic(rows[name].evidence) for name in decided.names):
+    if all(_is_logarithmic(rows[name].evidence) for name in statistics.names):
         changes = tuple(_from_logarithms(change, 1) for change in changes)
     goal: Goal = "max" if sign > 0 else "min"
-    return MeanResult(group, goal, decided.names, changes, decided.ruled_out)
+    return MeanResult(group, goal, statistics.names, changes, statistics.ruled_out)
 
 
-def _severity(env: CaseResult) -> tuple[int, float, str]:
-    change = env.changes[env.measure] if env.changes else None
-    gain = env.sign * change.estimate / change.scale if change and change.scale else 0
-    return WORST_FIRST.index(env.verdict), gain, env.name
+def _severity(row: CaseResult) -> tuple[int, float, str]:
+    """Return a sort key that puts the worst verdict first, and then the largest drop."""
+    change = row.changes[row.measure] if row.changes else None
+    gain = row.sign * change.estimate / change.scale if change and change.scale else 0
+    return WORST_FIRST.index(row.verdict), gain, row.name
 
 
 def _findings_on_scores(rows: Mapping[str, Row], only_after: list[str]) -> list[Finding]:
+    """Return the warnings about the scores, such as different budgets or a base near zero."""
     budgets, names = defaultdict(list), defaultdict(list)
     for name, row in rows.items():
-        found = row.evidence
-        if found.scored:
-            ends = max(found.before.last_steps), max(found.after.last_steps)
+        evidence = row.evidence
+        if evidence.scored:
+            ends = max(evidence.before.last_steps), max(evidence.after.last_steps)
             # A side whose episodes are longer logs its last one sooner.
-            reaches = (max(map(reach, side.good.values())) for side in (found.before, found.after))
+            reaches = (
+                max(map(reach, side.good.values())) for side in (evidence.before, evidence.after)
+            )
             if min(reaches) < FULL_LENGTH * max(ends):
                 budgets[tuple(float(f"{end:.2g}") for end in ends)].append(name)
-        goal_is_doubtful = found.metric.goal_is_default and found.both_get_worse
+        goal_is_doubtful = evidence.metric.goal_is_default and evidence.both_get_worse
         kinds = {
-            SeedIgnored: bool(found.before.copies or found.after.copies),
-            CancelledSeeds: bool(found.before.given_up or found.after.given_up),
+            SeedIgnored: bool(evidence.before.copies or evidence.after.copies),
+            CancelledSeeds: bool(evidence.before.given_up or evidence.after.given_up),
             CurvesFall: goal_is_doubtful,
-            LearnedNothing: row.group == MAIN and found.learned_nothing and not goal_is_doubtful,
+            LearnedNothing: row.group == MAIN and evidence.learned_nothing and not goal_is_doubtful,
         }
-        for make in filter(kinds.__getitem__, kinds):
-            names[make].append(name)
+        for kind in filter(kinds.__getitem__, kinds):
+            names[kind].append(name)
     tiny = [n for n, r in rows.items() if r.evidence.near_zero and not _is_logarithmic(r.evidence)]
     needs_range = next((rows[name].env_id for name in tiny if rows[name].can_give_range), None)
     watched = list(dict.fromkeys(row.case for row in rows.values() if row.watched))
@@ -312,6 +322,6 @@ def _findings_on_scores(rows: Mapping[str, Row], only_after: list[str]) -> list[
         *([CasesOnlyInHead(cases=only_after)] if only_after else []),
         *(DifferentBudgets(cases=cases, ends=ends) for ends, cases in budgets.items()),
         *([BaselineNearZero(tiny, needs_range)] if tiny else []),
-        *(make(cases) for make, cases in names.items()),
+        *(kind(cases) for kind, cases in names.items()),
         *([WatchedCases(cases=watched)] if watched else []),
     ]

@@ -1,1 +1,1 @@
-"""Every sentence and figure. Nothing here decides anything."""
+"""Turn results into sentences, tables and figures. Nothing here affects a verdict."""

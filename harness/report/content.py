@@ -1,4 +1,4 @@
-"""A result with its clues and its words: all that any report shows. It holds no secret."""
+"""Build the `Report` that every renderer shows: a result, its clues and its sentences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ class EnvResult(CaseResult):
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """All that a report shows, with secrets masked. `api.Comparison` describes the fields."""
+
     verdict: Verdict
     sentence: str
     before: str
@@ -46,16 +48,16 @@ class Report:
 
     @property
     def seeds_text(self) -> str:
-        def spread(counts: list[int]) -> str:
+        def count_range(counts: list[int]) -> str:
             return str(counts[0]) if len(set(counts)) == 1 else f"{min(counts)}-{max(counts)}"
 
-        before = spread([len(env.before.good) for env in self.envs])
-        after = spread([len(env.after.good) for env in self.envs])
+        before = count_range([len(env.before.good) for env in self.envs])
+        after = count_range([len(env.after.good) for env in self.envs])
         return f"{before} seed{'s' * (before != '1')} before, {after} after"
 
 
 def describe(result: Result, changed_files: Sequence[str] = ()) -> Report:
-    """The one way from a result to any report, and so the place where secrets are taken out."""
+    """Turn a result into a report, masking any secrets. Every report is made here."""
     clues = find_clues(result)
     # A run that both sides share counts once.
     is_new = {run.folder or id(run): run.is_new for side in result.sides for run in side.runs}

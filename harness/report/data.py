@@ -1,4 +1,4 @@
-"""report.json. Keys are added, never renamed or removed."""
+"""Render report.json. Its keys are a public interface: add keys, but never rename or remove one."""
 
 import json
 from collections.abc import Mapping
@@ -84,28 +84,31 @@ def _first_difference(first: FirstDifference | None) -> dict[str, Any] | None:
     return asdict(first) | {"is_rounding": first.is_rounding} if first else None
 
 
-def _computation(found: Computation) -> dict[str, Any]:
+def _computation(computation: Computation) -> dict[str, Any]:
     return {
-        "status": found.status,
-        "updates": found.updates,
-        "first_difference": found.first_difference and asdict(found.first_difference),
-        "reason": found.reason,
-        "random_streams": found.random_streams,
-        "tolerated": {"gradient_spikes": found.spikes, "flipped_actions": found.flipped_actions},
-        "ranks": dict(zip(("base", "head"), found.ranks, strict=True)),
+        "status": computation.status,
+        "updates": computation.updates,
+        "first_difference": computation.first_difference and asdict(computation.first_difference),
+        "reason": computation.reason,
+        "random_streams": computation.random_streams,
+        "tolerated": {
+            "gradient_spikes": computation.spikes,
+            "flipped_actions": computation.flipped_actions,
+        },
+        "ranks": dict(zip(("base", "head"), computation.ranks, strict=True)),
         "rank_drift": [
             {"side": role, **asdict(drift)}
-            for role, drifts in found.drifts.items()
+            for role, drifts in computation.drifts.items()
             for drift in drifts
         ],
-        "whole_runs": not found.is_partial,
-        "followed": [{"case": case, "seed": seed} for case, seed in found.slots],
-        "limits": found.limits,
+        "whole_runs": not computation.is_partial,
+        "followed": [{"case": case, "seed": seed} for case, seed in computation.slots],
+        "limits": computation.limits,
     }
 
 
 def to_json(data: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Serialize data as JSON, writing NaN and infinity as null because JSON has neither."""
     finite = json.loads(json.dumps(data), parse_constant=lambda name: None)
     return json.dumps(finite, indent=2, ensure_ascii=False) + "\n"
 

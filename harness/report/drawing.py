@@ -1,4 +1,4 @@
-"""What all figures share: the look, a canvas measured in inches, and the curves of one case."""
+"""Drawing code that all figures share: the style, a canvas in inches, and learning curves."""
 
 import contextlib
 import io
@@ -53,7 +53,8 @@ STYLE = {
 
 @contextlib.contextmanager
 def house_style() -> Iterator[None]:
-    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)  # some have no bold
+    """Apply curvediff's matplotlib style, whatever the user's own settings are."""
+    logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)  # some fonts have no bold
     installed = fontManager.get_font_names()
     fonts = {"font.family": ["DejaVu Sans", *sorted(filter(CJK_FONTS.match, installed))]}
     with matplotlib.style.context(["default", STYLE, fonts]), warnings.catch_warnings():
@@ -62,7 +63,10 @@ def house_style() -> Iterator[None]:
 
 
 class Canvas:
-    """Placed by hand, in inches from the top left: a layout engine takes seconds for 16 rows."""
+    """A figure whose parts are placed by hand, in inches from the top left corner.
+
+    matplotlib's layout engines take several seconds for a figure with 16 rows.
+    """
 
     def __init__(self, width: float, height: float, dpi: int) -> None:
         self.width, self.height = width, height
@@ -91,7 +95,7 @@ def smooth(curves: np.ndarray) -> np.ndarray:
 def draw_seeds_and_mean(
     axes: Axes, steps: np.ndarray, curves: np.ndarray, **mean_style: Any
 ) -> None:
-    """Each of [seeds, BINS] thin, under their mean."""
+    """Draw each seed's curve as a thin line under their bold mean. `curves` is [seeds, BINS]."""
     curves = smooth(curves)
     seeds = LineCollection(
         [np.column_stack([steps, curve]) for curve in curves],
@@ -105,7 +109,7 @@ def draw_seeds_and_mean(
 
 
 def draw_curves(axes: Axes, env: EnvResult) -> None:
-    """Both sides; the window of the final score is shaded."""
+    """Draw the learning curves of both sides, and shade the steps that give the final score."""
     if not env.span:
         axes.text(0.5, 0.5, "no curves to draw", ha="center", color=MUTED, transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])
@@ -125,7 +129,7 @@ def draw_curves(axes: Axes, env: EnvResult) -> None:
 
 
 def leave_out_first_fall(axes: Axes, curves: list[np.ndarray]) -> None:
-    """A loss begins so high that the rest would be flat. It then enters from the top."""
+    """Crop the y axis if a loss starts so high that the rest of its curve would look flat."""
     drawn = smooth(np.array(curves))
     low, start, rest = drawn.min(), drawn.max(), drawn[:, drawn.shape[1] // 5 :].max()
     if start - low > 2.5 * (rest - low) > 0:
@@ -135,8 +139,8 @@ def leave_out_first_fall(axes: Axes, curves: list[np.ndarray]) -> None:
 
 
 def label_ticks(axis: Axis, count: int = 4) -> None:
-    """As short as they can be, and still differ."""
-    fewest = 3 if count > 3 else 2  # two often leave the plateau with no number near it
+    """Give an axis about `count` ticks, with labels that are short but still distinct."""
+    fewest = 3 if count > 3 else 2  # with two, a curve's plateau is often far from any tick
     axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 2.5, 5, 10], min_n_ticks=fewest))
     largest = max(map(abs, axis.get_view_interval()))
     if 10_000 <= largest < 1e15:
@@ -150,7 +154,7 @@ def _seed_count(side: SideRuns) -> str:
 
 
 def env_figure(report: Report, env: EnvResult) -> bytes:
-    """5:3, with type sized for 500x300 and pixels for twice that."""
+    """Return the PNG of one row. It is legible at 500x300 pixels, and has twice that size."""
     colour, goal = COLOURS[env.verdict], goal_remark(env.goal)
     title = shorten(env.name, 44 - len(goal)) + goal
     with house_style():

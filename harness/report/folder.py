@@ -1,4 +1,4 @@
-"""Writes a report's files into one folder."""
+"""Write the files of a report into one folder."""
 
 import contextlib
 import json
@@ -17,6 +17,7 @@ TRAIL = "lockstep.png"
 
 
 def write_report(report: Report, folder: Path) -> None:
+    """Write report.md, report.html, report.json and the figures, replacing any earlier report."""
     folder.mkdir(parents=True, exist_ok=True)
     names = _figure_names([env.name for env in report.envs])
     summary = _summary(report)
@@ -32,7 +33,7 @@ def write_report(report: Report, folder: Path) -> None:
         "report.html": render_page(report, summary, pictures, trail).encode(errors="replace"),
         "report.json": render_json(report, names).encode(errors="replace"),
     }
-    # An earlier report's pictures of other environments would pass for this one's.
+    # Delete an earlier report's figures, which could be mistaken for part of this report.
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         for env in json.loads((folder / "report.json").read_bytes())["envs"]:
             (folder / f"{Path(env['figure']).stem}.png").unlink(missing_ok=True)
@@ -46,7 +47,7 @@ def _summary(report: Report) -> bytes:
 
 
 def _figure_names(rows: list[str]) -> dict[str, str]:
-    """Distinct even where the file system ignores case."""
+    """Return a file name for each row, unique even on a case-insensitive file system."""
     taken, names = {"summary", "history", Path(TRAIL).stem}, {}
     for row in sorted(rows):
         name = safe_name(row)

@@ -1,4 +1,4 @@
-"""report.md, ready to paste into a pull request."""
+"""Render report.md, which is ready to paste into a pull request."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -26,13 +26,14 @@ LONGEST_BLOCK, LONGEST_LINE = 8_000, 900
 
 
 def escape(text: str) -> str:
-    """Text that GitHub shows as it is. An underscore inside a word needs no help."""
+    """Escape text so that GitHub shows it literally. Underscores inside words are left alone."""
     return re.sub(
         r"[\\`*\[\]<>|$~&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines())
     )
 
 
 def code(text: str) -> str:
+    """Return text as inline code, whatever backticks it contains."""
     fence = "`" * (1 + _longest_backticks(text))
     pad = " " if "`" in text else ""
     return f"{fence}{pad}{' '.join(text.splitlines())}{pad}{fence}"
@@ -43,7 +44,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def render_markdown(report: Report) -> str:
-    """The verdict, the figure and a few lines of why. The rest is folded."""
+    """Return report.md: the verdict, the figure and the main reasons, then collapsed details."""
     verdict = report.verdict
     before, after = shorten_apart([report.before, report.after], 200)
     untested = untested_line(report)
@@ -58,7 +59,7 @@ def render_markdown(report: Report) -> str:
     ]
     sections = all_sections(report)
     room = LONGEST_REPORT - sum(map(len, parts))
-    # The scores come first and can be the longest, so they get what the others leave.
+    # The scores come first and can be the longest, so they get the remaining space.
     others = [folded_section(section, room // (len(sections) + 1)) for section in sections[1:]]
     parts += [folded_section(sections[0], room - sum(map(len, others))), *others]
     return "\n\n".join(part.strip() for part in parts if part) + "\n"
@@ -100,6 +101,7 @@ def _block(block: Block, room: int) -> str:
 
 
 def _within(lines: list[str], room: int) -> str:
+    """Join as many lines as fit into `room` characters, and say how many were left out."""
     kept = sum(end <= room for end in accumulate(len(line) + 1 for line in lines))
     more = ["", left_out(len(lines) - kept)] if kept < len(lines) else []
     return "\n".join([*lines[:kept], *more])

@@ -459,7 +459,7 @@ def _failed_seeds(finding: f.FailedSeeds) -> str:
 def _lost_training_gain(finding: f.LostTrainingGain) -> str:
     too_small = "The loss is under half of the margin, and so too small to be called a regression."
     if not finding.is_too_small:
-        advice = "More seeds would tell whether it is a regression."
+        advice = "More seeds would show whether it is a regression."
     elif finding.can_give_range:
         advice = f"{too_small} {_how_to_give_a_range(finding.env_id)}"
     else:

@@ -1,4 +1,4 @@
-"""The noise analysis of a baseline: a table, what stands out, the TOML to paste, and a figure."""
+"""Show the noise analysis of a baseline: a table, warnings, recommended settings and a figure."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from harness.report.terminal import print_block
 ANSWERS = {True: "yes", False: "no", None: "-"}
 HEADINGS = {
     True: "The suite needs no change. These lines are already in effect",
-    False: "Recommended for the suite, above any [table]",
+    False: "Recommended settings. Put them in the suite file, above any [table]",
 }
 MAX_PANELS, COLUMNS = 18, 3
 WIDTH, HEADER, PANEL_HEIGHT, FOOTER = 10.5, 1.1, 2.55, 0.45
@@ -35,12 +35,12 @@ def print_noise_analysis(analysis: NoiseAnalysis, console: Console) -> None:
     blocks: list[sections.Block] = [
         f"\nBaseline: {analysis.label}",
         sections.TableBlock(columns, list(map(_row, analysis.cases))),
-        "Spread is the standard deviation over seeds. The last two columns give the head's runs "
-        "that settle a case at its own margin nine times in ten, and their time one after another. "
-        "The whole suite can take fewer, if its mean is gated, and never under eight. A check "
-        "often stops sooner; past the size of the baseline, it runs the base too.",
+        "Spread is the standard deviation over seeds. The last two columns give the number of runs "
+        "of the head that reach that verdict nine times in ten, and their total time. A check "
+        'often stops sooner. With gate = "suite" it can need fewer runs, but a pass always needs '
+        "eight. If it needs more seeds than the baseline has, it runs the base too.",
         headline(analysis),
-        *(message(note) for note in analysis.findings),
+        *(message(finding) for finding in analysis.findings),
     ]
     for block in blocks:
         print_block(block, console)
@@ -50,15 +50,16 @@ def print_noise_analysis(analysis: NoiseAnalysis, console: Console) -> None:
 
 
 def headline(analysis: NoiseAnalysis) -> str:
+    """Return the sentence that says how many runs a pass would take."""
     if not analysis.to_pass:
         return "No case has two different finished seeds, so there is nothing to analyze yet."
     advised = f"A pass takes {cost_text(analysis.to_pass, 'about ')}"
     if analysis.is_followed or analysis.to_pass == analysis.to_pass_now:
         return f"{advised}."
     if not analysis.to_pass_now:
-        return f"{advised} as recommended. As it is, every case is watched and nothing passes."
+        return f"{advised} as recommended. At present every case is watched, so nothing can pass."
     now = cost_text(analysis.to_pass_now, "about ")
-    return f"{advised} as recommended, and {now} as the suite is."
+    return f"{advised} as recommended, and {now} with the suite's present settings."
 
 
 def toml_lines(analysis: NoiseAnalysis) -> list[str]:
@@ -112,7 +113,7 @@ def _row(case: CaseNoise) -> list[str]:
 
 
 def _quoted(text: str) -> str:
-    """JSON's strings are TOML's too."""
+    """Quote text for TOML, whose basic strings have the same syntax as JSON's."""
     return json.dumps(text, ensure_ascii=False)
 
 

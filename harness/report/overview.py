@@ -1,4 +1,4 @@
-"""What `plot` writes: pictures, tables in Markdown, the numbers as JSON, and the curves as CSV."""
+"""Write the output of `plot`: figures, Markdown tables, the numbers as JSON, and curves as CSV."""
 
 import csv
 import io
@@ -32,7 +32,7 @@ from harness.report.sections import TableBlock
 from harness.report.tables import goal_remark, step_noun
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-# Okabe and Ito's. Dashes tell the sides apart too, and the two cycles repeat only after 28.
+# Okabe and Ito's colours. Line styles vary too, so a combination repeats only after 28 sides.
 HUES = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1f2328")
 LINES = ("-", DASHES, (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)))
 WIDTH, EDGE, LEGEND_LINE = 10.0, 0.25, 0.22
@@ -58,14 +58,14 @@ def overview_tables(overview: Overview) -> list[TableBlock]:
 
 
 def overview_notes(overview: Overview) -> list[str]:
-    return list(dict.fromkeys(message(note) for note in overview.findings))
+    return list(dict.fromkeys(message(finding) for finding in overview.findings))
 
 
 def write_overview(overview: Overview, folder: Path) -> list[str]:
-    """Returns the files' names."""
+    """Write all of the files into a folder, and return their names."""
     files = {"curves.png": curves_figure(overview)}
     for name, draw in (("aggregates.png", aggregates_figure), ("profile.png", profile_figure)):
-        (folder / name).unlink(missing_ok=True)  # an earlier plot's would pass for this one's
+        (folder / name).unlink(missing_ok=True)  # an earlier plot's figure would mislead
         if overview.aggregates:
             files[name] = draw(overview, overview.aggregates)
     texts = {
@@ -101,7 +101,7 @@ def _markdown(overview: Overview, pictures: list[str]) -> str:
     )
     parts = [
         *(markdown.table(*table) for table in overview_tables(overview)),
-        *(f"> {markdown.escape(note)}" for note in overview_notes(overview)),
+        *(f"> {markdown.escape(text)}" for text in overview_notes(overview)),
         *(f"![{Path(name).stem}]({name})" for name in pictures),
         f"<sub>{method}</sub>",
     ]
@@ -146,7 +146,7 @@ def _aggregates_data(aggregates: Aggregates) -> dict[str, Any]:
 
 
 def _tidy_csv(overview: Overview) -> str:
-    """Every logged point, unsmoothed."""
+    """Return every logged point, unsmoothed, as CSV with one row per point."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     x = "seconds" if overview.is_wall_time else "step"
@@ -162,7 +162,7 @@ def _tidy_csv(overview: Overview) -> str:
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run it as a formula."""
+    """Prefix a quote to a cell that a spreadsheet would otherwise run as a formula."""
     return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
 
 
@@ -199,7 +199,9 @@ def curves_figure(overview: Overview) -> bytes:
 def aggregates_figure(overview: Overview, aggregates: Aggregates) -> bytes:
     styles = _styles(overview)
     first, height = next(iter(styles)), 0.1 + 0.32 * len(styles)
-    against_first = {a: found for (a, b), found in aggregates.improvements.items() if b == first}
+    against_first = {
+        a: interval for (a, b), interval in aggregates.improvements.items() if b == first
+    }
     names = shorten_apart(list(styles), 32)
     caption = _caption(overview, "Bars")
     with house_style():
@@ -240,7 +242,7 @@ def profile_figure(overview: Overview, aggregates: Aggregates) -> bytes:
 
 
 def _x_unit(overview: Overview) -> tuple[str, int]:
-    """Its name, and how many steps or seconds make one."""
+    """Return the name of the x axis's unit, and how many steps or seconds that unit is."""
     if not overview.is_wall_time:
         return f"{step_noun(overview.findings)}s", 1
     longest = max(side.steps[-1] for case in overview.cases for side in case.sides.values())
@@ -270,9 +272,11 @@ def _draw_intervals(
     axes: Axes, values: Mapping[str, Bootstrapped], styles: Mapping[str, dict[str, Any]]
 ) -> None:
     for y, (label, style) in enumerate(styles.items()):
-        if found := values.get(label):
-            axes.plot([found.low, found.high], [y, y], color=style["color"], linewidth=3)
-            axes.plot(found.estimate, y, "o", color=style["color"], ms=8, markeredgecolor="white")
+        if interval := values.get(label):
+            axes.plot([interval.low, interval.high], [y, y], color=style["color"], linewidth=3)
+            axes.plot(
+                interval.estimate, y, "o", color=style["color"], ms=8, markeredgecolor="white"
+            )
     axes.set(ylim=(len(styles) - 0.5, -0.5), yticks=[])
     axes.tick_params(left=False)
     label_ticks(axes.xaxis, 5)
@@ -280,6 +284,8 @@ def _draw_intervals(
 
 def _caption(overview: Overview, marks: str) -> list[str]:
     warnings = (
-        message(note) for note in overview.findings if isinstance(note, FewSeedsForBootstrap)
+        message(finding)
+        for finding in overview.findings
+        if isinstance(finding, FewSeedsForBootstrap)
     )
     return wrap(" ".join([f"{marks} are 95% stratified bootstrap intervals.", *warnings]), 140, 3)

@@ -1,4 +1,4 @@
-"""report.html: one file, with its pictures inside it and no scripts."""
+"""Render report.html as a single file, with embedded figures and no scripts."""
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
@@ -87,7 +87,7 @@ def page_start(title: str, symbol: str, colour: str, sentence: str) -> str:
 
 
 def render_fragment(report: Report, summary: bytes) -> str:
-    """The picture, why, and the folded details, with no style that could leak into a host page."""
+    """Return the report's body as HTML with no style sheet, so that a notebook can embed it."""
     why = map(_reason, reasons(report))
     untested = escape(untested_line(report))
     parts = [

@@ -1,4 +1,4 @@
-"""What a report says under its verdict: a few reasons, and the details as blocks to be drawn."""
+"""The content under a report's verdict: a few reasons, and sections of details for renderers."""
 
 import re
 from collections import defaultdict
@@ -17,7 +17,7 @@ from harness.report.tables import step_noun
 
 MAX_REASONS, MAX_MOVES, MAX_FILES = 5, 3, 3
 LONGEST_NAME, LONGEST_VALUE = 60, 30
-LEAST_TELLING_LAST = ("setting", "command", "variable", "input", "package", "hardware")
+KINDS_BY_RELEVANCE = ("setting", "command", "variable", "input", "package", "hardware")
 NOT_TRAINING = re.compile(r"^\.|(^|/)(docs?/|tests?[/_])|\.(md|rst|png|ipynb)$")
 MAX_ROWS, MAX_LOGS = 25, 3
 LONGEST_CELL = 80
@@ -32,6 +32,7 @@ def summary_description(report: Report) -> str:
 
 
 def reasons(report: Report) -> list[Reason]:
+    """Return the few labelled lines that best explain the verdict, such as what changed."""
     located = computation.reasons(report.computation)
     first = [*_failed(report), *_changed(report)]
     last = []
@@ -42,7 +43,7 @@ def reasons(report: Report) -> list[Reason]:
 
 
 def moves_by_metric(report: Report) -> list[list[Move]]:
-    """Clearest first, both the metrics and each metric's cases."""
+    """Group the shifts in other metrics by metric, with the most significant first."""
     groups = defaultdict(list)
     for move in report.clues.moved:
         groups[move.metric].append(move)
@@ -50,7 +51,7 @@ def moves_by_metric(report: Report) -> list[list[Move]]:
 
 
 def change_text(move: Move) -> str:
-    """Past tenfold, a factor reads better than a percentage."""
+    """Return the size of a shift as a percentage or, from tenfold up, as a factor."""
     if move.change.scale and move.after / move.before >= 10:
         return f"{number(move.after / move.before)}-fold"
     return move.change.show(move.change.estimate)
@@ -66,12 +67,14 @@ def run_name(run: RunDetails) -> str:
     return f"seed {run.seed} of {shorten(run.case, LONGEST_NAME)} ({run.side})"
 
 
-def telling_first(differences: list[Discrepancy]) -> list[Discrepancy]:
+def most_relevant_first(differences: list[Discrepancy]) -> list[Discrepancy]:
+    """Sort differences so that those most likely to affect training come first."""
+
     def rank(difference: Discrepancy) -> tuple[bool, bool, int]:
         is_label = difference.name.endswith(("name", "dir", "path", "tags"))
         # Between two libraries, most settings exist on one side only.
         is_one_sided = difference.kind == "setting" and NOT_SET in vars(difference).values()
-        return is_label, is_one_sided, LEAST_TELLING_LAST.index(difference.kind)
+        return is_label, is_one_sided, KINDS_BY_RELEVANCE.index(difference.kind)
 
     return sorted(differences, key=rank)
 
@@ -93,7 +96,7 @@ def _changed(report: Report) -> list[Reason]:
     files = listing(shorten_apart(code_first[:MAX_FILES], LONGEST_NAME))
     if (more := len(report.changed_files) - MAX_FILES) > 0:
         files += f" and {counted(more, 'more file')}"
-    settings = listing(map(setting, telling_first(report.clues.differences)), 3)
+    settings = listing(map(setting, most_relevant_first(report.clues.differences)), 3)
     text = "; ".join(filter(None, [settings, files]))
     return [Reason("Changed", f"{text}.")] if text else []
 
@@ -122,7 +125,7 @@ def _move(moves: list[Move], report: Report) -> str:
 
 def _first_difference(first: FirstDifference, report: Report) -> str:
     size = (
-        f"by {first.size:.0e} of its size, as rounding would (but so can a bug at first)"
+        f"by {first.size:.0e} of its size, which may be rounding or the first sign of a bug"
         if first.is_rounding
         else "{} against {}, which is more than rounding".format(
             *numbers_apart(first.before, first.after)
@@ -157,7 +160,7 @@ Block = TableBlock | Items | Code | str
 
 class Section(NamedTuple):
     title: str
-    blocks: list[Block]  # none if there is nothing to show
+    blocks: list[Block]  # empty if there is nothing to show
 
 
 def untested_line(report: Report) -> str:
@@ -186,12 +189,12 @@ def scores(report: Report) -> Section:
 
 def what_changed(report: Report) -> Section:
     rows = []
-    for difference in telling_first(report.clues.differences):
+    for difference in most_relevant_first(report.clues.differences):
         where = f" ({listing(difference.cases, 2)})" if difference.cases else ""
         name = shorten(f"{difference.kind} {difference.name}{where}", LONGEST_CELL)
         rows.append([name, *shorten_apart([difference.before, difference.after], LONGEST_CELL)])
     blocks = _capped_table(("What differs", "Before", "After"), rows)
-    if len(files := report.changed_files) > MAX_FILES:  # else a line above has them all
+    if len(files := report.changed_files) > MAX_FILES:  # fewer are all named under the verdict
         blocks.append(f"Files: {listing((shorten(f, LONGEST_CELL) for f in files), MAX_ROWS)}")
     return Section("What changed", blocks)
 
@@ -212,16 +215,15 @@ def what_moved(report: Report) -> Section:
         for move in report.clues.moved
     ]
     method = (
-        f"Of {counted(report.clues.metrics_tested, 'other metric')}, at a "
-        f"{FALSE_DISCOVERY_RATE:.0%} "
-        "false discovery rate. Means are over the steps where the sides are apart. This is "
-        "advice, and no part of the verdict."
+        f"Tested {counted(report.clues.metrics_tested, 'other metric')}, at a "
+        f"{FALSE_DISCOVERY_RATE:.0%} false discovery rate. Means are taken over the steps where "
+        "the sides differ. This does not affect the verdict."
     )
     return Section("What moved", [*_capped_table(columns, rows), method])
 
 
 def failed_runs(report: Report) -> Section:
-    """One log for each way of failing."""
+    """Return the section that quotes the end of one log for each kind of failure."""
     by_ending: dict[str, RunDetails] = {}
     for run in report.clues.failures:
         if run.log_tail:

@@ -1,4 +1,4 @@
-"""summary.png: the verdict, every case on one scale of change, and what moved, on one screen."""
+"""Draw summary.png: the verdict, each case's change on a common scale, and metrics that moved."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,9 +34,9 @@ from harness.report.tables import COLOURS
 WIDTH, EDGE = 9.0, 0.25
 MOST_WITH_CURVES, MOST_LINES = 6, 20
 LINE, PANEL, PANELS_ACROSS = 0.21, 1.5, 3
-WIDEST_SCALE = 1.1  # past this share of the score, an interval runs off the axis
-CROWDED = 0.1  # of an axis
-LOG_SCALE_FROM = 50  # largest over smallest
+WIDEST_SCALE = 1.1  # intervals are cut off beyond this relative change
+CROWDED = 0.1  # scores that span less than this fraction of an axis get their own scale
+LOG_SCALE_FROM = 50  # the ratio of the largest value to the smallest
 
 
 class Band(NamedTuple):
@@ -47,7 +47,7 @@ class Band(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """A row of the plot of changes."""
+    """One row of the plot of changes: an estimate with its interval, against a margin."""
 
     change: Estimate | None
     goal: Goal
@@ -101,7 +101,7 @@ def _footer(report: Report) -> Band:
     lines = [f"Before (dashed grey): {before}", f"After (solid colour): {after}"]
     if tables.has_guard(report):
         guard = exact_percent(report.result.policy.guard)
-        legend += f" The mean is held to the margin, and each row to {guard}."
+        legend += f" The margin applies to the mean; each row may lose up to {guard}."
     lines += wrap(legend, 128, 3)
 
     def draw(canvas: Canvas, top: float) -> None:
@@ -133,22 +133,22 @@ def _change_words(env: EnvResult) -> str:
 
 
 def _draw_bars(axes: Axes, bars: list[tuple[float, Bar]], top: float, bottom: float) -> None:
-    """All on one scale. Each has its height on the canvas, as `top` and `bottom` have."""
+    """Draw the bars on one common scale. Their y values, `top` and `bottom` are canvas inches."""
     shares = [(y, bar, _shares(bar.change)) for y, bar in bars if bar.change]
-    ends = [x for _, _, found in shares for x in found]
+    ends = [x for _, _, values in shares for x in values]
     margin = max(bar.margin for _, bar in bars)
     low = max(min(*ends, -margin, 0), -WIDEST_SCALE)
     high = min(max(*ends, margin, 0), WIDEST_SCALE)
-    for y, bar, found in shares:
+    for y, bar, values in shares:
         worse = -bar.margin if bar.goal == "max" else bar.margin
         axes.fill_between([worse, 0], y - LINE / 2, y + LINE / 2, color="#dde2e7", linewidth=0)
-        estimate, *interval = np.clip(found, low, high)
+        estimate, *interval = np.clip(values, low, high)
         axes.plot(
             interval, [y] * len(interval), color=bar.colour, linewidth=2.6, solid_capstyle="butt"
         )
-        if low <= found[0] <= high:
+        if low <= values[0] <= high:
             axes.plot(estimate, y, "o", color=bar.colour, markersize=7.5, markeredgecolor="white")
-        for is_cut, end, arrow in ((min(found) < low, low, "<"), (max(found) > high, high, ">")):
+        for is_cut, end, arrow in ((min(values) < low, low, "<"), (max(values) > high, high, ">")):
             if is_cut:
                 axes.plot(end, y, arrow, color=bar.colour, markersize=6)
     heights = np.array([y for y, _ in bars])
@@ -161,13 +161,13 @@ def _draw_bars(axes: Axes, bars: list[tuple[float, Bar]], top: float, bottom: fl
 
 
 def _shares(change: Estimate) -> list[float]:
-    """The estimate, then the interval's ends if it has any."""
+    """Return the estimate and the ends of its interval, if any, as fractions of the scale."""
     ends = [change.low, change.high] if change.has_interval else []
     return [x / (change.scale or 1) for x in (change.estimate, *ends)]
 
 
 def _rows(report: Report, envs: list[EnvResult]) -> Band:
-    """For a few cases: curves, each seed's score, and the change."""
+    """Lay out a few cases, each with its curves, its seeds' scores and its change."""
     mean = _mean_row(report)
     row = {1: 2.5, 2: 1.7, 3: 1.4, 4: 1.15}.get(len(envs), 0.95)
     first = 0.5 if mean else 0
@@ -207,7 +207,7 @@ def _rows(report: Report, envs: list[EnvResult]) -> Band:
 
 
 def _draw_scores(axes: Axes, env: EnvResult, limits: tuple[float, float]) -> None:
-    """On the curves' scale, unless the dots would fall on one line there, or off it."""
+    """Draw each seed's final score, on the curves' scale unless the dots would be unreadable."""
     for x, side, colour in ((0, env.before, BEFORE), (1, env.after, COLOURS[env.verdict])):
         if len(finals := side.scores[:, FINAL]):
             offsets = np.linspace(-0.25, 0.25, len(finals)) if len(finals) > 1 else np.zeros(1)
@@ -232,7 +232,7 @@ def _draw_scores(axes: Axes, env: EnvResult, limits: tuple[float, float]) -> Non
 
 
 def _lines(report: Report, rows: list[EnvResult]) -> Band:
-    """For many cases: a line for each."""
+    """Lay out many cases, with one line of text and one bar for each."""
     envs = rows[:MOST_LINES]
     names = shorten_apart([env.name for env in envs], 32)
     lines = [

@@ -61,7 +61,7 @@ def verdict_text(env: EnvResult) -> str:
 
 
 def mean_rows(report: Report) -> list[list[str]]:
-    """One for each metric that has several cases."""
+    """Return a table row with the mean change of each metric that has several cases."""
     rows = []
     for mean in (mean for mean in report.result.means if len(mean.names) > 1):
         name = f"Mean of {len(mean.names)}"
@@ -86,26 +86,27 @@ def env_row(env: EnvResult) -> list[str]:
 
 
 def apart_from_identical(report: Report) -> tuple[list[EnvResult], list[EnvResult]]:
-    """The rows that get a line each, and those that share one, so as not to crowd them."""
+    """Split the rows into those that are shown one by one, and identical ones that share a line."""
     same = [env for env in report.envs if env.verdict == "identical" and not env.differing_metrics]
     names = {env.name for env in same if 1 < len(same) < len(report.envs)}
     return [e for e in report.envs if e.name not in names], [e for e in same if e.name in names]
 
 
 def main_rows(report: Report) -> list[EnvResult]:
-    """Those that `report.change` is the mean of."""
+    """Return the rows whose mean is `report.change`."""
     names = {name for mean in report.result.means if mean.group == MAIN for name in mean.names}
     return [env for env in report.envs if env.name in names]
 
 
 def main_metric(report: Report) -> str:
-    """Named only where there are others."""
+    """Return the name of the main metric, or just "score" if no other metric is judged."""
     if all(env.group == MAIN for env in report.envs):
         return "score"
     return " or ".join(sorted({env.metric for env in main_rows(report)}))
 
 
 def overall_line(report: Report) -> str:
+    """Return the line under the verdict, with the mean change and the numbers of seeds and runs."""
     runs = report.runs
     counts = f"{counted(runs['new'], 'new run')}, {runs['reused']:,} reused."
     if not report.result.has_statistics:
@@ -117,27 +118,30 @@ def overall_line(report: Report) -> str:
     goal = " (lower is better)" * all(env.goal == "min" for env in rows)
     mean = "Mean change" if len(rows) > 1 else "Change"
     if any(env.accepted for env in report.envs if env.name not in (row.name for row in rows)):
-        goal += ", where no drop is accepted"
+        goal += ", in the cases without an accepted drop"
     return f"{mean} in final {main_metric(report)}{goal}: {report.change}; {counts}"
 
 
 def warnings(report: Report) -> list[str]:
-    """The notes that bear on the verdict, and are not in its sentence."""
+    """Return the warnings to show under the verdict, except those already in its sentence."""
     texts = messages(placed_in(report.result.findings, Placement.WARNING))
     return [text for text in texts if text not in report.sentence]
 
 
 def routine_remarks(report: Report) -> list[str]:
+    """Return the remarks for the method section, such as which runs were reused."""
     lines = messages(placed_in(report.result.findings, Placement.METHOD, Placement.SENTENCE))
     is_judged = any(
-        metric.timing for found in report.result.sides[1].metrics.values() for metric in found
+        metric.timing
+        for metrics_of_case in report.result.sides[1].metrics.values()
+        for metric in metrics_of_case
     )
     is_fair = all(run.fair_timing for side in report.result.sides for run in side.runs)
-    # A stored baseline ran at another time, and so under another load.
+    # A stored baseline ran at another time, under another load, so its speed is not comparable.
     if (speed := report.clues.throughput) and is_fair and not is_judged:
         lines.append(
             f"Throughput: {number(speed.before)} to {number(speed.after)} steps a second "
-            f"({percent(speed.change, '+')}). This is advice, and no part of the verdict."
+            f"({percent(speed.change, '+')}). This does not affect the verdict."
         )
     return lines
 
@@ -159,7 +163,7 @@ def margins(report: Report) -> str:
 
 
 def has_guard(report: Report) -> bool:
-    """Whether the margin is held against a mean, and each case only against the guard."""
+    """Return whether the margin applies to a mean, and only the guard to each single case."""
     return report.result.policy.gate == "suite" and any(
         len(m.names) > 1 for m in report.result.means
     )
@@ -175,5 +179,5 @@ def method_line(report: Report) -> str:
         f"{FINAL_SHARE:.0%} of the {step_noun(report.result.findings)}s that both sides cover. "
         f"Intervals are {confidence(report)}, over seeds. "
         f"The margin is {margins(report)}{gate}. Percentages are of the score range "
-        "where the suite gives one, else of the baseline."
+        "if the suite gives one, and otherwise of the baseline's score."
     )

@@ -1,4 +1,4 @@
-"""The report in a terminal."""
+"""Print a report in a terminal."""
 
 from collections.abc import Sequence
 
@@ -21,12 +21,12 @@ STYLES = {
 def make_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 10_000  # a log has no edge to wrap at
+        console.width = 10_000  # do not wrap lines in a log file
     return console
 
 
 def print_report(report: Report, console: Console) -> None:
-    """A terminal shows what came last, so the verdict and its reasons follow the details."""
+    """Print the details first and the verdict last, so that the verdict stays on the screen."""
     console.print(f"\nBefore: {report.before}\nAfter:  {report.after}\n", soft_wrap=True)
     details = [sections.scores, sections.what_changed, sections.failed_runs]
     details += [] if report.passed else [sections.reproduce]

@@ -1,4 +1,4 @@
-"""A `History` as a picture, a table and JSON."""
+"""Render the output of `history` as a figure, a table and JSON."""
 
 import math
 import statistics
@@ -29,7 +29,7 @@ ARROWS = {"down": "▼", "up": "▲"}
 
 
 def history_rows(history: History) -> list[list[str]]:
-    """A header, then a row for each commit."""
+    """Return the table of scores: a header, then one row for each commit."""
 
     def cell(point: Point | None) -> str:
         if not point:
@@ -76,7 +76,7 @@ def history_figure(history: History, judged: Report | None) -> bytes:
 
 
 def _case_titles(history: History) -> list[str]:
-    """With the metric if the cases differ in it, and the goal if it is not the usual one."""
+    """Return each case's title, naming its metric and goal only where they are needed."""
     has_several = len({metric.key for metric in history.metrics.values()}) > 1
 
     def title(case: str) -> str:
@@ -118,7 +118,7 @@ def _draw_points(axes: Axes, history: History, points: list[Point]) -> None:
 def write_history(history: History, judged: Report | None, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     header, *rows = history_rows(history)
-    notes = (f"> {markdown.escape(message(note))}" for note in history.findings)
+    notes = (f"> {markdown.escape(message(finding))}" for finding in history.findings)
     parts = [
         "## History",
         "![Scores over the commits](history.png)",

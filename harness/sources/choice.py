@@ -274,7 +274,7 @@ def _metrics_with_side_keys(
                 "--metric for each, in the same order."
             )
         metrics[case] = tuple(
-            metric.with_(key=side_key(case, runs, position, metric)).with_plain_goal()
+            metric.with_(key=side_key(case, runs, position, metric)).with_inferred_goal()
             for position, metric in enumerate(scored)
         )
     return metrics

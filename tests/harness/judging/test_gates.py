@@ -47,10 +47,12 @@ def test_a_suite_pass_says_what_is_ruled_out_and_what_is_not():
     )
     assert result.sentence == (
         "A drop of 10% or more is ruled out in the mean over all 3 environments, and one of 50% "
-        "on each. A drop of 10% is still open on C."
+        "on each. A drop of 10% is not ruled out on C alone."
     )
     assert (result.envs[0].verdict, result.envs[0].holds_up_pass) == ("inconclusive", False)
-    assert result.envs[0].sentence.startswith("A drop as large as the guard is ruled out, but not")
+    assert result.envs[0].sentence.startswith(
+        "A drop of 10% cannot be ruled out, although the larger drop"
+    )
     assert result.notes == []
 
 
@@ -61,8 +63,8 @@ def test_each_stays_the_default_and_says_that_the_other_gate_would_pass():
         24,
     )  # Cohen's d of 0.83
     assert result.sentence == (
-        "A drop of 10% is neither shown nor ruled out on 1 of 3 environments: C; about 24 seeds "
-        "a side would tell."
+        "A drop of 10% can be neither confirmed nor ruled out on 1 of 3 environments: C. An "
+        "answer would take about 24 seeds per version."
     )
     assert kinds(result) == [SuiteGateWouldHelp]
     assert "these runs would pass" in result.notes[0]
@@ -74,8 +76,8 @@ def test_the_mean_and_its_interval_by_hand():
     assert str(result.change) == "-1.0% (-12% to +10%)"
     assert (result.verdict, result.result.means[0].ruled_out) == ("inconclusive", False)
     assert result.sentence == (
-        "A drop of 10% in the mean is neither shown nor ruled out; about 15 seeds a side would "
-        "tell."
+        "A drop of 10% in the mean can be neither confirmed nor ruled out. An answer would take "
+        "about 15 seeds per version."
     )
     assert compared({"A": (NOISY, 101), "B": (NOISY, 102)}, gate="suite").verdict == "pass"
 
@@ -86,7 +88,9 @@ def test_the_guard_holds_for_each_case(guard, verdict):
     assert result.verdict == verdict
     assert result.result.means[0].ruled_out
     if verdict == "inconclusive":
-        assert result.sentence.startswith("A drop of 17% is neither shown nor ruled out on 1 of 3")
+        assert result.sentence.startswith(
+            "A drop of 17% can be neither confirmed nor ruled out on 1 of 3"
+        )
 
 
 def test_a_clear_drop_within_the_guard_is_still_a_regression():
@@ -113,7 +117,7 @@ def test_each_metric_has_a_mean_of_its_own():
         ("loss", "min", False),
     ]
     assert result.result.means[1].changes[0].estimate == pytest.approx(0.001)
-    assert result.sentence.startswith("A rise of 2% in the mean of loss is neither shown")
+    assert result.sentence.startswith("A rise of 2% in the mean of loss can be neither confirmed")
 
 
 @pytest.mark.parametrize("gate", ["each", "suite"])
@@ -156,7 +160,7 @@ class TestWatch:
         cases = {"A": (TIGHT, 100), "B": (TIGHT, 100)}
         result = compared(cases, gate=gate, watch=watch, edit=waiting)
         assert result.verdict == verdict
-        assert ("do not allow a pass on 1 of 2 environments: B." in result.sentence) == (not watch)
+        assert ("prevents a pass on 1 of 2 environments: B." in result.sentence) == (not watch)
 
     def test_a_case_that_may_have_fallen_is_not_recommended(self, gate):
         result = compared({"A": (TIGHT, 100), "B": (TIGHT, 100), "C": (WILD, 35)}, gate=gate)
@@ -171,10 +175,13 @@ def test_a_cancelled_seed_is_noted():
 
 
 def test_no_drop_is_larger_than_all_of_a_positive_score():
-    assert "could not have shown any drop" in compared({"A": (WILD, 100)}, seeds=3).sentence
-    assert "could only have shown a drop of 36%" in compared({"A": (NOISY, 100)}, seeds=3).sentence
+    assert (
+        "too few seeds to detect a drop of any size"
+        in compared({"A": (WILD, 100)}, seeds=3).sentence
+    )
+    assert "could only detect a drop of 36%" in compared({"A": (NOISY, 100)}, seeds=3).sentence
     sides = side({"A": spread(-100, WILD, 3)}), side({"A": spread(-101, WILD, 3)})
-    assert "shown a drop of 1" in describe(judge(*sides, policy_for(*sides))).sentence
+    assert "detect a drop of 1" in describe(judge(*sides, policy_for(*sides))).sentence
 
 
 @pytest.mark.parametrize("cases", ["A", "AB"])

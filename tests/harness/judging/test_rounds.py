@@ -67,7 +67,9 @@ def test_stopping_early_is_no_pass():
         Rounds(["A"], 20).judge(side({"A": base["A"][:3]}), side({"A": head["A"][:3]}))
     )
     assert result.verdict == "inconclusive"
-    assert result.sentence.startswith("No drop shows in 3 seeds of the head, but a pass needs 8,")
+    assert result.sentence.startswith(
+        "No drop was seen in 3 seeds of the head, but a pass needs 8,"
+    )
 
 
 def test_a_collapse_after_three_tight_seeds_is_seen():
@@ -115,7 +117,7 @@ def test_a_stored_baseline_saves_runs_and_is_recommended():
 def test_three_tight_seeds_prove_no_more_than_the_baseline_allows():
     result, _ = played({"A": scores(100, 12)}, {"A": scores(100, 0.1, 1)}, stored=40, max_seeds=3)
     assert result.verdict == "inconclusive"
-    assert "seeds after the change would tell" in result.sentence
+    assert "seeds after the change." in result.sentence
 
 
 def test_a_script_that_ignores_its_seed_gets_no_more():

@@ -28,13 +28,13 @@ def judged(before, after):
     ],
 )
 def test_a_plain_loss_is_minimized_and_a_goal_that_is_given_is_obeyed(key, goal):
-    assert Metric(key=key).with_plain_goal().goal == goal
-    assert Metric(key=key).with_(goal="max").with_plain_goal().goal == "max"
+    assert Metric(key=key).with_inferred_goal().goal == goal
+    assert Metric(key=key).with_(goal="max").with_inferred_goal().goal == "max"
 
 
 def test_what_may_be_a_loss_is_asked_about():
     with pytest.raises(harness.UserError, match="higher or lower"):
-        Metric(key="losses/entropy").with_plain_goal()
+        Metric(key="losses/entropy").with_inferred_goal()
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ class TestLosingWhatWasLearned:
 
         verdict, text = with_seeds(1)
         assert (verdict, "--score-range" in text) == ("inconclusive", False)
-        assert "More seeds would tell" in text
+        assert "More seeds would show" in text
         assert with_seeds(2)[0] == "regression"
 
 
@@ -83,7 +83,7 @@ class TestNearZero:
 @pytest.mark.parametrize(("head_mean", "verdict"), [(99, "pass"), (85, "regression")])
 def test_the_number_of_seeds_that_would_tell(head_mean, verdict):
     first, text = compare(spread(100, 12, 3), spread(head_mean, 12, 3))
-    seeds = int(re.search(r"about (\d+) seeds a side", text)[1])
+    seeds = int(re.search(r"about (\d+) seeds per version", text)[1])
     second, _ = compare(spread(100, 12, seeds), spread(head_mean, 12, seeds))
     assert (first, second) == ("inconclusive", verdict)
 
