@@ -22,7 +22,7 @@ SCRIPTS = Path(__file__).parents[2] / "single_file_algos"
 ENV_ID, STEPS = "CartPole-v1", 10_000
 
 
-class Edit(NamedTuple):
+class DemoEdit(NamedTuple):
     folder: str  # of its report
     summary: str
     old: str
@@ -30,13 +30,13 @@ class Edit(NamedTuple):
 
 
 EDITS = (
-    Edit(
+    DemoEdit(
         "",
         "A bug: the reward normalizer discounts by 0.9, and not by gamma",
         "self.gamma * self.returns",
         "0.9 * self.returns",
     ),
-    Edit(
+    DemoEdit(
         "rewrite",
         "A harmless rewrite: the log-softmax is written out",
         "x.log_softmax(-1)",
@@ -45,7 +45,7 @@ EDITS = (
 )
 
 
-def demo(store: Store, progress: Progress) -> Iterator[tuple[Edit, Report]]:
+def demo(store: Store, progress: Progress) -> Iterator[tuple[DemoEdit, Report]]:
     """Works beside the store, so that it neither needs nor touches the user's repository."""
     if not SCRIPTS.exists() or not importlib.util.find_spec("torch"):
         raise UserError(
