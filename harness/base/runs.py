@@ -87,7 +87,7 @@ class Side:
     # By case. These are the suite's metrics at first; `choose_curves` sets the ones to be judged.
     metrics: Mapping[str, Metrics] = field(default_factory=dict)
     findings: Sequence[Finding] = field(default_factory=list)
-    policy: Policy | None = None  # of the suite that launched the runs
+    policy: Policy | None = None  # the settings of the suite that launched the runs
     experiment_hash: str | None = None  # for stored runs, a hash of their code and commands
     return_keys: Sequence[str] = RETURN_KEYS
     # Applies a reading function to each run. A source may replace it to read in parallel.

@@ -87,7 +87,7 @@ def _verification_slots(sweep: Sweep) -> list[CaseSeed]:
 
 
 class FirstSeedFailed(UserError):
-    exit_status = 4  # as for any run that failed
+    exit_status = 4  # the same status as for a failed run
 
 
 def _try_one_seed(sweep: Sweep, ref: str | None, progress: Progress) -> None:

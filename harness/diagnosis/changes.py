@@ -190,7 +190,7 @@ def _flatten(parent: ast.AST, nesting: str) -> Iterator[Statement]:
             nodes = [below for p in parts if isinstance(p, ast.AST) for below in ast.walk(p)]
             lines = [line for below in nodes if (line := getattr(below, "end_lineno", None))]
             first = getattr(node, "lineno", None) or min(lines)
-            if parts:  # `try` has none
+            if parts:  # a `try` header has no expression to execute
                 texts = [ast.dump(part) if isinstance(part, ast.AST) else part for part in parts]
                 is_function = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
                 text = f"{inner}{type(node).__name__}{texts}"

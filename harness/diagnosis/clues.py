@@ -33,8 +33,8 @@ class RunDetails:
     case: str
     seed: int
     failure: str | None
-    log_tail: list[str]  # if it failed, and is in the store
-    command: str | None  # for a shell, in a checkout of that side
+    log_tail: list[str]  # the end of its output, if it failed and is in the store
+    command: str | None  # a shell command that repeats the run, in a checkout of its side
 
 
 def _details(side: str, run: Run, failure: str | None = None, with_log: bool = True) -> RunDetails:
@@ -75,7 +75,7 @@ class Clues:
     worst_run: RunDetails | None
     differences: list[Discrepancy]
     throughput: Throughput | None
-    commands: dict[str, list[str]]  # of "before" and "after"
+    commands: dict[str, list[str]]  # each side's commands, under "before" and "after"
 
 
 def find_clues(result: Result) -> Clues:

@@ -62,7 +62,7 @@ def find_discrepancies(before: list[Run], after: list[Run]) -> list[Discrepancy]
                 old, new = (
                     {name: side[name] for name in old.keys() & new.keys()} for side in (old, new)
                 )
-            if (old and new) or kind == "variables":  # else one side's are unknown
+            if (old and new) or kind == "variables":  # otherwise one side recorded nothing
                 for difference in _differing(old, new):
                     cases[(label, *difference)].append(case)
     # A flag that the script also records as a setting is shown once, with its default.

@@ -15,8 +15,8 @@ from harness.judging.sameness import is_clock
 from harness.judging.scores import BINS, LARGEST_VALUE, bin_centres, binned, shared_steps
 
 FALSE_DISCOVERY_RATE = 0.05
-SMALLEST_CHANGE = 0.01  # of the metric's size, or of its range if that is less
-ROUNDING = 1e-6  # of the metric's size
+SMALLEST_CHANGE = 0.01  # relative to the metric's magnitude, or to its range if that is smaller
+ROUNDING = 1e-6  # changes below this fraction of a metric's magnitude are ignored
 CLEAREST_BIN = 4  # t statistics are capped, so that a strong shift cannot hide an earlier one
 # The windows tested (all of training, then each quarter), and their shares of the false alarms.
 # The shares leave slack for metrics that are far from normal.
@@ -54,7 +54,7 @@ class MetricTest(NamedTuple):
     p_value: float
     window: slice  # the bins where the sides differ most clearly
     span: tuple[float, float]
-    logged_steps: np.ndarray  # of one run
+    logged_steps: np.ndarray  # the steps at which one of the runs logged the metric
     before: np.ndarray  # [seeds, BINS]
     after: np.ndarray
 
@@ -148,7 +148,7 @@ def _locate(test: MetricTest, tail: float) -> Move:
     t = _t_statistics(np.vstack([test.before, test.after]), len(test.before))
     t = t.clip(-CLEAREST_BIN, CLEAREST_BIN)
     usual = t[test.window].mean()
-    # A bin counts for "apart" if it shows over half of what the clearest window's bins show.
+    # A bin counts as different if its t statistic exceeds half of the clearest window's mean.
     apart = _best_stretch(t * np.sign(usual) - abs(usual) / 2)
 
     edges = np.linspace(*test.span, BINS + 1)

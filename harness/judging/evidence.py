@@ -45,7 +45,7 @@ from harness.judging.scores import (
 
 ENOUGH_SEEDS = 3  # once this many seeds have finished, cancelled seeds no longer block a pass
 LEAST_RISE, CLEAR_FALL = 0.02, 0.2  # relative changes from a curve's start to its end
-FULL_LENGTH = 0.9  # a run that got less far than this share of the median run stopped early
+FULL_LENGTH = 0.9  # a run that is shorter than this fraction of the median has stopped early
 ENOUGH_OVERLAP = 0.8  # a pass needs all runs to share this fraction of a typical run's steps
 ENOUGH_BUDGET = 0.25  # a pass needs the head to train for this fraction of the base's steps
 LONGEST_GAP = 0.5  # the fraction of the scored steps in which a run may log nothing
@@ -434,7 +434,7 @@ def _covers_enough(before: list[Curve], after: list[Curve], span: Span, usual_en
     start, end = span
     first = min(np.median([curve.steps[0] for curve in side]) for side in (before, after))
     latest_start = end - ENOUGH_OVERLAP * (usual_end - first)
-    # A first value stands for the steps before it, back to one interval between values.
+    # A run's first logged value also covers the logging interval that precedes it.
     intervals = (np.median(np.diff(c.steps)) for c in (*before, *after) if len(c.steps) > 1)
     return any(max(first, start - interval) <= latest_start for interval in chain([0], intervals))
 

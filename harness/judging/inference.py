@@ -64,7 +64,7 @@ class MeanDifference:
     def from_parts(
         cls, estimate: float, variances: np.ndarray, freedoms: np.ndarray
     ) -> "MeanDifference":
-        """Combine independent parts of the estimate's variance, each with its own freedom."""
+        """Combine independent parts of a variance, using Satterthwaite's degrees of freedom."""
         total = float(variances.sum())
         freedom = 1 / ((variances / total) ** 2 / freedoms).sum() if 0 < total < np.inf else 1
         return cls(estimate, total**0.5, float(freedom))
@@ -159,7 +159,7 @@ def pooled_p_values(
         )
     for column in range(len(observed)):
         columns = [(old[:, column], new[:, column]) for old, new in standardized]
-        # A shuffled sum is in units of all the spread, and t in units of that within the sides.
+        # Shuffled sums are scaled by the total variance, but t by the variance within the sides.
         within = sum(len(side) * side.var() for pair in columns for side in pair)
         total = sum(np.square(side).sum() for pair in columns for side in pair)
         runs = sum(len(side) for pair in columns for side in pair) / len(pairs)

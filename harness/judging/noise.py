@@ -31,7 +31,7 @@ from harness.judging.statistics import FEWEST_HEAD_SEEDS
 
 REFERENCE_DROP = 0.2
 ENOUGH_BASELINE = 20
-SEPARATION = 6  # standard deviations; evenly spread scores reach 3.5, and normal ones 2.7
+SEPARATION = 6  # standard deviations between two peaks; uniform scores give 3.5, normal ones 2.7
 SMALLEST_GAP = 0.2  # between two peaks, as a fraction of the larger mean
 FEWEST_SEEDS = 6
 
@@ -50,7 +50,7 @@ class Cost:
 
     runs: int
     minutes: float | None
-    most_seeds: int  # on one case
+    most_seeds: int  # the largest number of seeds on any one case
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def analyze_noise(side: Side, repeats: Mapping[str, bool], policy: Policy) -> No
         name: replace(scores, watched=scores.case in watch) for name, scores in ranged.items()
     }
 
-    gates: tuple[Gate, ...] = ("each", "suite")  # the first promises more, so it wins a tie
+    gates: tuple[Gate, ...] = ("each", "suite")  # "each" is stricter, so it wins a tie
     costs = {gate: _cost_of_pass(advised, replace(policy, gate=gate), seconds) for gate in gates}
     gate = min(gates, key=lambda gate: costs[gate].runs)
     cases = [_with_costs(row, len(usable), policy, seconds) for row in rows]

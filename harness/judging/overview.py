@@ -118,7 +118,7 @@ class CaseOverview:
     metric: Metric
     is_main: bool
     span: tuple[float, float] | None
-    sides: dict[str, SideCurves]  # of those that have good runs
+    sides: dict[str, SideCurves]  # by label, for the sides that have usable runs
 
     @property
     def score_range(self) -> tuple[float, float]:

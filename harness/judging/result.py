@@ -61,7 +61,7 @@ class CaseResult:
     goal: Goal
     margin: float
     accepted: float  # the relative drop that the change intends; the margin is added to it
-    group: str  # as in `Scores`
+    group: str  # MAIN for a case's first metric, and otherwise the metric's key
     watched: bool
     verdict: Verdict
     before: SideRuns
@@ -166,6 +166,6 @@ class History:
     commits: list[Commit]  # oldest first
     envs: dict[str, list[Point]]
     env_ids: dict[str, str]  # by case
-    metrics: dict[str, Metric]  # each case's main one
+    metrics: dict[str, Metric]  # the main metric of each case
     findings: list[Finding]
     against_baseline: Result | None  # None if there is only one commit

@@ -31,7 +31,7 @@ class Progress:
 
 
 class Cancelled(UserError):
-    exit_status = 4  # as for any run that failed
+    exit_status = 4  # the same status as for a failed run
 
 
 @dataclass(frozen=True)
