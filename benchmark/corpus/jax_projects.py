@@ -148,9 +148,9 @@ REJAX = Project(
             "Pendulum-v1",
             rounding(
                 "rejax-gae",
-                "Factor the discount in the advantages",
+                "Discount the advantages by a subtraction",
                 "self.gamma * self.gae_lambda * (1 - transition.done) * advantage",
-                "self.gamma * (self.gae_lambda * advantage) * (1 - transition.done)",
+                "(advantage - (1 - self.gamma * self.gae_lambda) * advantage) * ~transition.done",
             ),
         ),
         *entries(
@@ -190,9 +190,10 @@ EXAMPLE = Project(
         "CartPole-v1",
         rounding(
             "example-loss",
-            "Weight each step before the sum",
+            "Divide the loss in two stages",
             "(surprise * advantages * alive).sum() / alive.sum()",
-            "(surprise * (advantages * (alive / alive.sum()))).sum()",
+            "(surprise * (returns * alive - returns.mean(0) * alive) / jnp.sqrt(alive.sum())).sum()"
+" / jnp.sqrt(alive.sum())",
         ),
         rounding(
             "example-tanh",
@@ -204,7 +205,7 @@ EXAMPLE = Project(
             "example-chain",
             "Build Adam from its parts, with a rescaled gradient",
             "optax.adam(args.learning_rate)",
-            "optax.chain(optax.scale(1 / 3), optax.scale(3), optax.scale_by_adam(), "
+            "optax.chain(optax.scale(3), optax.scale_by_adam(eps=3e-8), "
             "optax.scale(-args.learning_rate))",
         ),
         bug(

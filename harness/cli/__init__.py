@@ -27,7 +27,7 @@ EXIT_CODES = """exit status:
 # Each command's module and summary. The module defines `add_NAME_arguments(parser)` and
 # `run_NAME(args)`.
 COMMANDS = {
-    "demo": ("checking", "tell a bug in PPO from a harmless rewrite, in under a minute"),
+    "demo": ("demo", "show audit, lockstep and a regression on our own PPO"),
     "audit": ("auditing", "find bugs in one version of a script, with no baseline"),
     "init": ("launching", "try a command once, and write a suite.toml for it"),
     "baseline": ("checking", "run many seeds of the base once, and measure the suite's noise"),

@@ -1,7 +1,6 @@
-"""The commands that both start runs and judge them: baseline, check, bisect and demo."""
+"""The commands that both start runs and judge them: baseline, check and bisect."""
 
 import math
-import tempfile
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -12,7 +11,6 @@ from harness.cli import EXIT_CODES
 from harness.cli.flags import add_running, add_suite, enter_suite, suite_from, tracking_from
 from harness.cli.progress import SweepProgress, print_table, report_failures
 from harness.cli.verdicts import (
-    EXIT_STATUS,
     add_report,
     add_summary,
     append_summary,
@@ -24,7 +22,6 @@ from harness.commands.baseline import DEFAULT_SEEDS, fill_baseline
 from harness.commands.bisect import bisect
 from harness.commands.check import check_versions
 from harness.commands.check_plan import plan_lockstep, plan_seeds, seconds_for, with_shared_runs
-from harness.commands.demo import demo
 from harness.commands.versions import Effort, Request, Versions, checked_out_versions
 from harness.judging.cost import DEFAULT_MAX_SEEDS
 from harness.planning.seeds import RoundPlan
@@ -147,22 +144,6 @@ def run_bisect(args: Namespace) -> int:
     show(bisection.report, out, store)
     print(f"\n{redaction.redact(bisection.conclusion)}")
     return exit_status(bisection.verdict, args)
-
-
-def add_demo_arguments(parser: ArgumentParser) -> None:
-    add_report(parser, has_verdict=False)
-
-
-def run_demo(args: Namespace) -> int:
-    args.out, verdicts = (args.out or Path("curvediff-demo")).absolute(), []
-    with tempfile.TemporaryDirectory() as scratch:
-        store = Store(Path(scratch, ".curvediff"))
-        out = out_folder(args, store)
-        with SweepProgress(store) as progress:
-            for edit, report in demo(store, progress):
-                show(report, out / edit.folder, store)
-                verdicts.append(report.verdict)
-    return EXIT_STATUS["broken"] if "broken" in verdicts else 0
 
 
 def add_rounds(parser: ArgumentParser) -> None:

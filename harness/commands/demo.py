@@ -1,76 +1,123 @@
-"""Two edits to PPO, told apart: a bug that returns would not show, and a harmless rewrite."""
+"""The demo's script: which edits to our PPO it makes, and which commands it runs on them."""
 
+import contextlib
 import importlib.util
+import json
 import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from harness.base.errors import UserError
 from harness.base.git import Repository
-from harness.base.suite import Suite
-from harness.commands.check import check_versions
-from harness.commands.versions import Effort, Request
-from harness.report.content import Report
-from harness.running.driver import Progress
-from harness.store.store import Store
 
 SCRIPTS = Path(__file__).parents[2] / "single_file_algos"
-ENV_ID, STEPS = "CartPole-v1", 10_000
+PPO, BATCHED_PPO = (f"{SCRIPTS.name}/{name}" for name in ("ppo.py", "ppo_batched.py"))
+# The suite files of the demo's repository. The second trains all its seeds in one process.
+SUITES = {
+    "short.toml": (f"{PPO} --total-timesteps 4096", ["CartPole-v1"]),
+    "curves.toml": (
+        f"{BATCHED_PPO} --total-timesteps 10240 --learning-rate 3e-3 "
+        "--env-id {env_id} --seeds {seeds}",
+        ["CartPole-v1", "Acrobot-v1"],
+    ),
+}
 
 
-class DemoEdit(NamedTuple):
-    folder: str  # of its report
-    summary: str
+class SourceEdit(NamedTuple):
+    file: str
     old: str
     new: str
 
 
-EDITS = (
-    DemoEdit(
-        "",
-        "A bug: the reward normalizer discounts by 0.9, and not by gamma",
-        "self.gamma * self.returns",
-        "0.9 * self.returns",
+class DemoStep(NamedTuple):
+    title: str
+    edits: Sequence[SourceEdit]
+    arguments: str  # of curvediff
+    folder: str  # of its report
+    picture: str  # what its `summary.png` shows
+
+
+REWRITE = SourceEdit(PPO, "x.log_softmax(-1)", "x - x.logsumexp(-1, keepdim=True)")
+STEPS = (
+    DemoStep(
+        "1. Find a bug with no baseline. The reward normalizer gets the wrong discount.",
+        [SourceEdit(PPO, "self.gamma * self.returns", "0.9 * self.returns")],
+        "audit short.toml",
+        "audit",
+        "which steps each reward and observation trains",
     ),
-    DemoEdit(
+    DemoStep(
+        "2a. Check a refactor. The log-softmax is written out, which only changes rounding.",
+        [REWRITE],
+        "check short.toml --expect same --max-seeds 1",
         "rewrite",
-        "A harmless rewrite: the log-softmax is written out",
-        "x.log_softmax(-1)",
-        "x - x.logsumexp(-1, keepdim=True)",
+        "the rewrite's differences, all within rounding",
+    ),
+    DemoStep(
+        "2b. The same refactor, with a slip in it: the entropy bonus has the wrong sign.",
+        [REWRITE, SourceEdit(PPO, "- args.ent_coef * entropy", "+ args.ent_coef * entropy")],
+        "check short.toml --expect same --max-seeds 1",
+        "bug",
+        "the update at which the slip changes the computation",
+    ),
+    DemoStep(
+        "3. Does the agent learn worse? The mask of episode ends is inverted in the advantages.",
+        [SourceEdit(BATCHED_PPO, "args.gae_lambda * ~dones", "args.gae_lambda * dones")],
+        "check curves.toml --min-seeds 6 --max-seeds 6",
+        "",
+        "the learning curves before and after the regression",
     ),
 )
 
 
-def demo(store: Store, progress: Progress) -> Iterator[tuple[DemoEdit, Report]]:
-    """Works beside the store, so that it neither needs nor touches the user's repository."""
+@contextlib.contextmanager
+def demo_repository() -> Iterator[None]:
+    """Enter a temporary repository with our scripts, so that the user's own is not touched."""
     if not SCRIPTS.exists() or not importlib.util.find_spec("torch"):
         raise UserError(
             "The demo trains curvediff's own PPO, which curvediff-core leaves out. Install the "
             "whole of curvediff: in its checkout, run `pip install .` or `make demo`."
         )
-    home, folder = Path.cwd(), store.root.parent
-    shutil.copytree(SCRIPTS, folder / SCRIPTS.name, ignore=shutil.ignore_patterns("__pycache__"))
-    script = Path(SCRIPTS.name, "ppo.py")
-    source, repository = (folder / script).read_text(), Repository(folder, is_copy=True)
+    home, environment = Path.cwd(), dict(os.environ)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        shutil.copytree(
+            SCRIPTS, folder / SCRIPTS.name, ignore=shutil.ignore_patterns("*.pyc")
+        )
+        for name, (script, env_ids) in SUITES.items():
+            command = f"{shlex.quote(sys.executable)} {script} --no-cuda"
+            (folder / name).write_text(f"command = {json.dumps(command)}\nenv_ids = {env_ids}\n")
+        _commit_everything(Repository(folder, is_copy=True))
+        os.chdir(folder)
+        os.environ["CURVEDIFF_STORE"] = str(folder / ".curvediff")
+        try:
+            yield
+        finally:
+            os.chdir(home)
+            os.environ.pop("CURVEDIFF_STORE")
+            os.environ.update(environment)
+
+
+def _commit_everything(repository: Repository) -> None:
+    """Commit whatever the user's own git settings are."""
     settings = ("user.name=demo", "user.email=demo@example.invalid", "commit.gpgsign=false")
     repository.ask("init", "--template=")
-    repository.ask("add", "--force", SCRIPTS.name)
+    repository.ask("add", "--force", ".")
     options = (word for setting in (*settings, "core.hooksPath=") for word in ("-c", setting))
     repository.ask(*options, "commit", "-m", "PPO")
 
-    command = f"{shlex.quote(sys.executable)} {script} --no-cuda --total-timesteps {STEPS}"
-    suite = Suite(command=command, env_ids=[ENV_ID])
-    request = Request(suite, lambda commit: suite, base="HEAD")
-    os.chdir(folder)
-    try:
-        for edit in EDITS:
-            script.write_text(source.replace(edit.old, edit.new))
-            progress.say(f"\n{edit.summary}.\n  - {edit.old}\n  + {edit.new}")
-            progress.say("$ curvediff check --expect same --max-seeds 1")
-            yield edit, check_versions(request, store, Effort(max_seeds=1, expect="same"), progress)
-    finally:
-        os.chdir(home)
+
+@contextlib.contextmanager
+def applied(edits: Sequence[SourceEdit]) -> Iterator[None]:
+    """Make these edits in the working tree, and undo them afterwards."""
+    originals = {edit.file: Path(edit.file).read_text() for edit in edits}
+    for file, old, new in edits:
+        Path(file).write_text(Path(file).read_text().replace(old, new))
+    yield
+    for file, text in originals.items():
+        Path(file).write_text(text)
