@@ -1,15 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Many tests wait for other programs, so three workers keep two cores busy.
+PYTEST = $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-install lint
+.PHONY: demo test test-slow test-all test-install lint
 
 demo: $(VENV)/.installed
 	$(BIN)/curvediff demo
 
-# Many tests wait for other programs, so three workers keep two cores busy.
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not slow and not installs'
+
+test-slow: $(VENV)/.installed-test-slow
+	$(PYTEST) -m 'slow and not installs'
+
+test-all: test test-slow
 
 test-install: $(VENV)/.installed-packaging
 	$(BIN)/pytest -n 2 -m installs tests/test_install.py

@@ -9,6 +9,8 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from single_file_algos import bc, record
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).with_name("released")
 RETURNS = json.loads((RELEASED / "59333b4/returns.json").read_text())
 

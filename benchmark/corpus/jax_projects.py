@@ -193,7 +193,7 @@ EXAMPLE = Project(
             "Divide the loss in two stages",
             "(surprise * advantages * alive).sum() / alive.sum()",
             "(surprise * (returns * alive - returns.mean(0) * alive) / jnp.sqrt(alive.sum())).sum()"
-" / jnp.sqrt(alive.sum())",
+            " / jnp.sqrt(alive.sum())",
         ),
         rounding(
             "example-tanh",

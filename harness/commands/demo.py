@@ -86,9 +86,7 @@ def demo_repository() -> Iterator[None]:
     home, environment = Path.cwd(), dict(os.environ)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        shutil.copytree(
-            SCRIPTS, folder / SCRIPTS.name, ignore=shutil.ignore_patterns("*.pyc")
-        )
+        shutil.copytree(SCRIPTS, folder / SCRIPTS.name, ignore=shutil.ignore_patterns("*.pyc"))
         for name, (script, env_ids) in SUITES.items():
             command = f"{shlex.quote(sys.executable)} {script} --no-cuda"
             (folder / name).write_text(f"command = {json.dumps(command)}\nenv_ids = {env_ids}\n")

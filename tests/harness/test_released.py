@@ -9,6 +9,8 @@ import pytest
 import harness
 from tests.harness.project import curvediff, git, report
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parents[1] / "released"
 SECOND, THIRD = RELEASED / "59333b4", RELEASED / "d301410"
 FLAGS = [json.loads((release / "flags.json").read_text()) for release in (RELEASED, SECOND, THIRD)]

@@ -16,6 +16,8 @@ from single_file_algos.support.cli import ScriptError
 from single_file_algos.support.demos import load_demos
 from tests.single_file_algos.training import train
 
+pytestmark = pytest.mark.slow
+
 VECTORS, CHOICES = gym.spaces.Box(-99, 99, (1,)), gym.spaces.Discrete(3)
 # Two episodes, of two and three steps. 9 marks a final observation.
 EPISODES = {"obs": [[[0], [1], [9]], [[2], [3], [4], [9]]], "acts": [[0, 1], [2, 1, 0]]}

@@ -16,6 +16,8 @@ from single_file_algos import bc, gail, ppg, ppo, ppo_batched, record
 from tests.single_file_algos.test_seeds import BRIEF
 from tests.single_file_algos.training import learning, train, weights_in
 
+pytestmark = pytest.mark.slow
+
 
 def edited(script, old, new, monkeypatch):
     source = Path(script.__file__).read_text()

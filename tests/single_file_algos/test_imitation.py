@@ -21,6 +21,8 @@ from single_file_algos.support.envs import make_envs
 from single_file_algos.support.sb3 import AsVecEnv
 from tests.single_file_algos.training import curves_in, learning, returns, train
 
+pytestmark = pytest.mark.slow
+
 BRIEF = {
     bc: dict(total_timesteps=32, batch_size=16, num_evals=1, num_envs=2),
     gail: dict(

@@ -16,6 +16,8 @@ from single_file_algos.support.cli import ScriptError, parse_args
 from single_file_algos.support.envs import make_envs
 from tests.single_file_algos.training import gradients_of, learning, returns, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=[ppo, ppg], ids=["ppo", "ppg"])
 def script(request):

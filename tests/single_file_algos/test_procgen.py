@@ -14,6 +14,8 @@ from single_file_algos.support.envs import make_envs, reset
 from single_file_algos.support.procgen import GAMES, env_threads
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 ENGINE = "procgen" if sys.version_info < (3, 11) else "envpool"
 
 

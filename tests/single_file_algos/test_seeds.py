@@ -24,6 +24,8 @@ from tests.single_file_algos.training import (
     weights_in,
 )
 
+pytestmark = pytest.mark.slow
+
 # Sizes that fill no vector register, where rounding is likeliest to depend on a seed's place.
 BRIEF = dict(total_timesteps=222, num_envs=3, num_steps=37, num_minibatches=2)
 SHORT = dict(total_timesteps=96, num_envs=1, num_steps=32, num_minibatches=1, norm_obs=False)

@@ -21,6 +21,8 @@ from single_file_algos.support import gpu
 from single_file_algos.support.cli import ScriptError
 from tests.single_file_algos.training import learning, train, weights_in
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 SMALL = dict(num_envs=2, num_steps=8, num_minibatches=2, cuda=False)
 

@@ -15,6 +15,8 @@ from single_file_algos.support.envs import make_envs
 from tests.single_file_algos.envs import Counter, Lives
 from tests.single_file_algos.training import curves_in, learning, returns, train
 
+pytestmark = pytest.mark.slow
+
 ROLLOUT = dict(num_envs=2, num_steps=12, num_minibatches=2, total_timesteps=24)
 SCRIPTS = {"ppo": ppo, "ppg": ppg, "ppo_batched": ppo_batched, "bc": bc, "gail": gail}
 

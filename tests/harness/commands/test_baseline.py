@@ -4,8 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 import harness
 from tests.harness.project import curvediff, git
+
+pytestmark = pytest.mark.slow
 
 
 def baseline(*flags, expect=0):

@@ -9,6 +9,8 @@ import pytest
 import harness
 from tests.harness.made_up import frame
 
+pytestmark = pytest.mark.slow
+
 STEADY = np.array([100, 101, 99, 100.5, 99.5])
 SHUFFLED = STEADY[::-1] + 0.1
 WILD = np.array([60, 140, 100, 80, 120])

@@ -11,6 +11,8 @@ import harness
 from tests.harness.project import TRAINER, curvediff, git
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 SEED = "int(__import__('sys').argv[-1])"
 
 

@@ -14,6 +14,8 @@ from harness.store.store import Store
 from harness.workspace.checkout import checked_out
 from tests.harness.project import curvediff, git, wait_until
 
+pytestmark = pytest.mark.slow
+
 DAY = 24 * 3600
 LONG_AGO = time.time() - 40 * DAY
 

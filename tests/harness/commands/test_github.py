@@ -20,6 +20,8 @@ from tests.harness.loopback import LoopbackServer
 from tests.harness.project import curvediff, git, report
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 PNG = b"\x89PNG\r\n\x1a\n..."
 

@@ -8,6 +8,8 @@ import pytest
 from harness.base.suite_file import load_suite
 from tests.harness.project import TRAINER, curvediff
 
+pytestmark = pytest.mark.slow
+
 SUITE = Path("suite.toml")
 
 

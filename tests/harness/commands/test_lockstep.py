@@ -18,6 +18,8 @@ from tests.harness.probe.test_lockstep import (
 )
 from tests.harness.project import TRAINER, curvediff, report, wait_until
 
+pytestmark = pytest.mark.slow
+
 SAME = ("--expect", "same")
 
 

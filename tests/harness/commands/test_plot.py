@@ -10,6 +10,8 @@ from harness.judging import overview
 from tests.harness.made_up import frame, write_events
 from tests.harness.project import curvediff
 
+pytestmark = pytest.mark.slow
+
 
 def plot(*args):
     output = curvediff("plot", *args, "--out", "out")

@@ -14,6 +14,8 @@ from harness.cli.flags import add_scoring, choice_from
 from tests.harness.made_up import METRIC, frame, write_events
 from tests.harness.project import TRAINER, curvediff, report
 
+pytestmark = pytest.mark.slow
+
 STEADY = np.array([100, 101, 99, 100.5, 99.5])
 COMMANDS = """env_ids = ["A", "B"]
 [commands]

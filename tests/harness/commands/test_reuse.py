@@ -11,6 +11,8 @@ import harness
 from tests.harness.project import curvediff, git, report
 from tests.harness.running.test_executor_seam import Queue
 
+pytestmark = pytest.mark.slow
+
 NEVER_REPEATS = "random.random()"
 
 

@@ -23,6 +23,8 @@ from tests.harness.made_up import METRIC, write_events
 from tests.harness.project import curvediff, git, report
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 SECRET = "correct-horse-battery"
 
 

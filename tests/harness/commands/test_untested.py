@@ -10,6 +10,8 @@ import pytest
 import harness
 from tests.harness.project import TRAINER, curvediff, git
 
+pytestmark = pytest.mark.slow
+
 LEARN = "def learn(q):\n    return {}\nif args.seed > 99:\n    learn(1)\n"
 
 

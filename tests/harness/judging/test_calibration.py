@@ -13,6 +13,8 @@ from harness.judging.suite_mean import mean_change
 from harness.judging.verdict import decide
 from tests.harness.made_up import spread
 
+pytestmark = pytest.mark.slow
+
 
 def rate(verdicts, shape, envs, seeds, trials, factors=1, gate="each"):
     rng, hits = np.random.default_rng(0), 0

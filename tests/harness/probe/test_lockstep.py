@@ -20,6 +20,8 @@ from harness.probe.lockstep.protocol import ENDING_FILE, Plan
 from harness.running.pair_supervisor import ROLES, read_statuses, was_stopped_by_lockstep
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 LEARNER = (Path(__file__).parents[1] / "learner.py").read_text()
 STANDARDIZE = "(advantages - advantages.mean()) / advantages.std()"
 REORDERED = STANDARDIZE, "advantages / advantages.std() - advantages.mean() / advantages.std()"

@@ -14,6 +14,8 @@ from harness.judging.sides import judge
 from harness.report.messages import message
 from tests.harness.made_up import frame, side, spread
 
+pytestmark = pytest.mark.slow
+
 
 def compare(base, head, bonus=0, **options):
     """Return the verdict and all of the report's sentences. `bonus` is added to every value."""

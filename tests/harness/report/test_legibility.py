@@ -8,6 +8,8 @@ from harness.base.text import exact_percent, numbers_apart, percent
 from harness.report import drawing, sections, summary
 from tests.harness.made_up import frame
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("pair", "shown"),

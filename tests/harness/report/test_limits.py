@@ -21,6 +21,8 @@ from tests.harness.logged_runs import logged_side, scaled
 from tests.harness.made_up import METRIC
 from tests.harness.project import curvediff, report
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("text", "expected"),

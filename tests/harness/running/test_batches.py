@@ -8,6 +8,8 @@ import harness
 from harness.running.driver import split_into_batches
 from tests.harness.project import curvediff, report, wait_until
 
+pytestmark = pytest.mark.slow
+
 BATCH_TRAINER = """
 import os, random, sys, time
 from pathlib import Path

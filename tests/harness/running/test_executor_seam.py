@@ -6,11 +6,15 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
+
 import harness
 from harness.running.driver import cancel
 from harness.running.executors.executor import Executor
 from harness.store.record import Handle, Outcome
 from tests.harness.project import curvediff, wait_until
+
+pytestmark = pytest.mark.slow
 
 SUPERVISOR = "import sys, harness.running.supervisor as s; s.run_saved_job(sys.argv[1])"
 

@@ -18,6 +18,8 @@ from harness.cli.housekeeping import run_runs
 from tests.harness.project import CURVEDIFF, curvediff, wait_until
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 ONE = ("--env-ids", "A", "--num-seeds", "1")
 EACH_ONCE = [f"{env} {seed}" for env in "AB" for seed in (1, 2, 3)]
 RECORD_PID = "print(os.getpid(), file=(control / 'pids').open('a'), flush=True)"

@@ -17,6 +17,8 @@ from harness.workspace.python import UV_VALUE_OPTION, interpreter_of
 from tests.harness.project import TRAINER, curvediff, git
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 ONE = ("--env-ids", "A", "--num-seeds", "1")
 VANDAL = """
 import shutil, subprocess

@@ -13,6 +13,8 @@ import harness
 from harness.workspace import machine
 from tests.harness.project import CURVEDIFF, curvediff, git, report, wait_until
 
+pytestmark = pytest.mark.slow
+
 ONE = ("--env-ids", "A", "--num-seeds", "1")
 
 CLEANRL = """

@@ -12,6 +12,8 @@ import harness
 from tests.harness.project import TRAINER
 from tests.needs import need
 
+pytestmark = pytest.mark.slow
+
 ODD_CALLS = """
 import enum, pickle, sys, tempfile, threading
 class Name(str, enum.Enum):

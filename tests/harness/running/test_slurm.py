@@ -15,6 +15,8 @@ from tests.harness.project import CURVEDIFF, curvediff, report, wait_until
 from tests.harness.running.test_batches import BATCH_TRAINER, SUITE
 from tests.harness.slurm_cluster import Site, slurm
 
+pytestmark = pytest.mark.slow
+
 SLURM = ("--executor", "slurm")
 ONE = (*SLURM, "--env-ids", "A", "--num-seeds", "1")
 

@@ -8,6 +8,8 @@ import pytest
 from tests.harness.project import curvediff, wait_until
 from tests.harness.slurm_cluster import Site, slurm
 
+pytestmark = pytest.mark.slow
+
 LAUNCH = ("launch", "suite.toml", "--executor", "slurm", "--env-ids", "A")
 
 

@@ -16,6 +16,8 @@ from tests.harness.project import git
 from tests.harness.running.test_batches import BATCH_TRAINER
 from tests.harness.wandb_server import KEY, URL, logged_in_server
 
+pytestmark = pytest.mark.slow
+
 ONE = ("--env-ids", "A", "--num-seeds", "1")
 
 LOGGING_SCRIPT = """

@@ -11,6 +11,8 @@ from tests.harness.made_up import METRIC
 from tests.harness.project import curvediff, report
 from tests.harness.sources.files import csv, written
 
+pytestmark = pytest.mark.slow
+
 CHECK = "check", "suite.toml", "--base", "HEAD", "--out", "out"
 PRINTS = "print(\"\\n\".join(f\"step {row.replace(',', ': ')}\" for row in rows))\n"
 
