@@ -221,7 +221,7 @@ def test_a_shared_store_keeps_the_runs_of_other_repositories(project, gc, monkey
     own_run, foreign_run = stored(project, "HEAD"), stored(project, commit="a" * 40)
     with monkeypatch.context() as outside:
         outside.chdir(tmp_path)
-        assert "Keeping 2 runs of commits that git does not know" in gc("--yes")
+        assert "Keeping 2 runs of commits that this repository does not have" in gc("--yes")
     gc("--yes")
     assert ids(project) == {own_run, foreign_run}
     gc("--yes", "--include-foreign")
