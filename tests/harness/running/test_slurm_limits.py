@@ -54,7 +54,7 @@ def test_at_the_clusters_limit_the_launcher_says_so_and_lets_its_jobs_run(
 ):
     monkeypatch.setenv("SLURM_CONF", configs["tiny"])
     launcher = project.start(*LAUNCH, "--num-seeds", "4")
-    assert any("takes no more jobs for now (MaxJobCount)" in line for line in launcher.stdout)
+    assert any("accepts no more jobs for now (MaxJobCount)" in line for line in launcher.stdout)
     wait_until(lambda: "finished" in project.statuses())  # A job needs the store's lock to finish.
     curvediff("cancel")
     assert launcher.wait(60) == 4
