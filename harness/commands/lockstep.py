@@ -130,7 +130,11 @@ class Lockstep:
     def _with_aligned_generators(self, pair_run: PairRun) -> PairRun:
         """If the sides may only have drawn different random numbers, try giving them the same."""
         findings, plan = pair_run.findings, pair_run.pair.plan
-        if not (findings and findings.difference and plan) or pair_run.has_failed:
+        if (
+            not (findings and findings.difference and plan)
+            or pair_run.has_failed
+            or pair_run.obstacle
+        ):
             return pair_run
         difference = findings.difference
         is_only_ambiguous = difference.doubt and difference.detected_at is None
@@ -229,7 +233,9 @@ class Lockstep:
             pair_run,
             with_variables(divergence, findings.variables, control.variables.differing),
             experiment_plan,
-            lambda run: is_same_difference(difference, run.findings and run.findings.difference),
+            lambda run: is_same_difference(
+                difference, run.findings.difference if run.findings else None
+            ),
         )
 
     def _judge_logs(self, pair_run: PairRun) -> Computation:
@@ -273,7 +279,7 @@ class Lockstep:
                     "the data. To compare it, log its mean over all ranks"
                 )
             update = None
-            if findings:
+            if findings and findings.env_steps:
                 later = [point.update for point in findings.trail if point.env_step >= step]
                 update = min(later, default=findings.updates)
             result = self._changed(
@@ -354,6 +360,7 @@ def _judged_curves(pair_run: PairRun) -> tuple[dict[str, str], list[dict[str, Cu
 def _logged_differences(pair_run: PairRun, limit: float) -> list[LoggedDifference]:
     head_keys, (base, head) = _judged_curves(pair_run)
     head |= {key: head[head_key] for key, head_key in head_keys.items() if head_key in head}
-    if not _has_equal_ranks(pair_run):  # a loss, say, is then that of one rank's share of the data
+    if len(set(pair_run.divisions)) > 1:
+        # An unscored metric, such as a loss, is usually a mean over one part of the batch.
         base = {key: curve for key, curve in base.items() if key in head_keys}
     return logged_differences(base, head, head_keys, limit, is_whole=not pair_run.was_stopped)

@@ -129,7 +129,7 @@ def _job(pair: Pair, run: RunRecord, threads: int) -> Job:
         env = job.env | {"WANDB_MODE": mode, "CURVEDIFF_TRACK": ""}
         # Each side also waits for the other.
         timeout = pair.experiment_timeout or (job.timeout and 2 * job.timeout)
-        settings = {"role": role, "plan": asdict(pair.plan)} if pair.plan else None
+        settings = {"role": role, "plan": pair.plan and asdict(pair.plan)}
         jobs.append(replace(job, env=env, timeout=timeout, lockstep=settings))
     return replace(jobs[1], run_id=run.id, base=jobs[0])
 

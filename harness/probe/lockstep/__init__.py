@@ -86,12 +86,15 @@ def install(settings: dict[str, Any], reached_lines: list[tuple[str, int]]) -> N
     """Start watching this process.
 
     `settings` has this side's `role` and `folder`, the `channel` folder that both sides share, and
-    the fields of the `plan`. `reached_lines` grows as the script first runs each changed line.
+    the fields of the `plan`, which is None if the sides are to run freely. `reached_lines` grows as
+    the script first runs each changed line.
     """
     probe = Probe(settings, reached_lines)
+    after_import("torch.distributed", probe.on_distributed_import)
+    if not settings["plan"]:
+        return
     intercept_env_calls(ENV_METHODS, probe.on_env_call)
     after_import("torch.optim.optimizer", probe.on_torch_import)
-    after_import("torch.distributed", probe.on_distributed_import)
     after_import("optax", probe.on_optax_import)
     if settings["plan"]["aligns_generators"]:
         from .generators import record_seeding

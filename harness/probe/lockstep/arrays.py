@@ -67,7 +67,7 @@ def replace_leaves(original: Any, leaves: Iterator[Array], in_place: bool) -> An
         tensor = sys.modules["torch"].as_tensor(values).to(original)
         return original.data.copy_(tensor) if in_place else tensor
     if isinstance(original, (int, float, np.generic, list, tuple)):
-        return type(original)(values.tolist())  # type: ignore[call-overload,arg-type,call-arg]
+        return type(original)(values.tolist())
     if in_place and isinstance(original, np.ndarray) and original.flags.writeable:
         original[...] = values
     return values.astype(original.dtype)

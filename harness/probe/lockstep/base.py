@@ -90,7 +90,8 @@ class BaseSession(Session):
 
     def before_step(self, call: EnvCall, actions: Any) -> Any:
         self.actions = pack_leaves(actions)
-        self.states_before = self.generators and self.generators.read()
+        if self.generators:
+            self.states_before = self.generators.read()
         return actions
 
     def after_step(self, call: EnvCall, result: Any) -> None:

@@ -51,7 +51,7 @@ class BatchWatcher:
         if not self.depth and self.states_before:
             self.draws_random_numbers |= read_states() != self.states_before
 
-        data = arguments[0] if arguments else None
+        data: Any = arguments[0] if arguments else None
         output = output[0] if isinstance(output, tuple) and output else output
         if not (self.torch.is_tensor(data) and self.torch.is_tensor(output)):
             return

@@ -106,7 +106,7 @@ def relative_distance(base: np.ndarray, head: np.ndarray, floor: float = TINY) -
     difference, one_sided = subtract(base, head)
     if one_sided is not None:
         return math.inf
-    norms = (np.linalg.norm(side[np.isfinite(side)]) for side in (base, head))
+    norms = (float(np.linalg.norm(side[np.isfinite(side)])) for side in (base, head))
     return float(np.linalg.norm(difference) / max(*norms, floor))
 
 
@@ -143,6 +143,7 @@ class GradientHistory(NamedTuple):
     spikes: int = 0
     spike_level: float = 0.0  # rises by 1 with each spike, and falls by SPIKE_RATE without
     first_spike: Gap | None = None  # since the level was last zero
+    streak: tuple[Gap, int] | None = None  # the latest unbroken run of spikes: its first, its end
 
 
 class Gradient(NamedTuple):
@@ -223,13 +224,17 @@ def _judge_spike(
     history: GradientHistory, spike: Gap, own_size: float, was_exact: bool, moment: Moment
 ) -> tuple[GradientHistory, Gap]:
     is_first = not history.spike_level or history.first_spike is None
+    dated = spike._replace(since=moment)
+    continues_streak = history.streak and history.streak[1] == history.updates - 1
+    streak_start = history.streak[0] if history.streak and continues_streak else dated
     history = history._replace(
+        streak=(streak_start, history.updates),
         spikes=history.spikes + 1,
         spike_level=history.spike_level + 1 + SPIKE_RATE,
-        first_spike=spike._replace(since=moment) if is_first else history.first_spike,
+        first_spike=dated if is_first else history.first_spike,
     )
     if was_exact or own_size > IMPOSSIBLE_SPIKE:
-        return history, spike._replace(follows_exact_agreement=was_exact)
+        return history, streak_start._replace(follows_exact_agreement=was_exact)
     if history.spike_level >= SPIKE_BURST:
         return history, history.first_spike or spike
     if own_size > TOLERATED_SPIKE:
@@ -440,7 +445,8 @@ def compare_actions(
 def _by_dimension(actions: np.ndarray) -> np.ndarray:
     """Return the summed magnitude of each action dimension, over a batch of envs."""
     magnitudes = np.abs(np.atleast_1d(actions))
-    return np.nansum(magnitudes.reshape(-1, magnitudes.shape[-1]), axis=0, dtype=np.float64)
+    rows = magnitudes.reshape(-1, magnitudes.shape[-1])
+    return np.asarray(np.nansum(rows, axis=0, dtype=np.float64))
 
 
 def review_actions(history: ActionHistory, actions: int, limits: Limits) -> list[Gap]:

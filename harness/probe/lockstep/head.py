@@ -191,7 +191,7 @@ class HeadSession(Session):
     def _state_of(self, group: TensorGroup, base: Counterpart) -> OptimizerState:
         state = self.optimizers.get(group.optimizer)
         if state is None:
-            layout = Layout.of(group.sizes, np.maximum(group.epsilons, base.epsilons))
+            layout = Layout.of(group.sizes, list(map(max, group.epsilons, base.epsilons)))
             gradients = GradientHistory(is_exact=not self.plan.assumes_rounding)
             state = OptimizerState(group, layout, gradients, WeightHistory(base.before))
             self.optimizers[group.optimizer] = state

@@ -48,8 +48,11 @@ class JaxAdapter:
 
     def install(self, optax: Any) -> None:
         """Replace the functions in every optax module that refers to them."""
-        wrappers = {"chain": self._wrap_chain, "named_chain": self._wrap_chain}
-        wrappers["apply_updates"] = self._wrap_apply_updates
+        wrappers: dict[str, Callable[[Any], Any]] = {
+            "chain": self._wrap_chain,
+            "named_chain": self._wrap_chain,
+            "apply_updates": self._wrap_apply_updates,
+        }
         modules = [m for name, m in list(sys.modules.items()) if name.split(".")[0] == "optax"]
         for name, wrap in wrappers.items():
             if original := getattr(optax, name, None):

@@ -69,7 +69,8 @@ class SharedAnswers:
         self.calls[site, device] += 1
         key = site, self.calls[site, device]
         if key not in self.waiting:
-            self.waiting[key] = answer(), set(range(devices))
+            # The answer may be a view of the first device's buffer, which XLA will reuse.
+            self.waiting[key] = answer().copy(), set(range(devices))
         result, remaining_devices = self.waiting[key]
         remaining_devices.discard(device)
         if not remaining_devices:

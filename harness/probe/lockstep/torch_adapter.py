@@ -267,7 +267,8 @@ class TorchAdapter:
         if not with_trained:
             self.recent_modules = []  # so that those which the script has dropped can go
         self.recent_modules = list(self.modules.values())
-        frozen, trained = [], []
+        frozen: list[tuple[str, Any]] = []
+        trained: list[tuple[str, Any]] = []
         for name, tensor in self._module_tensors("_parameters"):
             is_trained = self.numbers.get(id(tensor)) in self.trained
             (trained if is_trained else frozen).append((name, tensor))

@@ -270,6 +270,12 @@ def test_one_large_spike_amid_rounding_does_not_pass(factor, is_ambiguous):
     assert first.tensor_names == ["Sequential.0.weight"]
 
 
+def test_a_difference_that_begins_small_is_dated_to_its_start():
+    growing = scaled_gradient("{9: 1.01, 10: 1.02}.get(update, 2)", "update >= 9")
+    first = follow(growing, REORDERED).difference
+    assert (first.update, first.detected_at) == (9, 11)
+
+
 def test_a_tolerated_spike_is_counted():
     result = follow(scaled_gradient(1.01, "update == 9"), REORDERED)
     assert (result.difference, result.spikes) == (None, 1)
