@@ -32,7 +32,7 @@ def step(number):
     if time.time() > late:
         return {0}  # only late
 late, number = time.time() + 1, 0
-while time.time() < late + 2.5:
+while time.time() < late + 2.5 or number < 200_000:  # uses up the budget on a busy machine too
     step(number := number + 1)
     number % 1000 or open(os.devnull).close()  # as a logger would
 level *= {0}  # once, at the end
