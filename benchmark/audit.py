@@ -1,4 +1,4 @@
-"""How `curvediff audit` judges correct scripts and planted bugs. `corpus/audit_scripts.py` has both.
+"""How `curvediff audit` judges the correct scripts and the bugs of `corpus/audit_scripts.py`.
 
 python -m benchmark.audit scripts          # each library as released: false alarms, reach and time
 python -m benchmark.audit bugs sb3-110     # whether each bug fails the check that it should

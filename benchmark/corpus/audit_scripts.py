@@ -82,15 +82,23 @@ def edit(old: str, new: str) -> list[Patch]:
     return [bug("", "", old, new)]
 
 
-def in_sb3(name: str, check: str | None, subject: Subject, file: str, *patches: Patch) -> PlantedBug:
+def in_sb3(
+    name: str, check: str | None, subject: Subject, file: str, *patches: Patch
+) -> PlantedBug:
     """Return a bug that Stable-Baselines3 has fixed. Without patches, lockstep's corpus has it."""
     known = [patch for _, _, patch in SB3_PATCHES if patch.name == name]
-    return PlantedBug(f"sb3-{name}", check, subject, f"stable_baselines3/{file}", patches or known, True)
+    return PlantedBug(
+        f"sb3-{name}", check, subject, f"stable_baselines3/{file}", patches or known, True
+    )
 
 
-def in_our_ppo(name: str, check: str, patches: Sequence[Patch] = (), env_id: str = CARTPOLE) -> PlantedBug:
+def in_our_ppo(
+    name: str, check: str, patches: Sequence[Patch] = (), env_id: str = CARTPOLE
+) -> PlantedBug:
     known = [patch for patch in PATCHES if patch.name == name]
-    return PlantedBug(name, check, ours("ppo", env_id), "single_file_algos/ppo.py", patches or known)
+    return PlantedBug(
+        name, check, ours("ppo", env_id), "single_file_algos/ppo.py", patches or known
+    )
 
 
 def in_cleanrl(name: str, check: str | None, subject: Subject, old: str, new: str) -> PlantedBug:
@@ -107,7 +115,7 @@ BUGS = (
     in_sb3("110", "episode-leak", sb3("A2C"), ON_POLICY),
     in_sb3("185", "bootstrap", sb3("PPO"), BUFFERS),
     in_sb3("213", "image-layout", sb3("A2C --num-envs 4", "ChannelsFirstNoise-v0"), "common/base_class.py",
-        *edit("and not is_image_space_channels_first(\n                    env.observation_space  # type: ignore[arg-type]\n                )", ""),
+        *edit("and not is_image_space_channels_first(\n", "and bool(\n"),
     ),
     in_sb3("243", "time-limit", sb3("TD3", PENDULUM), BUFFERS),
     in_sb3("392", "optimizer", sb3("SAC --reload", PENDULUM), "common/base_class.py",
@@ -132,7 +140,7 @@ BUGS = (
     in_our_ppo("across-episodes", "episode-leak"),
     in_our_ppo("stale-last-value", "bootstrap", edit("[values[1:], last_value]", "[values[1:], values[-1]]"), PENDULUM),
     in_our_ppo("envs-swapped", "reward-alignment", edit("normalize(rewards, dones)", "normalize(rewards, dones)[:, ::-1]")),
-    in_cleanrl("mask-inverted", "terminal", CLEANRL_DQN, "(1 - data.dones.flatten())", "(1 - 0 * data.dones.flatten())"),
+    in_cleanrl("no-mask", "terminal", CLEANRL_DQN, "(1 - data.dones.flatten())", "(1 - 0 * data.dones.flatten())"),
     in_cleanrl("same-observation", "bootstrap", CLEANRL_DQN, "target_network(data.next_observations)", "target_network(data.observations)"),
     in_cleanrl("target-broadcasts", "broadcast", CLEANRL_SAC, "(min_qf_next_target).view(-1)", "min_qf_next_target"),
     in_cleanrl("second-critic", "optimizer", CLEANRL_SAC, "list(qf1.parameters()) + list(qf2.parameters())", "qf1.parameters()"),
@@ -143,4 +151,4 @@ BUGS = (
     ._replace(is_from_real_fix=False),
     in_sb3("value-shape", "broadcast", sb3("PPO"), PPO, *edit("values = values.flatten()", "pass"))
     ._replace(is_from_real_fix=False),
-)  # fmt: skip
+)

@@ -13,6 +13,7 @@ from harness.base.suite_file import load_suite
 from harness.base.text import counted
 from harness.judging.audit import direct_checks
 from harness.judging.audit.captures import RunCapture
+from harness.judging.audit.discounts import check_discount
 from harness.judging.audit.edits import (
     OBSERVATION_EDITS,
     REWARD_EDITS,
@@ -30,8 +31,9 @@ from harness.judging.audit.flow_checks import (
 )
 from harness.judging.audit.responses import Response, measure_response
 from harness.judging.audit.results import CHECKS, FLOW_CHECKS, Judgment, passed, unknown
-from harness.judging.audit.rows import UNMATCHED, Reference, identify_rows
+from harness.judging.audit.rows import UNMATCHED, Reference, identify_rows, needs_more_runs
 from harness.probe.audit.protocol import TERMINATED, TRUNCATED, Experiment, Recording
+from harness.probe.audit.recording import MAX_CODE_SIZE
 from harness.report.audit import AuditReport, CaseAudit, describe_audit
 from harness.running.audit_lanes import Lane, open_lanes, run_experiments
 from harness.running.driver import Progress
@@ -96,7 +98,7 @@ class CaseAuditor:
         self._say("running it on the recorded env")
         inspection = Experiment(recording, min_steps=MIN_STEPS_PER_ENV, inspects=True)
         reference_run, seed_runs = self._run_beside_seed_runs(inspection)
-        reference = identify_rows(reference_run)
+        reference = self._identify_rows(reference_run, recording)
         seeding = direct_checks.check_seeding(real_run, *seed_runs, _training_envs(reference))
         if obstacle := _obstacle(reference_run):
             return self._unseen(obstacle, seeding=seeding)
@@ -105,7 +107,7 @@ class CaseAuditor:
         judgments: dict[AuditCheck, Judgment] = {
             **flow,
             "broadcast": self._check_broadcast(reference_run, recording),
-            "discount": direct_checks.check_discount(reference_run, _rescales_rewards(responses)),
+            "discount": check_discount(reference_run, _rescales_rewards(responses)),
             "image-layout": direct_checks.check_image_layout(reference_run),
             "optimizer": direct_checks.check_optimizer(reference_run),
             "seeding": seeding,
@@ -139,12 +141,17 @@ class CaseAuditor:
         exploration = self._run([replace(REAL_RUN, explores_env=True)], self.lanes[:1])[0]
         return bool(exploration.all("truncation"))
 
+    def _identify_rows(self, run: RunCapture, recording: Recording) -> Reference:
+        parts = range(1, MAX_CODE_SIZE) if run.updates and needs_more_runs(run) else ()
+        others = [Experiment(replace(recording, code_part=n), updates=run.updates) for n in parts]
+        return identify_rows(run, self._run(others))
+
     def _check_flow(
         self, run: RunCapture, reference: Reference, recording: Recording, real_run: RunCapture
     ) -> tuple[dict[AuditCheck, Judgment], list[EditExample], list[Response]]:
         plans = [*plan_edits(reference, REWARD_EDITS), *plan_edits(reference, OBSERVATION_EDITS)]
         if not plans:
-            has_code = any(env["code_size"] for env in run.all("env"))
+            has_code = any(env["code_size"] and not env["levels"] for env in run.all("env"))
             reason = "rows-unidentified" if has_code else "no-room-for-code"
             return dict.fromkeys(FLOW_CHECKS, unknown(reason)), [], []
         self._say(f"running it with {counted(sum(map(len, plans)), 'edit')} to the recording")
@@ -188,7 +195,7 @@ class CaseAuditor:
         self._say(f"running it with episodes of the real time limit, {limit} steps")
         recording = Recording(time_limit=limit)
         run = self._run([Experiment(recording, min_steps=limit + MIN_STEPS_PER_ENV)])[0]
-        reference = identify_rows(run)
+        reference = self._identify_rows(run, recording)
         plans = plan_edits(reference, [EditKind.TRUNCATED_OBSERVATION])[:1] if run.updates else []
         _, responses = self._measure(run, reference, recording, plans)
         return bool(plans) and bootstraps_at_real_time_limit(responses, plans[0])

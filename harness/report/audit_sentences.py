@@ -183,7 +183,10 @@ UNKNOWN = {
     "jax": "The script trains with JAX, and the audit can only see into torch.",
     "no-optimizer": "No torch.optim optimizer took a step, so there was no training to look at.",
     "no-env": "The script stepped no env of Gymnasium, Gym or EnvPool that the audit can replace.",
-    "no-room-for-code": "The env has too few different observations to tell steps apart by them.",
+    "no-room-for-code": (
+        "The steps could not be told apart by their observations. A discrete space needs about "
+        "ten values or more for that, given to the network one-hot or as a number."
+    ),
     "rows-unidentified": (
         "The recorded observations could not be recognized in the inputs of the networks that "
         "learn from rewards, or the script ended after too few steps."

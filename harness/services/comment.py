@@ -22,6 +22,7 @@ MAX_PICTURES = 10
 MAX_HEADING_BYTES = 150
 # The check action writes this file first, so that even a failed job leaves one.
 TITLE_FILE = "title.txt"
+VERDICTS = (WORST_FIRST[0], "failed", *WORST_FIRST[1:])  # with that of an audit
 NO_REPORT = "no report; see the job's log"
 CUT_SHORT = "*Cut short to fit a comment.*"
 
@@ -42,7 +43,7 @@ class JobReport:
     @property
     def rank(self) -> int:
         """The sort key that puts the worst verdict first, after the jobs that have no verdict."""
-        return WORST_FIRST.index(self.verdict) if self.verdict else -1
+        return VERDICTS.index(self.verdict) if self.verdict else -1
 
     @property
     def passed(self) -> bool:
@@ -107,7 +108,7 @@ def _reports_in(folder: Path) -> list[JobReport]:
 def _verdict(folder: Path) -> str | None:
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         verdict = json.loads(_text(folder / "report.json"))["verdict"]
-        return verdict if verdict in WORST_FIRST else None
+        return verdict if verdict in VERDICTS else None
     return None
 
 

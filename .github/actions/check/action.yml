@@ -8,7 +8,7 @@ inputs:
     description: The version to compare with. A pull request is checked out merged into its base.
     default: HEAD^1
   args:
-    description: More flags for `curvediff check`, split at spaces.
+    description: More flags for `curvediff check` or `curvediff audit`, split at spaces.
     default: ""
   strict:
     description: If true, a change that the suite did not exercise is inconclusive.
@@ -25,6 +25,9 @@ inputs:
   baseline-args:
     description: More flags for `curvediff baseline`, split at spaces.
     default: ""
+  audit:
+    description: If true, run `curvediff audit` on this commit in place of the check.
+    default: "false"
   name:
     description: The report's title in the comment. By default the suite and the matrix's values.
     default: ""
@@ -51,6 +54,7 @@ runs:
         ln -sf "$home/venv/bin/curvediff" "$home/bin/curvediff"
         echo "$home/bin" >> "$GITHUB_PATH"
     - name: Fetch the history, tags and submodules' commits that a shallow checkout lacks
+      if: inputs.audit != 'true'
       shell: bash
       env:
         BASE: ${{ inputs.base }}
@@ -75,7 +79,7 @@ runs:
       env:
         SUITE: ${{ inputs.suite }}
         MATRIX: ${{ toJSON(matrix) }}
-        VARIANT: ${{ inputs.base }} ${{ inputs.args }} ${{ inputs.expect }} ${{ inputs.name }}
+        VARIANT: ${{ inputs.base }} ${{ inputs.args }} ${{ inputs.expect }} ${{ inputs.name }}${{ inputs.audit == 'true' && ' audit' || '' }}
         TITLE: ${{ inputs.name }}
       run: |
         hash() { printf '%s\n' "$@" | git hash-object --stdin | cut -c 1-12; }
@@ -90,17 +94,19 @@ runs:
     # The path is relative because it is part of a cache's identity, and an absolute one differs
     # between self-hosted runners.
     - uses: actions/cache/restore@v5
-      if: inputs.baseline != 'true'
+      if: inputs.baseline != 'true' && inputs.audit != 'true'
       with:
         path: .curvediff-runs
         key: curvediff-check-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-
         restore-keys: curvediff-check-${{ steps.names.outputs.runs }}-
     - uses: actions/cache/restore@v5
+      if: inputs.audit != 'true'
       with:
         path: .curvediff-runs
         key: curvediff-baseline-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-
         restore-keys: curvediff-baseline-${{ steps.names.outputs.runs }}-
     - name: Pull
+      if: inputs.audit != 'true'
       continue-on-error: true  # a fork has no credentials, and the first job finds no runs
       shell: bash
       env:
@@ -111,7 +117,7 @@ runs:
         fi
         rm -rf .curvediff-runs  # or it would count as untracked code
         if [ -n "$ADDRESS" ]; then curvediff pull "$ADDRESS" --baselines; fi
-    # These two train. Their inputs hide no variable of the job's, and do not reach the runs.
+    # These three run the script. Their inputs hide no variable of the job's, and do not reach the runs.
     - name: Baseline
       if: inputs.baseline == 'true'
       shell: bash
@@ -122,8 +128,19 @@ runs:
         export -n "${!CURVEDIFF_INPUT_@}"
         read -rd '' -a curvediff_flags <<< "$CURVEDIFF_INPUT_ARGS" || true
         curvediff baseline "$CURVEDIFF_INPUT_SUITE" --ref HEAD "${curvediff_flags[@]}"
+    - name: Audit
+      if: inputs.audit == 'true'
+      shell: bash
+      env:
+        CURVEDIFF_INPUT_SUITE: ${{ inputs.suite }}
+        CURVEDIFF_INPUT_ARGS: ${{ inputs.args }}
+      run: |
+        export -n "${!CURVEDIFF_INPUT_@}"
+        read -rd '' -a curvediff_flags <<< "$CURVEDIFF_INPUT_ARGS" || true
+        curvediff audit "$CURVEDIFF_INPUT_SUITE" --out "$RUNNER_TEMP/curvediff-report" \
+          --summary "$GITHUB_STEP_SUMMARY" "${curvediff_flags[@]}"
     - name: Check
-      if: inputs.baseline != 'true'
+      if: inputs.baseline != 'true' && inputs.audit != 'true'
       shell: bash
       env:
         CURVEDIFF_INPUT_SUITE: ${{ inputs.suite }}
@@ -153,7 +170,7 @@ runs:
       run: |
         curvediff push "$ADDRESS"
     - name: Prune
-      if: always()
+      if: always() && inputs.audit != 'true'
       continue-on-error: true
       shell: bash
       env:
@@ -164,7 +181,7 @@ runs:
         if [ "${BASELINE,,}" = true ]; then curvediff gc --yes --older-than 0 --include-history; fi
         curvediff push .curvediff-runs
     - uses: actions/cache/save@v5
-      if: always()
+      if: always() && inputs.audit != 'true'
       with:
         path: .curvediff-runs
         key: curvediff-${{ inputs.baseline == 'true' && 'baseline' || 'check' }}-${{ steps.names.outputs.runs }}-${{ steps.names.outputs.job }}-${{ github.run_id }}-${{ github.run_attempt }}

@@ -14,7 +14,6 @@ from harness.probe.audit.protocol import RESET
 from harness.probe.audit.spaces import channel_axis
 
 SAME_TRAINING = 1e-3  # of a gradient's norm; kernels on a GPU need not repeat exactly
-SAME_DISCOUNT = 1e-6  # a discount may be kept in single precision
 # In a recorded image, nearly all neighbouring pixels of a channel are equal. If the channels are
 # interleaved, at least half of them differ.
 ROUGH_SHARE = 0.45
@@ -46,22 +45,6 @@ def check_broadcast(reference: RunCapture, repaired: Mapping[str, RunCapture]) -
     if untried:
         return Judgment("unknown", "broadcast-untried", {"size": sizes[untried[0]]}, untried[0])
     return passed("broadcast-harmless", count=len(sizes)) if sizes else passed("no-broadcast")
-
-
-def check_discount(reference: RunCapture, rescales_rewards: bool) -> Judgment:
-    """`rescales_rewards` is whether the edits showed that rewards are normalized."""
-    normalizers = reference.all("normalizer")
-    if not normalizers:
-        return unknown("normalizer-unread") if rescales_rewards else not_applicable("no-normalizer")
-    discounts = reference.first("agent-discounts").get("discounts")
-    if not discounts:
-        return unknown("agent-discount-unread")
-    for normalizer in normalizers:
-        if not any(
-            math.isclose(normalizer["discount"], d, abs_tol=SAME_DISCOUNT) for d in discounts
-        ):
-            return failed("discounts-differ", **normalizer, agent=discounts[-1])
-    return passed("discounts-agree", **normalizers[0])
 
 
 def check_image_layout(reference: RunCapture) -> Judgment:

@@ -1,7 +1,7 @@
 """Finds out which step each row of a training batch is, from the code in its observation."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -67,53 +67,103 @@ class Reference(NamedTuple):
     unidentified_networks: int  # that are trained, but on inputs which show no code
 
 
-def identify_rows(capture: RunCapture) -> Reference:
-    episodes = Episodes(capture.envs)
+def needs_more_runs(capture: RunCapture) -> bool:
+    """Return whether the env is discrete, so that a run shows only one number of each code."""
+    return any(env["levels"] > 1 for env in capture.all("env"))
+
+
+def identify_rows(capture: RunCapture, other_parts: Sequence[RunCapture] = ()) -> Reference:
+    """For a discrete env, `other_parts` are the runs that show the other numbers of each code."""
+    episodes, batches = Episodes(capture.envs), _batches_by_network(capture)
     code_size = max((env["code_size"] for env in capture.all("env")), default=0)
+    if not code_size or not episodes.size:
+        return Reference(episodes, [], len(batches))
+    codes = np.concatenate(
+        [CodeSequence(n, code_size).at(np.arange(len(capture.envs[n]))) for n in episodes.env_names]
+    )
+    levels = max(env["levels"] for env in capture.all("env"))
+    tree = KDTree(np.floor(codes * levels) if other_parts else codes)
+    other_batches = list(map(_batches_by_network, other_parts))
+    newest = np.array([episodes.newest(each.observation_counts) for each in capture.passes])
+
+    networks = []
+    for name, rows in batches.items():
+        gradient = np.concatenate([part.gradient for part in rows.values()])
+        is_trained = gradient.any(axis=1) & np.isfinite(gradient).all(axis=1)
+        features = _features(rows)
+        if other_parts:
+            others = [_features(other.get(name, {})) for other in other_batches]
+            code_columns, step = _match_discrete_rows([features, *others], levels, tree)
+        else:
+            code_columns, step = _match_continuous_rows(features, is_trained, tree)
+        if code_columns is None:
+            continue
+        backward_pass = np.repeat(list(rows), [len(part.gradient) for part in rows.values()])
+        row_newest = newest[backward_pass, episodes.env[step]]
+        is_judged = is_trained & (step <= row_newest) & (episodes.number[step] >= FIRST_JUDGED_STEP)
+        network = NetworkRows(
+            name,
+            next(iter(rows.values())).outputs,
+            code_columns,
+            code_columns.decode(features),
+            gradient,
+            backward_pass,
+            step=np.where(is_judged, step, UNMATCHED),
+            newest=row_newest,
+            is_at_edge=row_newest - step <= 1 + episodes.is_last_step[step],
+        )
+        networks.append(network)
+    return Reference(episodes, networks, len(batches) - len(networks))
+
+
+def _batches_by_network(capture: RunCapture) -> dict[str, dict[int, BatchRows]]:
+    """Return each network's rows, by the number of the backward pass."""
     batches: dict[str, dict[int, BatchRows]] = defaultdict(dict)
     for number, backward_pass in enumerate(capture.passes):
         for name, rows in backward_pass.networks.items():
             # A target network may get a gradient too, but nothing is learned from that.
             if rows.is_optimized and len(rows.gradient):
                 batches[name][number] = rows
-    if not code_size or not episodes.size:
-        return Reference(episodes, [], len(batches))
-
-    codes = [
-        CodeSequence(name, code_size).at(np.arange(len(capture.envs[name])))
-        for name in episodes.env_names
-    ]
-    tree = KDTree(np.concatenate(codes))
-    newest = np.array([episodes.newest(each.observation_counts) for each in capture.passes])
-    networks = [_identify(name, rows, tree, episodes, newest) for name, rows in batches.items()]
-    return Reference(episodes, list(filter(None, networks)), networks.count(None))
+    return batches
 
 
-def _identify(
-    name: str, batches: dict[int, BatchRows], tree: KDTree, episodes: Episodes, newest: np.ndarray
-) -> NetworkRows | None:
-    """`newest` is [backward passes, envs]."""
-    first, *_ = parts = list(batches.values())
-    widths = [entry.shape[1] for entry in first.features]
-    if any([entry.shape[1] for entry in part.features] != widths for part in parts):
-        return None
-    features = [np.concatenate(entry) for entry in zip(*(p.features for p in parts), strict=True)]
-    gradient = np.concatenate([part.gradient for part in parts])
-    is_trained = gradient.any(axis=1) & np.isfinite(gradient).all(axis=1)
+def _features(batches: dict[int, BatchRows]) -> list[np.ndarray]:
+    entries = zip(*(rows.features for rows in batches.values()), strict=True)
+    return [np.concatenate(parts) for parts in entries]
+
+
+def _match_continuous_rows(
+    features: list[np.ndarray], is_trained: np.ndarray, tree: KDTree
+) -> tuple[CodeColumns | None, np.ndarray]:
+    step = np.full(len(is_trained), UNMATCHED)
     code_columns = find_code_columns([entry[is_trained] for entry in features], tree)
-    if code_columns is None:
-        return None
-    codes = code_columns.decode(features)
-    step = np.full(len(codes), UNMATCHED)
-    step[is_trained] = match_codes(codes[is_trained], tree)
-    backward_pass = np.repeat(list(batches), [len(part.gradient) for part in parts])
-    row_newest = newest[backward_pass, episodes.env[step]]
-    step[(step > row_newest) | (episodes.number[step] < FIRST_JUDGED_STEP)] = UNMATCHED
-    is_at_edge = row_newest - step <= 1 + episodes.is_last_step[step]
-    return NetworkRows(
-        name, first.outputs, code_columns, codes, gradient, backward_pass, step, row_newest,
-        is_at_edge,
-    )  # fmt: skip
+    if code_columns:
+        step[is_trained] = match_codes(code_columns.decode(features)[is_trained], tree)
+    return code_columns, step
+
+
+def _match_discrete_rows(
+    features_by_run: list[list[np.ndarray]], levels: int, tree: KDTree
+) -> tuple[CodeColumns | None, np.ndarray]:
+    for entry, inputs in enumerate(zip(*features_by_run, strict=False)):
+        if len({values.shape for values in inputs}) == 1 and len(inputs[0]) >= MIN_ROWS:
+            shown = _levels_in(np.concatenate(inputs), levels).reshape(len(inputs), -1).T
+            distances, indices = tree.query(shown, k=2)
+            step = np.where(
+                (distances[:, 0] == 0) & (distances[:, 1] > 0), indices[:, 0], UNMATCHED
+            )
+            # Random levels would match as often as the recording fills their space.
+            if np.mean(distances[:, 0] == 0) >= max(0.95, 2 * tree.n / levels**tree.m):
+                return CodeColumns(entry, slice(None), np.zeros(1), np.ones(1)), step
+    return None, np.zeros(0, int)
+
+
+def _levels_in(values: np.ndarray, levels: int) -> np.ndarray:
+    """Return the level of each row, from a one-hot encoding or the first column that varies."""
+    varying = values[:, np.ptp(values, axis=0) > 0]
+    if varying.shape[1] >= levels:
+        return varying[:, :levels].argmax(axis=1)
+    return np.unique(varying[:, :1].sum(axis=1), return_inverse=True)[1]
 
 
 def find_code_columns(features: list[np.ndarray], tree: KDTree) -> CodeColumns | None:

@@ -53,17 +53,38 @@ def _is_reward_normalizer(instance: Any) -> bool:
     return has_normalizer_name and any(map(RUNNING_RETURN.fullmatch, names))
 
 
-def report_reward_normalizers(capture: Capture) -> None:
-    """Report each object that keeps a discounted return in order to scale rewards by it."""
+def find_reward_normalizers() -> list[Any]:
+    """Return the objects that keep a discounted return in order to scale rewards by it."""
     objects = gc.get_objects()
     classes = {c for c in set(map(type, objects)) if NORMALIZER_CLASS.search(c.__name__)}
-    for instance in (o for o in objects if type(o) in classes and _is_reward_normalizer(o)):
-        attributes = attributes_of(instance)
-        returns = (_numbers(v) for n, v in attributes.items() if RUNNING_RETURN.fullmatch(n))
-        is_in_use = any(value is not None and value.any() for value in returns)
-        if is_in_use and attributes.get("norm_reward", True):  # SB3's switch
-            for discount in _discounts_in(attributes):
-                capture.add_fact("normalizer", name=type(instance).__name__, discount=discount)
+    normalizers = (o for o in objects if type(o) in classes and _is_reward_normalizer(o))
+    return [n for n in normalizers if attributes_of(n).get("norm_reward", True)]  # SB3's switch
+
+
+def _running_returns(attributes: dict[str, Any]) -> dict[str, np.ndarray]:
+    values = {n: _numbers(v) for n, v in attributes.items() if RUNNING_RETURN.fullmatch(n)}
+    return {name: v.ravel() for name, v in values.items() if v is not None and v.any()}
+
+
+def report_normalizers(capture: Capture, normalizers: list[Any]) -> None:
+    """Report the discount that each normalizer in use says it has."""
+    for normalizer in normalizers:
+        attributes = attributes_of(normalizer)
+        for discount in _discounts_in(attributes) if _running_returns(attributes) else ():
+            capture.add_fact("normalizer", name=type(normalizer).__name__, discount=discount)
+
+
+def report_running_returns(capture: Capture, normalizers: list[Any]) -> None:
+    """Report the normalizers' returns, and variables like them, which show their discount."""
+    counts = capture.observation_counts()
+    owners = [(type(n).__name__, attributes_of(n)) for n in normalizers]
+    owners += [(None, attributes_of(dict(frame.f_locals))) for frame in calling_frames()]
+    for owner, attributes in owners:
+        for name, values in _running_returns(attributes).items():
+            if len(values) <= len(counts):
+                capture.add_fact(
+                    "running-return", owner=owner, name=name, values=values.tolist(), counts=counts
+                )
 
 
 def report_agent_discounts(capture: Capture) -> None:

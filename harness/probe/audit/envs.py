@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from ..ranks import current_rank
-from .discounts import report_reward_normalizers
+from .discounts import find_reward_normalizers, report_normalizers
 from .generators import process_name
-from .protocol import ENV_EVENT, ENV_PREFIX, RESET, STEP, TERMINATED, TRUNCATED, Capture
+from .protocol import ENV_EVENT, ENV_PREFIX, RESET, STEP, TERMINATED, TRUNCATED, Capture, Recording
 from .recording import CodeSequence, edited_code, episodes, reward_after
 from .spaces import ObservationWriter
 
@@ -47,8 +47,8 @@ class EnvTrack:
         self.capture, self.name = capture, name
         self.is_logged = current_rank().number == 0
         self.count, self.event = 0, TERMINATED  # of the observations so far, and the latest
-        self.writer = ObservationWriter(space)
         experiment = capture.experiment
+        self.writer = ObservationWriter(space, (experiment.recording or Recording()).code_part)
         self.is_recorded = bool(experiment.recording and self.writer.code_size)
         if experiment.recording and self.is_recorded:
             self.codes = CodeSequence(name, self.writer.code_size)
@@ -294,6 +294,7 @@ class EnvReplacer:
             "env",
             name=track.name,
             code_size=track.writer.code_size,
+            levels=track.writer.levels,
             image_shapes=[list(map(int, shape)) for shape in track.writer.image_shapes],
             time_limit=int(time_limit) if time_limit and time_limit < 2**31 - 1 else None,
             has_goals="desired_goal" in (getattr(space, "spaces", None) or ()),
@@ -324,7 +325,8 @@ class EnvReplacer:
         if self.on_step:
             self.on_step()
         if self.capture.experiment.inspects and self.calls_shown == INSPECT_AT_OBSERVATION:
-            report_reward_normalizers(self.capture)  # a worker's wrappers are in no other process
+            # The wrappers of a vector env's worker are in no other process.
+            report_normalizers(self.capture, find_reward_normalizers())
 
 
 def _is_envpool(env: Any) -> bool:

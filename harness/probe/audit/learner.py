@@ -11,7 +11,12 @@ import numpy as np
 
 from ..ranks import RankLog, current_rank, sharding_scheme, sketch
 from .broadcasts import broadcast_watcher
-from .discounts import report_agent_discounts, report_reward_normalizers
+from .discounts import (
+    find_reward_normalizers,
+    report_agent_discounts,
+    report_normalizers,
+    report_running_returns,
+)
 from .layers import LayerWatcher, pack, to_numpy
 from .optimizers import OptimizerWatcher, parameters_of
 from .places import calling_line
@@ -24,6 +29,7 @@ if TYPE_CHECKING:
 
 SKETCHED_UPDATES = 6  # these show whether two runs train alike
 BACKWARD_PASSES_WITHOUT_STEP = 5000
+INSPECTED_ROLLOUTS = 12  # after each of which the reward normalizers are read
 UPDATES_WITHOUT_ENV = 200
 IMAGE_SAMPLE_VALUES = 2**18
 
@@ -76,7 +82,8 @@ class Learner:
         self.updates, self.backward_passes = 0, 0
         self.is_in_backward, self.is_in_step = False, False
         self.rank_log: RankLog | None = None
-        self.broadcasts: Any = None
+        self.normalizers: list[Any] = []
+        self.inspected_rollout = 0
         self._patch_torch()
 
     def _patch_torch(self) -> None:
@@ -105,7 +112,7 @@ class Learner:
             capture.announce_learner()
             atexit.register(self._report_at_end, os.getpid())
             if capture.experiment.inspects or capture.experiment.repaired_broadcast:
-                self.broadcasts = broadcast_watcher(self.torch, capture).__enter__()
+                broadcast_watcher(self.torch, capture).__enter__()
 
     def _backward(self, backward: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
         if self.is_in_backward or self.coverage is None or current_rank().number:
@@ -172,8 +179,7 @@ class Learner:
             )
         if experiment.inspects:
             self.optimizers.before_step(optimizer, capture)
-            if self.updates == 1:
-                report_agent_discounts(capture)
+            self._inspect_discounts(capture, self.coverage.rollouts)
 
         if experiment.updates:
             is_done = self.updates >= experiment.updates
@@ -184,6 +190,15 @@ class Learner:
         if is_done:
             self._report_at_end(os.getpid())
             capture.stop("enough")
+
+    def _inspect_discounts(self, capture: Capture, rollout: int) -> None:
+        if self.updates == 1:
+            report_agent_discounts(capture)
+            self.normalizers = find_reward_normalizers()
+        if self.inspected_rollout < rollout <= INSPECTED_ROLLOUTS:
+            self.inspected_rollout = rollout
+            report_normalizers(capture, self.normalizers)
+            report_running_returns(capture, self.normalizers)
 
     def _log_rank(self, optimizer: Any, capture: Capture) -> None:
         if scheme := sharding_scheme(optimizer):
@@ -203,7 +218,6 @@ class Learner:
             capture.add_fact("shown", ends=envs.ends_shown, rewards=envs.rewards_shown)
         if capture.experiment.inspects:
             self.optimizers.report_orphans(capture)
-            report_reward_normalizers(capture)
 
     def _report_first_image(self, layer: Any, source: Any) -> None:
         """Keep what the first convolution gets, once that is an observation and not a blank."""

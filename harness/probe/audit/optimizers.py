@@ -23,8 +23,10 @@ class OptimizerWatcher:
     def __init__(self, torch: Any) -> None:
         self.torch = torch
         self.states: Any = weakref.WeakKeyDictionary()
-        # By id, each parameter that a loss has reached, and the line of that backward pass.
-        self.reached: dict[int, tuple[Any, str | None]] = {}
+        self.steps = 0
+        # By id, each leaf tensor that a loss has reached, and the line and step of the first time.
+        self.reached: dict[int, tuple[Any, str | None, int]] = {}
+        self.last_reached: dict[int, int] = {}
         self.loaded: set[int] = set()  # from a checkpoint or from another network
 
     def add(self, optimizer: Any) -> None:
@@ -42,7 +44,9 @@ class OptimizerWatcher:
             return
         line, parameters = calling_line(), self._parameters_behind(losses)
         for key, parameter in parameters.items():
-            self.reached.setdefault(key, (parameter, line))
+            if key not in self.reached or self.reached[key][0]() is not parameter:
+                self.reached[key] = weakref.ref(parameter), line, self.steps
+            self.last_reached[key] = self.steps
         for state in self.states.values():
             state.stale = {key: p for key, p in state.stale.items() if _has_gradient(p)}
             state.was_added_to |= parameters.keys()
@@ -50,6 +54,7 @@ class OptimizerWatcher:
     def before_step(self, optimizer: Any, capture: Capture) -> None:
         state = self.states[optimizer]
         state.steps += 1
+        self.steps += 1
         if state.steps > WATCHED_STEPS:
             return
         parameters = {id(p): p for p in parameters_of(optimizer)}
@@ -72,11 +77,16 @@ class OptimizerWatcher:
         """
         held = self._held()
         orphans = [
-            (parameter, line)
-            for key, (parameter, line) in self.reached.items()
-            if key not in held and key not in self.loaded and _has_gradient(parameter)
-            if not any(self._is_copy(parameter, other) for other in held.values())
+            (tensor, line)
+            for key, (reference, line, first_step) in self.reached.items()
+            if (tensor := reference()) is not None and _has_gradient(tensor)
+            if key not in held and key not in self.loaded
+            # An input may require a gradient too, but it is not there again after an update.
+            if isinstance(tensor, self.torch.nn.Parameter) or self.last_reached[key] > first_step
         ]
+        copies = [t for t, _ in orphans if any(self._is_copy(t, other) for other in held.values())]
+        if any(tensor.dim() > 1 for tensor in copies):  # a vector of zeros equals others by chance
+            orphans = [(t, line) for t, line in orphans if not any(t is copy for copy in copies)]
         shapes = [list(parameter.shape) for parameter, _ in orphans]
         capture.add_fact("orphans", shapes=shapes, where=orphans[0][1] if orphans else None)
 
@@ -94,7 +104,7 @@ class OptimizerWatcher:
             if node is not None and node not in seen:
                 seen.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
-                if isinstance(getattr(node, "variable", None), self.torch.nn.Parameter):
+                if hasattr(node, "variable"):
                     parameters[id(node.variable)] = node.variable
         return parameters
 

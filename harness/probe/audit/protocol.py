@@ -40,6 +40,7 @@ class Recording:
     variant: int = 0  # chooses the episodes' lengths and endings
     truncates: bool = True
     time_limit: int | None = None  # if given, each episode is truncated after so many steps
+    code_part: int = 0  # the one number of each code that a discrete observation shows
 
 
 @dataclass(frozen=True)

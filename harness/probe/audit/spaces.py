@@ -14,6 +14,8 @@ from .recording import MAX_CODE_SIZE
 
 MIN_LEVELS = 64  # that an integer needs to carry a part of a code
 MIN_IMAGE_SIDE = 5
+MOST_LEVELS = 32  # that are used of a discrete space
+DISCRETE_SPACES = ("Discrete", "MultiDiscrete", "MultiBinary")
 CHANNEL_CONTRAST = 0.2  # of the range; each channel has its own offset within this
 KEPT_COLUMNS, KEPT_CHANNELS = 48, 12  # at each end of a wide input
 
@@ -75,14 +77,51 @@ def _image_pattern(shape: tuple[int, ...], *axes: int) -> tuple[np.ndarray, np.n
     return np.maximum(rows, columns), CHANNEL_CONTRAST * grid[axis] / shape[axis]
 
 
-class ObservationWriter:
-    """Turns codes into observations of a space, which may be a Dict or a Tuple of others."""
+class LevelWriter:
+    """Fills a discrete space with its lowest value, except for one level from 0 to `levels`.
+
+    The level is the value of the widest component, or else the position of a single 1.
+    """
 
     def __init__(self, space: Any) -> None:
+        if hasattr(space, "low"):
+            low, counts = space.low, space.high.astype(float) - space.low + 1
+        elif type(space).__name__ == "MultiBinary":
+            low, counts = 0, np.full(space.shape, 2)
+        else:
+            low, counts = (
+                getattr(space, "start", 0),
+                np.asarray(getattr(space, "nvec", None) if space.shape else space.n),
+            )
+        self.lowest = np.broadcast_to(low, counts.shape).astype(space.dtype)
+        self.widest = int(counts.argmax())
+        self.is_one_hot = bool(counts.size > counts.max() and counts.min() > 1)
+        self.levels = int(min(counts.size if self.is_one_hot else counts.max(), MOST_LEVELS))
+
+    def __call__(self, level: int | None) -> Any:
+        values = self.lowest.copy()
+        if level is not None:
+            position, increment = (level, 1) if self.is_one_hot else (self.widest, level)
+            values.flat[position] = int(values.flat[position]) + increment
+        return values[()]
+
+
+class ObservationWriter:
+    """Turns codes into observations of a space, which may be a Dict or a Tuple of others.
+
+    A space with only discrete parts has no room for a code. Its observations show one number of the
+    code, rounded to one of `levels`, and other runs show the rest.
+    """
+
+    def __init__(self, space: Any, code_part: int = 0) -> None:
+        self.code_part = code_part
+        self.discrete_parts: list[LevelWriter] = []
         self.capacity = 0  # how many numbers of a code an observation can carry
         self.image_shapes: list[tuple[int, ...]] = []
         self.write = self._writer_for(space)
-        self.code_size = min(self.capacity, MAX_CODE_SIZE)
+        self.widest_part = max(self.discrete_parts, key=lambda part: part.levels, default=None)
+        self.levels = self.widest_part.levels if self.widest_part and not self.capacity else 0
+        self.code_size = MAX_CODE_SIZE if self.levels > 1 else min(self.capacity, MAX_CODE_SIZE)
 
     def _writer_for(self, space: Any) -> Any:
         """Return a function of a code and a real observation. What has no numbers stays real."""
@@ -93,14 +132,22 @@ class ObservationWriter:
         if parts is not None:
             writers = [self._writer_for(part) for part in parts]
             return lambda code, real: tuple(write(code, r) for write, r in zip(writers, real))
-        if not hasattr(space, "low"):
+        if hasattr(space, "low"):
+            box = BoxWriter(space, self.capacity)
+            self.image_shapes += [space.shape] if box.image else []
+            if box.carries_code:
+                self.capacity += MAX_CODE_SIZE if box.image else box.parts.size
+                return lambda code, real: box(code)
+        elif type(space).__name__ not in DISCRETE_SPACES:
             return lambda code, real: real
-        box = BoxWriter(space, self.capacity)
-        if box.image:
-            self.image_shapes.append(space.shape)
-        if box.carries_code:
-            self.capacity += MAX_CODE_SIZE if box.image else box.parts.size
-        return lambda code, real: box(code)
+        part = LevelWriter(space)
+        self.discrete_parts.append(part)
+        return lambda code, real: self._write_discrete(part, code, real)
+
+    def _write_discrete(self, part: LevelWriter, code: np.ndarray, real: Any) -> Any:
+        if self.capacity:  # it may be a mask of the legal actions, which must stay valid
+            return real
+        return part(int(code[self.code_part] * self.levels) if part is self.widest_part else None)
 
 
 def reduce_images(images: Any) -> Any:

@@ -16,6 +16,7 @@ import yaml
 from harness.base.verdicts import PICTURE
 from harness.services.github import MARKER
 from harness.store.garbage import disk_usage
+from harness.cli import parse
 from tests.harness.loopback import LoopbackServer
 from tests.harness.project import curvediff, git, report
 from tests.needs import need
@@ -247,6 +248,22 @@ def test_the_action_hands_on_what_is_expected_and_fails_with_the_verdict(tmp_pat
     put_on_path(monkeypatch, tmp_path, "curvediff", 'echo "$@" > said; exit 5')
     assert run_step("check", "Check", tmp_path, expect="same", args="--updates 9") == 5
     assert Path("said").read_text().endswith(" --expect same --updates 9\n")
+
+
+def test_the_action_audits_the_suite_and_fails_with_the_verdict(tmp_path, monkeypatch):
+    put_on_path(monkeypatch, tmp_path, "curvediff", 'echo "$@" > said; exit 1')
+    assert run_step("check", "Audit", tmp_path, suite="my.toml", args="--timeout 60") == 1
+    words = Path("said").read_text().split()
+    assert words[:2] == ["audit", "my.toml"] and words[-2:] == ["--timeout", "60"]
+    assert parse(words).out == tmp_path / "curvediff-report"
+
+
+def test_a_failed_audit_leads_the_comment(github):
+    job_report("check", "inconclusive")
+    job_report("audit", "failed")
+    comment()
+    (body,) = github.bodies()
+    assert body.index("✘ failed") < body.index("? inconclusive")
 
 
 def test_the_action_fetches_the_commit_that_the_base_has_of_a_submodule(
