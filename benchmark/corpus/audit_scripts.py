@@ -108,47 +108,140 @@ def in_cleanrl(name: str, check: str | None, subject: Subject, old: str, new: st
 
 # A number is the pull request that fixed the bug. The other fixes are in SB3's changelog.
 BUGS = (
-    in_sb3("77", "terminal", sb3("SAC", PENDULUM), SAC,
+    in_sb3(
+        "77",
+        "terminal",
+        sb3("SAC", PENDULUM),
+        SAC,
         *edit("next_q_values = next_q_values - ent_coef * next_log_prob.reshape(-1, 1)", "pass"),
-        *edit("discounts * next_q_values", "discounts * next_q_values - ent_coef * next_log_prob[:, None]"),
+        *edit(
+            "discounts * next_q_values",
+            "discounts * next_q_values - ent_coef * next_log_prob[:, None]",
+        ),
     ),
     in_sb3("110", "episode-leak", sb3("A2C"), ON_POLICY),
     in_sb3("185", "bootstrap", sb3("PPO"), BUFFERS),
-    in_sb3("213", "image-layout", sb3("A2C --num-envs 4", "ChannelsFirstNoise-v0"), "common/base_class.py",
+    in_sb3(
+        "213",
+        "image-layout",
+        sb3("A2C --num-envs 4", "ChannelsFirstNoise-v0"),
+        "common/base_class.py",
         *edit("and not is_image_space_channels_first(\n", "and bool(\n"),
     ),
     in_sb3("243", "time-limit", sb3("TD3", PENDULUM), BUFFERS),
-    in_sb3("392", "optimizer", sb3("SAC --reload", PENDULUM), "common/base_class.py",
+    in_sb3(
+        "392",
+        "optimizer",
+        sb3("SAC --reload", PENDULUM),
+        "common/base_class.py",
         *edit('f"{name}.data", pytorch_variables[name].data', "name, pytorch_variables[name]"),
     ),
     in_sb3("658", "time-limit", sb3("PPO --normalize", PENDULUM), ON_POLICY),
-    in_sb3("948", "episode-leak", sb3("DQN --save-memory"), BUFFERS,
+    in_sb3(
+        "948",
+        "episode-leak",
+        sb3("DQN --save-memory"),
+        BUFFERS,
         *edit("if optimize_memory_usage and handle_timeout_termination:", "if False:"),
     ),
-    in_sb3("terminal-stored", "episode-leak", sb3("DQN --normalize"), "common/off_policy_algorithm.py"),
-    in_sb3("terminal-unnormalized", None, sb3("A2C --normalize"), "common/vec_env/vec_normalize.py"),
-    in_sb3("one-seed", "seeding", sb3("A2C --num-envs 2 --subprocesses"), "common/vec_env/base_vec_env.py"),
-    in_cleanrl("209", "discount", CLEANRL_CONTINUOUS_PPO, "NormalizeReward(env, gamma=gamma)", "NormalizeReward(env)")
-    ._replace(subject=CLEANRL_CONTINUOUS_PPO._replace(arguments="ppo_continuous_action.py --gamma 0.999")),
-    in_cleanrl("281", None, CLEANRL_TD3, "randn_like(data.actions, ", "randn_like(data.actions[0], "),
-    in_cleanrl("494", "episode-leak", CLEANRL_PQN, "* next_value) * nextnonterminal", "* next_value * nextnonterminal)"),
-
+    in_sb3(
+        "terminal-stored", "episode-leak", sb3("DQN --normalize"), "common/off_policy_algorithm.py"
+    ),
+    in_sb3(
+        "terminal-unnormalized", None, sb3("A2C --normalize"), "common/vec_env/vec_normalize.py"
+    ),
+    in_sb3(
+        "one-seed",
+        "seeding",
+        sb3("A2C --num-envs 2 --subprocesses"),
+        "common/vec_env/base_vec_env.py",
+    ),
+    in_cleanrl(
+        "209",
+        "discount",
+        CLEANRL_CONTINUOUS_PPO,
+        "NormalizeReward(env, gamma=gamma)",
+        "NormalizeReward(env)",
+    )._replace(
+        subject=CLEANRL_CONTINUOUS_PPO._replace(arguments="ppo_continuous_action.py --gamma 0.999")
+    ),
+    in_cleanrl(
+        "281", None, CLEANRL_TD3, "randn_like(data.actions, ", "randn_like(data.actions[0], "
+    ),
+    in_cleanrl(
+        "494",
+        "episode-leak",
+        CLEANRL_PQN,
+        "* next_value) * nextnonterminal",
+        "* next_value * nextnonterminal)",
+    ),
     PlantedBug("reward-norm-gamma", "discount", ours("ppo --reward-norm-gamma 0.9")),
     PlantedBug("channels", "image-layout", ours(f"{SMALL_PROCGEN} --channels first", "starpilot")),
     in_our_ppo("normalizer-gamma", "discount"),
     in_our_ppo("no-bootstrap", "time-limit", env_id=PENDULUM),
     in_our_ppo("across-episodes", "episode-leak"),
-    in_our_ppo("stale-last-value", "bootstrap", edit("[values[1:], last_value]", "[values[1:], values[-1]]"), PENDULUM),
-    in_our_ppo("envs-swapped", "reward-alignment", edit("normalize(rewards, dones)", "normalize(rewards, dones)[:, ::-1]")),
-    in_cleanrl("no-mask", "terminal", CLEANRL_DQN, "(1 - data.dones.flatten())", "(1 - 0 * data.dones.flatten())"),
-    in_cleanrl("same-observation", "bootstrap", CLEANRL_DQN, "target_network(data.next_observations)", "target_network(data.observations)"),
-    in_cleanrl("target-broadcasts", "broadcast", CLEANRL_SAC, "(min_qf_next_target).view(-1)", "min_qf_next_target"),
-    in_cleanrl("second-critic", "optimizer", CLEANRL_SAC, "list(qf1.parameters()) + list(qf2.parameters())", "qf1.parameters()"),
-    in_cleanrl("flatten-order", "reward-alignment", CLEANRL_PPO, "returns.reshape(-1)", "returns.T.reshape(-1)"),
-    in_cleanrl("late-reward", "reward-alignment", CLEANRL_PPO, "delta = rewards[t] +", "delta = rewards[t - 1] +"),
+    in_our_ppo(
+        "stale-last-value",
+        "bootstrap",
+        edit("[values[1:], last_value]", "[values[1:], values[-1]]"),
+        PENDULUM,
+    ),
+    in_our_ppo(
+        "envs-swapped",
+        "reward-alignment",
+        edit("normalize(rewards, dones)", "normalize(rewards, dones)[:, ::-1]"),
+    ),
+    in_cleanrl(
+        "no-mask",
+        "terminal",
+        CLEANRL_DQN,
+        "(1 - data.dones.flatten())",
+        "(1 - 0 * data.dones.flatten())",
+    ),
+    in_cleanrl(
+        "same-observation",
+        "bootstrap",
+        CLEANRL_DQN,
+        "target_network(data.next_observations)",
+        "target_network(data.observations)",
+    ),
+    in_cleanrl(
+        "target-broadcasts",
+        "broadcast",
+        CLEANRL_SAC,
+        "(min_qf_next_target).view(-1)",
+        "min_qf_next_target",
+    ),
+    in_cleanrl(
+        "second-critic",
+        "optimizer",
+        CLEANRL_SAC,
+        "list(qf1.parameters()) + list(qf2.parameters())",
+        "qf1.parameters()",
+    ),
+    in_cleanrl(
+        "flatten-order",
+        "reward-alignment",
+        CLEANRL_PPO,
+        "returns.reshape(-1)",
+        "returns.T.reshape(-1)",
+    ),
+    in_cleanrl(
+        "late-reward",
+        "reward-alignment",
+        CLEANRL_PPO,
+        "delta = rewards[t] +",
+        "delta = rewards[t - 1] +",
+    ),
     PlantedBug("cleanrl-gymnasium-1", "autoreset", CLEANRL_PPO._replace(has_new_gymnasium=True)),
-    in_sb3("zero-grad", "optimizer", sb3("DQN"), DQN, *edit("self.policy.optimizer.zero_grad()", "pass"))
-    ._replace(is_from_real_fix=False),
-    in_sb3("value-shape", "broadcast", sb3("PPO"), PPO, *edit("values = values.flatten()", "pass"))
-    ._replace(is_from_real_fix=False),
+    in_sb3(
+        "zero-grad",
+        "optimizer",
+        sb3("DQN"),
+        DQN,
+        *edit("self.policy.optimizer.zero_grad()", "pass"),
+    )._replace(is_from_real_fix=False),
+    in_sb3(
+        "value-shape", "broadcast", sb3("PPO"), PPO, *edit("values = values.flatten()", "pass")
+    )._replace(is_from_real_fix=False),
 )

@@ -14,11 +14,13 @@ from harness.judging.audit.rows import UNMATCHED, Reference
 from harness.probe.audit import recording as recorded
 from harness.probe.audit.protocol import RESET, STEP, TERMINATED, TRUNCATED, Recording
 
-EPISODE_SPACING = 4  # between the edited episodes of an env, so that each effect has one cause
-MOST_OF_A_KIND, FEWEST_OF_A_KIND = 12, 5  # in one experiment, and in all of them
+# Between the edited episodes of an env, so that each effect has one cause. A run of few episodes
+# takes the narrow spacing.
+EPISODE_SPACING, NARROW_SPACING, FEW_EPISODES = 4, 2, 120
+MOST_OF_A_KIND, FEWEST_OF_A_KIND = 12, 4  # in one experiment, and in all of them
 MOST_EXPERIMENTS = 3  # for the rewards, and again for the observations
 SKIPPED_SHARE = 0.15  # of each env's steps, in which an edit would still sway a normalizer
-VARIANTS, PLANNED_ROLLOUTS, PLANNED_ENVS = 64, 3, 4
+VARIANTS, PLANNED_ENVS = 64, 4
 
 
 class EditKind(Enum):
@@ -33,6 +35,8 @@ class EditKind(Enum):
 
 REWARD_EDITS = (EditKind.FIRST_REWARD, EditKind.MIDDLE_REWARD, EditKind.LAST_REWARD)
 OBSERVATION_EDITS = tuple(kind for kind in EditKind if kind not in REWARD_EDITS)
+# The few edges of rollouts go first to the edit that needs them most.
+FIRST_CHOICE = sorted(EditKind, key=lambda kind: kind is not EditKind.LATER_OBSERVATIONS)
 
 
 class Edit(NamedTuple):
@@ -59,8 +63,9 @@ def numbers_by_env(edits: Sequence[Edit], episodes: Episodes) -> dict[str, list[
 def plan_edits(reference: Reference, kinds: Collection[EditKind]) -> list[list[Edit]]:
     """Return the edits of each experiment. They aim at steps that the reference run trained on."""
     episodes, candidates = reference.episodes, _candidates(reference, kinds)
+    spacing = EPISODE_SPACING if len(episodes.first_of) > FEW_EPISODES else NARROW_SPACING
     experiments: list[list[Edit]] = []
-    placed = dict.fromkeys(candidates, 0)
+    placed: dict[tuple[EditKind, int], list[EditCandidate]] = {group: [] for group in candidates}
     while len(experiments) < MOST_EXPERIMENTS:
         edits: list[Edit] = []
         taken: set[int] = set()
@@ -69,14 +74,11 @@ def plan_edits(reference: Reference, kinds: Collection[EditKind]) -> list[list[E
             if chosen := next(free, None):
                 waiting.remove(chosen)
                 edits.append(chosen.edit)
-                placed[group] += 1
+                placed[group].append(chosen)
                 episode = episodes.episode[chosen.edit.step]
-                taken.update(range(episode - EPISODE_SPACING + 1, episode + EPISODE_SPACING))
+                taken.update(range(episode - spacing + 1, episode + spacing))
         experiments += [edits] if edits else []
-        if not any(
-            waiting and (placed[group] < FEWEST_OF_A_KIND or _lacks_edges(waiting, placed[group]))
-            for group, waiting in candidates.items()
-        ):
+        if not any(_needs_more(placed[group], waiting) for group, waiting in candidates.items()):
             break
     return experiments
 
@@ -86,9 +88,14 @@ class EditCandidate(NamedTuple):
     is_at_edge: bool
 
 
-def _lacks_edges(waiting: list[EditCandidate], placed: int) -> bool:
-    """Return whether a rare edge of a rollout is still to be tried."""
-    return waiting[0].is_at_edge and placed < MOST_OF_A_KIND
+def _needs_more(placed: list[EditCandidate], waiting: list[EditCandidate]) -> bool:
+    """Return whether a kind of edit has been tried too seldom to leave it at that."""
+    if not waiting:
+        return False
+    # Code for the edge of a rollout differs in which observation it bootstraps from.
+    has_untried_edge = waiting[0].is_at_edge and waiting[0].edit.kind in OBSERVATION_EDITS
+    lacks_edge = has_untried_edge and not any(candidate.is_at_edge for candidate in placed)
+    return lacks_edge or len(placed) < FEWEST_OF_A_KIND
 
 
 def _candidates(
@@ -116,7 +123,7 @@ def _candidates(
                 candidate = EditCandidate(Edit(kind, step), is_edge)
                 groups[kind, ending].append((not is_trained[witness], candidate))
     ordered = {}
-    for group in sorted(groups, key=lambda group: (list(EditKind).index(group[0]), group[1])):
+    for group in sorted(groups, key=lambda group: (FIRST_CHOICE.index(group[0]), group[1])):
         best_first = [candidate for _, candidate in sorted(groups[group], key=lambda c: c[0])]
         edges = [candidate for candidate in best_first if candidate.is_at_edge]
         others = [candidate for candidate in best_first if not candidate.is_at_edge]
@@ -166,7 +173,7 @@ def choose_recording(real_run: RunCapture, truncates: bool) -> Recording:
                 episodes = recorded.episodes(Recording(variant, truncates), name)
                 edges += _edges(episodes, length, reset_takes_a_step)
             inside = sum(edge in ("first", "inner") for edge in edges)
-            total += 2 * min(inside, 2) + len(set(edges) - {"reset"})
+            total += 3 * min(inside, 1) + min(inside, 2) / 2 + len(set(edges) - {"reset"})
         return total
 
     return Recording(max(range(VARIANTS), key=score), truncates)
@@ -174,9 +181,10 @@ def choose_recording(real_run: RunCapture, truncates: bool) -> Recording:
 
 def _edges(episodes: Iterator[tuple[int, int]], length: int, has_reset_step: bool) -> list[str]:
     """Return what kind of step ends each of the first rollouts."""
+    rollouts = min(4, 1 + 4000 // (length + 1))  # about as many as a run will see
     kinds: list[str] = []
-    while len(kinds) < min(length * PLANNED_ROLLOUTS, 10_000):
+    while len(kinds) < min(length * rollouts, 10_000):
         steps, ending = next(episodes)
         last = "truncated" if ending == TRUNCATED else "terminated"
         kinds += ["first", *["inner"] * (steps - 2), last, *["reset"] * has_reset_step]
-    return kinds[length - 1 :: length][:PLANNED_ROLLOUTS] if length else []
+    return kinds[length - 1 :: length][:rollouts] if length else []

@@ -214,6 +214,7 @@ class EnvReplacer:
         # By the id of the env, which is kept alive so that no other object takes its id.
         self.single_envs: dict[int, tuple[Any, SingleEnv]] = {}
         self.batched_envs: dict[int, tuple[Any, list[EnvTrack]]] = {}
+        self.wrapper_classes: set[type] = set()
         self.inner_calls = 0
         # What the script itself was given, after all of its wrappers.
         self.calls_shown, self.ends_shown, self.rewards_shown = 0, 0, 0
@@ -221,7 +222,7 @@ class EnvReplacer:
 
     def call(self, method: Any, env: Any, arguments: Any, options: Any) -> Any:
         stack, name = self.stack, method.__name__
-        if stack.is_in_real_env:
+        if stack.is_in_real_env or (stack.outer_call and type(env) in self.wrapper_classes):
             return method(env, *arguments, **options)
         stack.depth += 1
         try:
@@ -239,7 +240,10 @@ class EnvReplacer:
         stack, enclosing_call = self.stack, self.stack.outer_call
         outer_call = stack.outer_call = enclosing_call or OuterCall(env, name == "reset")
         try:
-            if name == "recv" or env.unwrapped is not env or _space_of(env) is None:
+            if env.unwrapped is not env:
+                self.wrapper_classes.add(type(env))
+                return call()
+            if name == "recv" or _space_of(env) is None:
                 return call()
             self.inner_calls += 1
             if id(env) not in self.single_envs:

@@ -64,14 +64,22 @@ class LayerWatcher:
         self.numbers: dict[Any, int] = {}  # of the layers, in the order of their first calls
         self.call_count = 0
         self.on_call: Any = None
-        torch.nn.modules.module.register_module_forward_hook(self.on_forward)
+        call_module = torch.nn.Module._call_impl
 
-    def on_forward(self, module: Any, inputs: Any, output: Any) -> Any:
-        if module._modules or not module._parameters or not inputs:
-            return None
+        # A global forward hook would send every module of every env step down torch's slow path.
+        def watched_call(module: Any, /, *inputs: Any, **options: Any) -> Any:
+            output = call_module(module, *inputs, **options)
+            is_layer = module._parameters and not module._modules
+            return self._after_layer(module, inputs, output) if is_layer and inputs else output
+
+        torch.nn.Module._call_impl = watched_call
+        if not hasattr(torch.nn.Module, "_wrapped_call_impl"):  # before torch 2.1
+            torch.nn.Module.__call__ = watched_call
+
+    def _after_layer(self, module: Any, inputs: Any, output: Any) -> Any:
         is_tensor = self.torch.is_tensor
         if not is_tensor(inputs[0]) or self.torch._C._functorch.is_batchedtensor(inputs[0]):
-            return None
+            return output
         if module not in self.numbers:
             self.numbers[module] = len(self.numbers)
             if self._fill_zero_weights(module):

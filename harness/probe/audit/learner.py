@@ -37,7 +37,7 @@ IMAGE_SAMPLE_VALUES = 2**18
 class Coverage:
     """Counts what a run has trained on, to say when the checks have enough to go by."""
 
-    ROLLOUTS, MANY_STEPS = 4, 6000  # several rollouts show their edges, unless they are long
+    ROLLOUTS, MANY_STEPS = 4, 4000  # several rollouts show their edges, unless they are long
     STEPS, FEW_STEPS, MANY_ROWS = 1200, 400, 40_000  # an off-policy script trains at every step
     ROWS = 8000
 
@@ -110,6 +110,8 @@ class Learner:
             capture = self.begin()
             self.coverage = Coverage(capture.experiment.min_steps)
             capture.announce_learner()
+            # Checking each distribution's arguments takes much of a small script's time.
+            self.torch.distributions.Distribution.set_default_validate_args(False)
             atexit.register(self._report_at_end, os.getpid())
             if capture.experiment.inspects or capture.experiment.repaired_broadcast:
                 broadcast_watcher(self.torch, capture).__enter__()

@@ -50,8 +50,8 @@ def test_a_correct_script_passes_and_leaves_nothing_behind():
     assert list(checks) == list(CHECKS)
     assert with_status(checks, "not-applicable") == {"discount", "image-layout", "ranks"}
     assert len(with_status(checks, "passed")) == 9
-    assert sorted(os.listdir()) == [".curvediff", "train.py"]
-    assert not Store.here().all_runs() and not os.listdir(".curvediff/code")
+    assert sorted(path.name for path in Path().iterdir()) == [".curvediff", "train.py"]
+    assert not Store.here().all_runs() and not any(Path(".curvediff/code").iterdir())
     assert Path("../out/summary.png").read_bytes().startswith(b"\x89PNG")
     assert "](summary.png)" in Path("../out/report.md").read_text()
 
@@ -177,7 +177,8 @@ def test_ranks_must_share_their_gradients(is_synchronized):
         ("seed=args.seed)", "seed=args.seed + 100 * torch.distributed.get_rank())"),
         *[("    optimizer.step()", AVERAGE)] * is_synchronized,
     )
-    command = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 train.py"
+    launcher = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1"
+    command = f"{launcher} --nproc-per-node 2 train.py"
     checks = audit(0 if is_synchronized else 1, command)
     assert checks["ranks"]["status"] == ("passed" if is_synchronized else "failed")
     assert with_status(checks, "passed") >= set(FLOW_CHECKS)

@@ -14,9 +14,9 @@ import pytest
 import yaml
 
 from harness.base.verdicts import PICTURE
+from harness.cli import parse
 from harness.services.github import MARKER
 from harness.store.garbage import disk_usage
-from harness.cli import parse
 from tests.harness.loopback import LoopbackServer
 from tests.harness.project import curvediff, git, report
 from tests.needs import need
@@ -261,8 +261,8 @@ def test_the_action_audits_the_suite_and_fails_with_the_verdict(tmp_path, monkey
 def test_a_failed_audit_leads_the_comment(github):
     job_report("check", "inconclusive")
     job_report("audit", "failed")
-    comment()
-    (body,) = github.bodies()
+    comment(folder="jobs")
+    body = github.comments[1]["body"]
     assert body.index("✘ failed") < body.index("? inconclusive")
 
 

@@ -45,7 +45,9 @@ for _ in range(10_000):
         is_over = torch.maximum(terminated, truncated)
         steps.append((observation, action, reward, terminated, is_over, 1 - was_over))
         observation, was_over = encode(following), is_over
-    observations, actions, rewards, deaths, ends, is_real = map(torch.stack, zip(*steps, strict=True))
+    observations, actions, rewards, deaths, ends, is_real = map(
+        torch.stack, zip(*steps, strict=True)
+    )
     with torch.no_grad():
         values = critic(torch.cat([observations, observation[None]])).squeeze(-1)
     advantages = rewards + GAMMA * values[1:] * (1 - deaths) - values[:-1]
