@@ -123,7 +123,7 @@ class FlowChecks:
         for response in responses:
             by_network[response.network.name].append(response)
         networks = [NetworkResponses(each, self.episodes) for each in by_network.values()]
-        self.has_responses = any(r.resolves(0) for n in networks for r in n.responses)
+        self.repeats = not networks or any(r.resolves(0) for n in networks for r in n.responses)
         reliable = [network for network in networks if network.has_reliable_rows]
         self.hidden_networks = reference.unidentified_networks + len(networks) - len(reliable)
         # The others learn nothing from rewards or returns, like the actor of DDPG.
@@ -146,7 +146,7 @@ class FlowChecks:
         }
 
     def _obstacle(self) -> Judgment | None:
-        if not self.has_responses:
+        if not self.repeats:
             return unknown("not-repeatable")
         if not self.networks:
             return unknown("rows-unidentified" if self.hidden_networks else "no-response")

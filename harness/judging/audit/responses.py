@@ -7,6 +7,7 @@ spread is measured in the same run, on steps that cannot depend on an edit in an
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class Response:
     network: NetworkRows
     edits: Sequence[Edit]
     change: np.ndarray  # of the gradient; NaN where the step was not trained on in both runs
+    batch_spread: np.ndarray  # a low estimate of the spread in the step's own batches
     is_at_edge: np.ndarray
     is_saturated: np.ndarray
     effect: float  # the typical change of a step that an edit reaches directly
@@ -45,10 +47,16 @@ class Response:
         """Return whether the direct effect stands out from the spread by this factor."""
         return self.effect > 100 * self.rounding and self.effect >= ratio * self.spread
 
-    def leak_threshold(self, spreads: float = 4) -> float:
-        """Return the change that only a dependence on an edit can explain."""
-        share = 0.05 if self.is_exact else 0.25
-        return max(10 * self.rounding, spreads * self.spread, share * self.effect)
+    @cached_property
+    def is_step_exact(self) -> np.ndarray:
+        """Return which steps no spread can have reached. Batches with few edits can hide one."""
+        return self.is_exact & (self.batch_spread <= self.rounding)
+
+    @cached_property
+    def leak_threshold(self) -> np.ndarray:
+        """Return, for each step, the change from which it counts as trained by an edit."""
+        share = np.where(self.is_step_exact, 0.05, 0.25)
+        return np.maximum(max(10 * self.rounding, 4 * self.spread), share * self.effect)
 
 
 class Reading(NamedTuple):
@@ -72,7 +80,7 @@ class Reading(NamedTuple):
 
     @property
     def has_leaked(self) -> bool:
-        return self.change >= self.response.leak_threshold()
+        return self.change >= self.response.leak_threshold[self.step]
 
 
 Movement = Literal["moved", "still", "unclear"]
@@ -100,11 +108,8 @@ def forbidden_movement(readings: Sequence[Reading]) -> Movement:
     """Return whether steps that must not depend on their edits do."""
     resolved = [reading for reading in readings if reading.response.resolves(8)]
     leaks = [reading for reading in resolved if reading.has_leaked]
-    if any(reading.response.is_exact for reading in leaks):
-        is_significant = len(leaks) >= min(2, len(resolved))
-    else:
-        is_significant = len(leaks) >= max(3, 0.6 * len(resolved))
-    if is_significant:
+    exact_leaks = sum(reading.response.is_step_exact[reading.step] for reading in leaks)
+    if exact_leaks >= (1 if len(resolved) <= 2 else 2) or len(leaks) >= max(4, 0.7 * len(resolved)):
         return "moved"
     unchanged = [reading for reading in readings if reading.change <= reading.response.rounding]
     return "still" if max(len(resolved), len(unchanged)) >= 2 else "unclear"
@@ -117,8 +122,13 @@ def stray_steps(response: Response, episodes: Episodes) -> np.ndarray:
     edited = episodes.episode[[edit.step for edit in response.edits]]
     is_elsewhere = episodes.is_step & ~np.isin(episodes.episode, edited)
     # Among thousands of steps, the spread's tail reaches 20 times its median.
-    strays = np.flatnonzero(is_elsewhere & (response.change >= response.leak_threshold(40)))
-    return strays if len(strays) >= (2 if response.is_exact else 5) else strays[:0]
+    tail = 40 * np.maximum(response.spread, 2 * response.batch_spread)
+    strays = np.flatnonzero(
+        is_elsewhere & (response.change >= np.maximum(response.leak_threshold, tail))
+    )
+    # Behind a normalizer, a few rows may be taken for the wrong step.
+    fewest = 2 if response.is_exact else max(5, len(response.edits) // 3)
+    return strays if len(strays) >= fewest else strays[:0]
 
 
 def measure_response(
@@ -148,6 +158,7 @@ def measure_response(
         network,
         edits,
         change,
+        batch_spread=by_step(_batch_spreads(network, row_change, is_in_edited_episode)),
         is_at_edge=by_step(network.is_at_edge) > 0.5,
         is_saturated=by_step(network.is_saturated) >= 0.5,
         effect=_median(direct),
@@ -162,8 +173,7 @@ def _row_changes(network: NetworkRows, run: RunCapture, may_differ: np.ndarray) 
     Prioritized replay, for example, samples other steps as soon as an edit changes a priority.
     """
     change = np.full(len(network.step), np.nan)
-    numbers, starts = np.unique(network.backward_pass, return_index=True)
-    for number, rows in zip(numbers, np.split(np.arange(len(change)), starts[1:]), strict=True):
+    for number, rows in network.rows_by_pass.items():
         batch = run.passes[number].networks.get(network.name) if number < len(run.passes) else None
         if batch is None or batch.gradient.shape != network.gradient[rows].shape:
             continue
@@ -173,6 +183,24 @@ def _row_changes(network: NetworkRows, run: RunCapture, may_differ: np.ndarray) 
             sizes = np.linalg.norm(batch.gradient - network.gradient[rows], axis=1)
             change[rows] = np.where(is_same, sizes, np.nan)
     return change
+
+
+def _batch_spreads(
+    network: NetworkRows, row_change: np.ndarray, is_edited: np.ndarray
+) -> np.ndarray:
+    """Return, for each row, the lower quartile of the changes in its batch.
+
+    Normalizing a batch moves all of its rows, and the further, the more edits happen to be in it.
+    Rows of edited episodes count only in a batch that has few others.
+    """
+    spreads = np.zeros(len(row_change))
+    is_measured = ~np.isnan(row_change) & network.gradient.any(axis=1)
+    for rows in network.rows_by_pass.values():
+        measured = rows[is_measured[rows]]
+        unedited = measured[~is_edited[measured]]
+        changes = np.sort(row_change[unedited if len(unedited) >= 4 else measured])
+        spreads[rows] = changes[len(changes) // 4] if len(changes) > 1 else 0
+    return spreads
 
 
 def _control_rows(

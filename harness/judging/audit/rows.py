@@ -47,13 +47,16 @@ class NetworkRows:
     is_at_edge: np.ndarray  # whether the env had taken no later step by then
 
     @cached_property
+    def rows_by_pass(self) -> dict[int, np.ndarray]:
+        numbers, starts = np.unique(self.backward_pass, return_index=True)
+        return dict(zip(numbers, np.split(np.arange(len(self.step)), starts[1:]), strict=True))
+
+    @cached_property
     def is_saturated(self) -> np.ndarray:
         """Return which rows have the largest gradient that their loss gives, as under Huber's."""
         sizes = np.linalg.norm(self.gradient, axis=1)
         saturated = np.zeros(len(sizes), bool)
-        for rows in np.split(
-            np.arange(len(sizes)), np.flatnonzero(np.diff(self.backward_pass)) + 1
-        ):
+        for rows in self.rows_by_pass.values():
             largest = rows[sizes[rows] >= sizes[rows].max() * (1 - 1e-6)]
             saturated[largest] = len(set(self.step[largest])) > 1
         return saturated
@@ -78,11 +81,14 @@ def identify_rows(capture: RunCapture, other_parts: Sequence[RunCapture] = ()) -
     code_size = max((env["code_size"] for env in capture.all("env")), default=0)
     if not code_size or not episodes.size:
         return Reference(episodes, [], len(batches))
-    codes = np.concatenate(
-        [CodeSequence(n, code_size).at(np.arange(len(capture.envs[n]))) for n in episodes.env_names]
-    )
+    codes_by_env = [
+        CodeSequence(name, code_size).at(np.arange(len(capture.envs[name])))
+        for name in episodes.env_names
+    ]
+    codes = np.concatenate(codes_by_env)
     levels = max(env["levels"] for env in capture.all("env"))
     tree = KDTree(np.floor(codes * levels) if other_parts else codes)
+    normalized_tree = KDTree(np.concatenate(list(map(_as_normalized, codes_by_env))))
     other_batches = list(map(_batches_by_network, other_parts))
     newest = np.array([episodes.newest(each.observation_counts) for each in capture.passes])
 
@@ -95,7 +101,10 @@ def identify_rows(capture: RunCapture, other_parts: Sequence[RunCapture] = ()) -
             others = [_features(other.get(name, {})) for other in other_batches]
             code_columns, step = _match_discrete_rows([features, *others], levels, tree)
         else:
-            code_columns, step = _match_continuous_rows(features, is_trained, tree)
+            matches = (
+                _match_continuous_rows(features, is_trained, t) for t in (tree, normalized_tree)
+            )
+            code_columns, step = max(matches, key=lambda match: np.sum(match[1] != UNMATCHED))
         if code_columns is None:
             continue
         backward_pass = np.repeat(list(rows), [len(part.gradient) for part in rows.values()])
@@ -114,6 +123,17 @@ def identify_rows(capture: RunCapture, other_parts: Sequence[RunCapture] = ()) -
         )
         networks.append(network)
     return Reference(episodes, networks, len(batches) - len(networks))
+
+
+def _as_normalized(codes: np.ndarray) -> np.ndarray:
+    """Return one env's codes as they are decoded after a running normalizer of that env alone.
+
+    Such a normalizer sees so few observations that its errors can exceed the gaps between codes.
+    """
+    counts = np.arange(1, len(codes) + 1)[:, None]
+    mean = codes.cumsum(axis=0) / counts
+    variance = (codes**2).cumsum(axis=0) / counts - mean**2
+    return (codes - mean) / np.sqrt(12 * variance + 1e-9) + 0.5
 
 
 def _batches_by_network(capture: RunCapture) -> dict[str, dict[int, BatchRows]]:

@@ -270,7 +270,8 @@ class EnvReplacer:
             is_reset = bool(next(iter(arguments), options.get("reset")))
             config, actions = env.config, ()
             size, time_limit = config["num_envs"], config.get("max_episode_steps")
-        elif self.inner_calls == inner_calls and _is_native_vector_env(env):
+        # The base class's `reset`, which a native env calls too, returns nothing.
+        elif self.inner_calls == inner_calls and _is_native_vector_env(env) and result is not None:
             is_reset, actions = name == "reset", next(iter(arguments), ())
             size, time_limit = env.num_envs, getattr(env, "max_episode_steps", None)
         else:
