@@ -32,8 +32,8 @@ from harness.judging.audit.flow_checks import (
 from harness.judging.audit.responses import Response, measure_response
 from harness.judging.audit.results import CHECKS, FLOW_CHECKS, Judgment, passed, unknown
 from harness.judging.audit.rows import UNMATCHED, Reference, identify_rows, needs_more_runs
-from harness.probe.audit.protocol import TERMINATED, TRUNCATED, Experiment, Recording
-from harness.probe.audit.recording import MAX_CODE_SIZE
+from harness.probe.audit.protocol import TRUNCATED, Experiment, Recording
+from harness.probe.audit.recording import EPISODE_LENGTHS, MAX_CODE_SIZE
 from harness.report.audit import AuditReport, CaseAudit, describe_audit
 from harness.running.audit_lanes import Lane, open_lanes, run_experiments
 from harness.running.driver import Progress
@@ -43,7 +43,7 @@ from harness.workspace.machine import cores
 
 # The script as it is, on the real env and with its own seeds, up to its first few updates.
 REAL_RUN = Experiment(updates=4, seeds_generators=False)
-REPAIRED_UPDATES, MOST_REPAIRS = 6, 4
+MOST_REPAIRS = 4
 LONGEST_REPLAYED_TIME_LIMIT = 2000
 MIN_STEPS_PER_ENV = 48
 
@@ -84,7 +84,7 @@ class CaseAuditor:
             lane.launch()
         real_run = self._run([REAL_RUN], self.lanes[:1])[0]
         if real_run.failure:
-            untouched = self._run([replace(REAL_RUN, freezes_weights=False)], self.lanes[:1])[0]
+            untouched = self._run([replace(REAL_RUN, is_passive=True)], self.lanes[:1])[0]
             if untouched.failure:
                 return self._unseen(unknown("crashed"), crash=untouched)
             return self._unseen(_disturbed(real_run))
@@ -153,7 +153,7 @@ class CaseAuditor:
         if not plans:
             has_code = any(env["code_size"] and not env["levels"] for env in run.all("env"))
             reason = "rows-unidentified" if has_code else "no-room-for-code"
-            return dict.fromkeys(FLOW_CHECKS, unknown(reason)), [], []
+            return dict.fromkeys(FLOW_CHECKS, unknown(reason if run.envs else "no-env")), [], []
         self._say(f"running it with {counted(sum(map(len, plans)), 'edit')} to the recording")
         edited_runs, responses = self._measure(run, reference, recording, plans)
         if disturbed := next(filter(None, map(_obstacle, edited_runs)), None):
@@ -202,9 +202,14 @@ class CaseAuditor:
 
     def _check_broadcast(self, reference_run: RunCapture, recording: Recording) -> Judgment:
         places = direct_checks.broadcast_places(reference_run)[:MOST_REPAIRS]
-        plain = Experiment(recording, updates=REPAIRED_UPDATES)
-        runs = self._run([replace(plain, repaired_broadcast=place) for place in places])
-        return direct_checks.check_broadcast(reference_run, dict(zip(places, runs, strict=True)))
+        plain = Experiment(recording, updates=reference_run.all("update")[-1]["number"])
+        repairs = [replace(plain, repaired_broadcast=place) for place in places]
+        *runs, unrepaired = self._run([*repairs, plain]) if places else [reference_run]
+        return direct_checks.check_broadcast(
+            reference_run,
+            dict(zip(places, runs, strict=True)),
+            repeats=direct_checks.train_alike(reference_run, unrepaired),
+        )
 
     def _run(self, experiments: list[Experiment], lanes: Sequence[Lane] = ()) -> list[RunCapture]:
         return run_experiments(experiments, lanes or self.working_lanes)
@@ -228,9 +233,7 @@ def _obstacle(run: RunCapture) -> Judgment | None:
         return unknown("timed-out")
     if run.stop_reason == "jax":
         return unknown("jax")
-    if not run.updates:
-        return unknown("no-optimizer")
-    return None if run.envs else unknown("no-env")
+    return None if run.updates else unknown("no-optimizer")
 
 
 def _disturbed(run: RunCapture) -> Judgment:
@@ -251,12 +254,14 @@ def _circumstances(
     run: RunCapture, reward_edited: RunCapture, recording: Recording
 ) -> Circumstances:
     shown = run.first("shown")
-    endings = sum(np.isin(env["event"], (TERMINATED, TRUNCATED)).sum() for env in run.envs.values())
+    # If the training envs are in other processes, the probe may have seen few steps.
+    saw_most_steps = shown.get("steps", 0) > sum(map(len, run.envs.values())) / 2
     return Circumstances(
         can_truncate=recording.truncates,
-        wrappers_replace_rewards=bool(shown)
+        wrappers_replace_rewards=saw_most_steps
         and shown["rewards"] == reward_edited.first("shown").get("rewards"),
-        wrappers_hide_endings=bool(shown) and shown["ends"] < endings / 4,
+        wrappers_hide_endings=saw_most_steps
+        and shown["ends"] < shown["steps"] / (3 * max(EPISODE_LENGTHS)),
         relabels_goals=any(env["has_goals"] for env in run.all("env")),
     )
 

@@ -21,7 +21,8 @@ ROUGH_SHARE = 0.45
 
 def train_alike(first: RunCapture, second: RunCapture, quantity: str = "gradient") -> bool:
     """Return whether two runs had the same gradients, or weights, in their first updates."""
-    pairs = zip(first.all("update"), second.all("update"), strict=False)
+    others = {update["number"]: update for update in second.all("update")}
+    pairs = [(one, others[one["number"]]) for one in first.all("update") if one["number"] in others]
     return all(
         abs(a - b) <= SAME_TRAINING * one[quantity][0]
         for one, other in pairs
@@ -35,8 +36,14 @@ def broadcast_places(reference: RunCapture) -> list[str]:
     )
 
 
-def check_broadcast(reference: RunCapture, repaired: Mapping[str, RunCapture]) -> Judgment:
-    """`repaired` has a run for each place that broadcasts, in which that place does not."""
+def check_broadcast(
+    reference: RunCapture, repaired: Mapping[str, RunCapture], repeats: bool
+) -> Judgment:
+    """`repaired` has a run for each place that broadcasts, in which that place does not.
+
+    `repeats` is whether an unrepaired run has the same gradients as the reference.
+    """
+    repaired = repaired if repeats else {}
     sizes = {fact["where"]: fact["size"] for fact in reversed(reference.all("broadcast"))}
     for place, run in repaired.items():
         if run.all("update") and not train_alike(reference, run):
@@ -50,6 +57,8 @@ def check_broadcast(reference: RunCapture, repaired: Mapping[str, RunCapture]) -
 def check_image_layout(reference: RunCapture) -> Judgment:
     shapes = [tuple(shape) for env in reference.all("env") for shape in env["image_shapes"]]
     convolution = reference.first("convolution")
+    if not reference.envs:
+        return unknown("no-env")
     if not shapes or not convolution:
         return not_applicable("no-convolution" if shapes else "no-images")
     if len(set(shapes)) > 1:
@@ -121,7 +130,7 @@ def check_seeding(
         starts_differ = any(_starts(run, name)[:1] != _starts(repeat, name)[:1] for name in names)
         cause = "the envs' first observations" if starts_differ else "the first gradients"
         return failed("seed-does-not-repeat", cause=cause)
-    if other_seed and train_alike(run, other_seed):
+    if other_seed and train_alike(run, other_seed) and train_alike(run, other_seed, "weights"):
         return failed("seeds-are-alike")
     for one, other in itertools.combinations(sorted(training_envs), 2):
         starts = [_starts(run, name) for name in (one, other)]

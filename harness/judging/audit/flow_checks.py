@@ -13,6 +13,7 @@ from harness.base.suite import AuditCheck
 from harness.judging.audit.captures import Episodes
 from harness.judging.audit.edits import REWARD_EDITS, Edit, EditKind
 from harness.judging.audit.responses import (
+    Movement,
     Reading,
     Response,
     expected_movement,
@@ -87,8 +88,9 @@ class NetworkResponses:
         return any(r.edits_rewards and r.resolves(0) for r in self.responses)
 
     @property
-    def uses_later_rewards(self) -> bool:
-        return expected_movement(self.readings(REWARD_EDITS, self.neighbour(-1))) == "moved"
+    def movement_before_rewards(self) -> Movement:
+        """Return whether a reward trains the step before its own."""
+        return expected_movement(self.readings(REWARD_EDITS, self.neighbour(-1)))
 
     @property
     def bootstraps(self) -> bool:
@@ -129,6 +131,7 @@ class FlowChecks:
         # The others learn nothing from rewards or returns, like the actor of DDPG.
         self.networks = [n for n in reliable if n.uses_rewards or n.bootstraps]
         self.bootstrapping = [network for network in self.networks if network.bootstraps]
+        self.multi_step = [n for n in self.networks if n.movement_before_rewards == "moved"]
         self.faults: list[Fault] = []
 
     def judge(self) -> dict[AuditCheck, Judgment]:
@@ -150,7 +153,7 @@ class FlowChecks:
             return unknown("not-repeatable")
         if not self.networks:
             return unknown("rows-unidentified" if self.hidden_networks else "no-response")
-        looks_ahead = self.bootstrapping or any(n.uses_later_rewards for n in self.networks)
+        looks_ahead = self.bootstrapping or self.multi_step
         return unknown("world-model") if self.hidden_networks and not looks_ahead else None
 
     def _reward_alignment(self) -> Judgment:
@@ -196,8 +199,8 @@ class FlowChecks:
 
     def _bootstrap(self) -> Judgment:
         later = {n: n.readings([EditKind.LATER_OBSERVATIONS]) for n in self.networks}
-        multi_step = [network for network in self.networks if network.uses_later_rewards]
-        if not self.bootstrapping and not multi_step:
+        multi_step = self.multi_step
+        if not self.bootstrapping and all(n.movement_before_rewards == "still" for n in later):
             fault = self._find_missing("no-bootstrap", list(later.values()))
             return self._failure(fault) if fault else unknown("spread")
         # Without a value function, there is nothing to bootstrap from.

@@ -75,6 +75,8 @@ class AuditProbe:
         optax.apply_updates = give_up
 
     def on_env_call(self, method: Any, env: Any, arguments: Any, options: Any) -> Any:
+        if self.begin_experiment().experiment.is_passive:
+            return method(env, *arguments, **options)
         if self.envs is None:
             from .envs import EnvReplacer
 

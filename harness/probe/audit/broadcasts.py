@@ -5,10 +5,13 @@ Whether such an operation is a fault is settled by a run in which it is repaired
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .places import calling_line
 from .protocol import Capture
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 # As torch names them, without the underscores and the `r` of a reflected operator.
 ELEMENTWISE = frozenset(
@@ -18,8 +21,9 @@ ELEMENTWISE = frozenset(
 )
 
 
-def broadcast_watcher(torch: Any, capture: Capture) -> Any:
+def broadcast_watcher(torch: Any, capture: Capture, on_new_place: Callable[[], None]) -> Any:
     """Return a torch function mode, which watches the calls made while it is entered."""
+    places: set[str | None] = set()
 
     def is_column(value: Any, size: int) -> bool:
         return isinstance(value, torch.Tensor) and tuple(value.shape) == (size, 1)
@@ -40,7 +44,10 @@ def broadcast_watcher(torch: Any, capture: Capture) -> Any:
             if all(_base_of(column) is _base_of(value) for column in columns):
                 return value
             line = calling_line()
-            capture.add_fact("broadcast", where=line, size=len(value))
+            if line not in places:
+                places.add(line)
+                capture.add_fact("broadcast", where=line, size=len(value))
+                on_new_place()
             is_repaired = line and _same_line(line, capture.experiment.repaired_broadcast)
             return value[:, None] if is_repaired else value
 

@@ -217,7 +217,7 @@ class EnvReplacer:
         self.wrapper_classes: set[type] = set()
         self.inner_calls = 0
         # What the script itself was given, after all of its wrappers.
-        self.calls_shown, self.ends_shown, self.rewards_shown = 0, 0, 0
+        self.calls_shown, self.steps_shown, self.ends_shown, self.rewards_shown = 0, 0, 0, 0
         self.on_step: Any = None
 
     def call(self, method: Any, env: Any, arguments: Any, options: Any) -> Any:
@@ -326,6 +326,7 @@ class EnvReplacer:
         self.calls_shown += 1
         self.ends_shown += sum(int(flags.sum()) for flags in _leaves(result[2:-1]))
         for rewards in _leaves(result[1]):
+            self.steps_shown += rewards.size
             self.rewards_shown = zlib.crc32(rewards.tobytes(), self.rewards_shown)
         if self.on_step:
             self.on_step()

@@ -63,13 +63,14 @@ class LayerWatcher:
         self.torch = torch
         self.numbers: dict[Any, int] = {}  # of the layers, in the order of their first calls
         self.call_count = 0
+        self.is_active = False  # until the script has an optimizer
         self.on_call: Any = None
         call_module = torch.nn.Module._call_impl
 
         # A global forward hook would send every module of every env step down torch's slow path.
         def watched_call(module: Any, /, *inputs: Any, **options: Any) -> Any:
             output = call_module(module, *inputs, **options)
-            is_layer = module._parameters and not module._modules
+            is_layer = self.is_active and module._parameters and not module._modules
             return self._after_layer(module, inputs, output) if is_layer and inputs else output
 
         torch.nn.Module._call_impl = watched_call

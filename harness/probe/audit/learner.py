@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from .envs import EnvReplacer
     from .protocol import Capture
 
-SKETCHED_UPDATES = 6  # these show whether two runs train alike
+# At the start, and after each new broadcast. These show whether two runs train alike.
+SKETCHED_UPDATES = 4
 BACKWARD_PASSES_WITHOUT_STEP = 5000
 INSPECTED_ROLLOUTS = 12  # after each of which the reward normalizers are read
+BROADCAST_UPDATES = 100  # watching every operation slows a script by half
 UPDATES_WITHOUT_ENV = 200
 IMAGE_SAMPLE_VALUES = 2**18
 
@@ -84,6 +86,8 @@ class Learner:
         self.rank_log: RankLog | None = None
         self.normalizers: list[Any] = []
         self.inspected_rollout = 0
+        self.broadcast_mode: Any = None
+        self.last_sketched_update = SKETCHED_UPDATES
         self._patch_torch()
 
     def _patch_torch(self) -> None:
@@ -110,15 +114,21 @@ class Learner:
             capture = self.begin()
             self.coverage = Coverage(capture.experiment.min_steps)
             capture.announce_learner()
+            self.layers.is_active = not capture.experiment.is_passive
             # Checking each distribution's arguments takes much of a small script's time.
             self.torch.distributions.Distribution.set_default_validate_args(False)
             atexit.register(self._report_at_end, os.getpid())
             if capture.experiment.inspects or capture.experiment.repaired_broadcast:
-                broadcast_watcher(self.torch, capture).__enter__()
+                watcher = broadcast_watcher(self.torch, capture, self._sketch_next_updates)
+                self.broadcast_mode = watcher.__enter__()
+
+    def _sketch_next_updates(self) -> None:
+        self.last_sketched_update = self.updates + SKETCHED_UPDATES
 
     def _backward(self, backward: Any, tensors: Any, *arguments: Any, **options: Any) -> Any:
-        if self.is_in_backward or self.coverage is None or current_rank().number:
+        if self.is_in_backward or not self.layers.is_active or current_rank().number:
             return backward(tensors, *arguments, **options)
+        assert self.coverage
         capture = self.begin()
         roots = tensors if isinstance(tensors, (list, tuple)) else [tensors]
         losses = list(filter(self.torch.is_tensor, roots))
@@ -150,7 +160,7 @@ class Learner:
         capture = self.begin()
         self.is_in_step = True
         try:
-            if capture.experiment.freezes_weights:
+            if not capture.experiment.is_passive:
                 closure = next(iter(arguments), options.get("closure"))
                 with self.torch.enable_grad():
                     loss = closure() if callable(closure) else None
@@ -169,7 +179,7 @@ class Learner:
             self._log_rank(optimizer, capture)
         if rank.number:
             return
-        if self.updates <= SKETCHED_UPDATES:
+        if self.updates <= self.last_sketched_update and not experiment.is_passive:
             weights, gradient = _weights_and_gradient(optimizer)
             capture.add_fact(
                 "update",
@@ -181,7 +191,11 @@ class Learner:
             )
         if experiment.inspects:
             self.optimizers.before_step(optimizer, capture)
-            self._inspect_discounts(capture, self.coverage.rollouts)
+            self._inspect_discounts(capture, self.coverage.rollouts or 1)
+
+        is_innermost = self.torch.overrides._get_current_function_mode() is self.broadcast_mode
+        if self.broadcast_mode and self.updates >= BROADCAST_UPDATES and is_innermost:
+            self.broadcast_mode = self.broadcast_mode.__exit__(None, None, None)
 
         if experiment.updates:
             is_done = self.updates >= experiment.updates
@@ -217,13 +231,15 @@ class Learner:
         capture, envs = self.begin(), self.envs()
         capture.add_fact("end", updates=self.updates)
         if envs and envs.calls_shown:
-            capture.add_fact("shown", ends=envs.ends_shown, rewards=envs.rewards_shown)
+            capture.add_fact(
+                "shown", steps=envs.steps_shown, ends=envs.ends_shown, rewards=envs.rewards_shown
+            )
         if capture.experiment.inspects:
             self.optimizers.report_orphans(capture)
 
     def _report_first_image(self, layer: Any, source: Any) -> None:
         """Keep what the first convolution gets, once that is an observation and not a blank."""
-        if self.coverage is None or not isinstance(layer, self.torch.nn.Conv2d):
+        if not isinstance(layer, self.torch.nn.Conv2d):
             return
         capture = self.begin()
         if not capture.observation_counts() or source.requires_grad:

@@ -53,7 +53,7 @@ class Experiment:
     edited_rewards: dict[str, list[int]] = field(default_factory=dict)
     updates: int | None = None  # when to stop; by default, once enough has been seen
     min_steps: int = 0  # of each env, for that
-    freezes_weights: bool = True
+    is_passive: bool = False  # the probe only counts the updates, and lets them happen
     seeds_generators: bool = True
     inspects: bool = False  # whether to look for the faults that can be seen directly
     explores_env: bool = False  # only play the real env at random, to see how its episodes end

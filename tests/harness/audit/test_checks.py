@@ -172,7 +172,7 @@ def real_run(gradient, starts=(1, 2), weights=1.0):
         f"0-{env}": np.array([(RESET, 0, start), (STEP, 0, 0)], ENV_EVENTS)
         for env, start in enumerate(starts)
     }
-    update = {"weights": (weights, 0.0), "gradient": (1.0, gradient)}
+    update = {"number": 1, "weights": (weights, 0.0), "gradient": (1.0, gradient)}
     return RunCapture(envs, facts={"update": [update]})
 
 

@@ -152,6 +152,11 @@ def test_monte_carlo_returns_need_no_bootstrap():
     assert with_status(checks, "passed") >= {"reward-alignment", "episode-leak", "terminal"}
 
 
+def test_returns_that_are_standardized_within_each_episode_raise_no_alarm():
+    write_script("reinforce", ("@ returns)", "@ ((returns - returns.mean()) / returns.std()))"))
+    assert with_status(audit(3), "unknown") <= {"reward-alignment", "discount"}
+
+
 def test_a_wrapper_script_is_launched_for_each_experiment_and_a_fault_can_be_allowed():
     write_script("actor_critic", *BUGS["time-limit"])
     Path("train.sh").write_text('python train.py "$@"\necho done\n')
