@@ -237,7 +237,8 @@ def _obstacle(run: RunCapture) -> Judgment | None:
 
 
 def _disturbed(run: RunCapture) -> Judgment:
-    return unknown("disturbed", error=run.output[-1] if run.output else run.failure)
+    errors = (line.strip() for line in reversed(run.output) if "Error" in line)
+    return unknown("disturbed", error=next(errors, run.failure))
 
 
 def _time_limit(run: RunCapture) -> int | None:

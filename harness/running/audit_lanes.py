@@ -22,6 +22,7 @@ from harness.base.runs import log_tail
 from harness.judging.audit.captures import RunCapture
 from harness.probe.audit.protocol import Experiment, write_file
 from harness.running.audit_files import read_capture
+from harness.running.process import GRACE_SECONDS
 from harness.running.supervisor import Job, run_unrecorded
 from harness.store.record import Outcome
 from harness.workspace.checkout import Checkout
@@ -65,17 +66,16 @@ class Lane:
         folder = self.experiment_folder
         if (folder / "exit").exists():
             return read_capture(folder)
-        was_stopped = (folder / "stopped").exists()
-        has_timed_out = time.monotonic() > self.deadline and not was_stopped
-        # Other ranks or workers may outlive the process that the probe ended.
-        is_leftover = was_stopped and not (self.launch_folder / "is-server").exists()
-        if self._is_running() and not has_timed_out and not is_leftover:
+        if (folder / "stopped").exists():  # other ranks may wait in vain for the one that stopped
+            self.deadline = min(self.deadline, time.monotonic() + GRACE_SECONDS)
+        is_overdue = time.monotonic() > self.deadline
+        if self._is_running() and not is_overdue:
             return None
         self.close()
         (folder / "exit").touch()
         capture = read_capture(folder)
-        if capture.stop_reason or has_timed_out:
-            return replace(capture, has_timed_out=has_timed_out)
+        if capture.stop_reason or is_overdue:
+            return replace(capture, has_timed_out=not capture.stop_reason)
         outcome = self._read_outcome()
         if outcome.status == "finished":
             return capture
@@ -136,7 +136,7 @@ class Lane:
             variables={},
             secrets=redaction.learn({}),
             lines={},
-            audit={"lane": str(self.folder), "launch": str(self.launch_folder), "run": run_folder},
+            audit={"lane": str(self.folder), "run": run_folder},
         )
 
     def _supervise(self, job: Job, lifeline: int) -> None:
