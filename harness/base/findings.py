@@ -225,7 +225,7 @@ class RareCollapsePossible(Finding):
 
 @dataclass(frozen=True)
 class BaselineWouldHelp(Finding):
-    """More stored seeds of the base would help to settle an inconclusive verdict."""
+    """Advice that more stored seeds of the base would help to settle an inconclusive verdict."""
 
     stored: int
     wanted: int

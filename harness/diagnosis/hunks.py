@@ -44,7 +44,7 @@ class Place(NamedTuple):
 
 
 class Diff:
-    """The hunks of some changed files, without those that change only comments or layout."""
+    """A change divided into hunks, leaving out those that change only comments or layout."""
 
     def __init__(self, files: Mapping[str, FileContents]) -> None:
         self.files = files

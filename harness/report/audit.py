@@ -32,7 +32,7 @@ class CaseAudit(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckResult:
-    """One check on one case."""
+    """The outcome of one of the audit's checks on one case, with its explanation."""
 
     name: AuditCheck
     case: str

@@ -57,9 +57,12 @@ def headline(analysis: NoiseAnalysis) -> str:
     if analysis.is_followed or analysis.to_pass == analysis.to_pass_now:
         return f"{advised}."
     if not analysis.to_pass_now:
-        return f"{advised} as recommended. At present every case is watched, so nothing can pass."
+        return (
+            f"{advised} with the recommended settings. At present every case is watched, so "
+            "nothing can pass."
+        )
     now = cost_text(analysis.to_pass_now, "about ")
-    return f"{advised} as recommended, and {now} with the suite's present settings."
+    return f"{advised} with the recommended settings, and {now} with the suite's present settings."
 
 
 def toml_lines(analysis: NoiseAnalysis) -> list[str]:

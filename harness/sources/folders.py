@@ -231,7 +231,7 @@ def _names_another_run(file: LogFile, run: DiscoveredRun) -> bool:
 def _additional_runs(
     candidates: list[DiscoveredRun], runs: list[DiscoveredRun]
 ) -> list[DiscoveredRun]:
-    """Return the candidates that add a seed or an environment which logged in another format."""
+    """Return the runs found in a second log format whose env and seed `runs` does not have yet."""
     existing = {(run.env_id, run.seed) for run in runs}
     env_ids = {env_id for env_id, _ in existing}
     return [

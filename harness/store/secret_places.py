@@ -32,7 +32,7 @@ def record_secret_places(folder: Path) -> None:
 
 
 def recall_secrets(folder: Path) -> None:
-    """Learn the secrets that were recorded for a run, by reading them back from its files."""
+    """Read a run's secrets back from its files, so that this process will redact them."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         for file_name, name, offset, length, checksum in json.loads((folder / RECORD).read_bytes()):
             with contextlib.suppress(OSError), (folder / file_name).open("rb") as file:

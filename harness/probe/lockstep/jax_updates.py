@@ -32,7 +32,7 @@ class Leaf(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """The floats of a pytree. Optimizers with the same structure count as one."""
+    """The paths, shapes and precisions of a pytree's float arrays, which identify an optimizer."""
 
     leaves: tuple[Leaf, ...]
     epsilons: tuple[float, ...]

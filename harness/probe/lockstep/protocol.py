@@ -246,7 +246,7 @@ class Framework(Protocol):
     is_compiled: bool
 
     def check_complete(self) -> None:
-        """Raise `CannotFollow` if the script has ended with updates that were not seen whole."""
+        """Raise `CannotFollow` if the script has ended with a gradient that was never applied."""
 
     def snapshot(self, with_trained: bool) -> list[NamedTensor]:
         """Return the buffers and the parameters that no optimizer has updated, or all of them."""
