@@ -29,7 +29,7 @@ from harness.judging.computation import (
 )
 from harness.judging.sameness import likeness
 from harness.probe.lockstep.comparator import LIMITS
-from harness.probe.lockstep.protocol import Difference, Findings, Plan
+from harness.probe.lockstep.protocol import Difference, Measurements, Plan
 from harness.running.driver import Progress
 from harness.running.pair_supervisor import ROLES
 from harness.running.pairs import Pair, PairRun, run_pairs
@@ -129,16 +129,18 @@ class Lockstep:
 
     def _with_aligned_generators(self, pair_run: PairRun) -> PairRun:
         """If the sides may only have drawn different random numbers, try giving them the same."""
-        findings, plan = pair_run.findings, pair_run.pair.plan
+        measurements, plan = pair_run.measurements, pair_run.pair.plan
         if (
-            not (findings and findings.difference and plan)
+            not (measurements and measurements.difference and plan)
             or pair_run.has_failed
             or pair_run.obstacle
         ):
             return pair_run
-        difference = findings.difference
+        difference = measurements.difference
         is_only_ambiguous = difference.doubt and difference.detected_at is None
-        may_help = findings.variables.may_differ_in_random_numbers and not plan.aligns_generators
+        may_help = (
+            measurements.variables.may_differ_in_random_numbers and not plan.aligns_generators
+        )
         if not may_help or is_only_ambiguous:
             return pair_run
         self.progress.say(
@@ -146,19 +148,19 @@ class Lockstep:
             "random numbers."
         )
         plan = replace(
-            plan, aligns_generators=True, base_only_call_sites=findings.base_only_call_sites
+            plan, aligns_generators=True, base_only_call_sites=measurements.base_only_call_sites
         )
         aligned = self._run(pair_run.pair._replace(plan=plan))
-        if aligned.has_failed or aligned.obstacle or aligned.deadlock or not aligned.findings:
+        if aligned.has_failed or aligned.obstacle or aligned.deadlock or not aligned.measurements:
             return pair_run
-        if is_same_difference(difference, aligned.findings.difference):
+        if is_same_difference(difference, aligned.measurements.difference):
             return pair_run
         self.plans[pair_run.pair.slot[0]] = plan
         return aligned
 
     def _judge(self, pair_run: PairRun) -> Computation | None:
         """Return what a pair shows, or None if it has to run again with its case's new plan."""
-        case, findings = pair_run.pair.slot[0], pair_run.findings
+        case, measurements = pair_run.pair.slot[0], pair_run.measurements
         if pair_run.has_failed:
             return replace(_unknown(pair_run, "a side failed in lockstep"), is_broken=True)
         if pair_run.deadlock:
@@ -167,14 +169,14 @@ class Lockstep:
             self.plans[case], self.obstacles[case] = None, pair_run.obstacle
             self.progress.say(f"Lockstep cannot follow {case}: {pair_run.obstacle}.")
             return None
-        if pair_run.obstacle or (not findings and not self.falls_back):
+        if pair_run.obstacle or (not measurements and not self.falls_back):
             return _unknown(pair_run, pair_run.obstacle or NO_OPTIMIZER)
-        if findings and findings.difference:
-            return self._judge_difference(pair_run, findings, findings.difference)
+        if measurements and measurements.difference:
+            return self._judge_difference(pair_run, measurements, measurements.difference)
         return self._judge_logs(pair_run)
 
     def _judge_difference(
-        self, pair_run: PairRun, findings: Findings, difference: Difference
+        self, pair_run: PairRun, measurements: Measurements, difference: Difference
     ) -> Computation | None:
         """Run the base against itself, to learn whether the difference is the change's."""
         plan, (case, seed) = pair_run.pair.plan, pair_run.pair.slot
@@ -183,7 +185,7 @@ class Lockstep:
             f"The sides differ at update {difference.update:,}. Running the base against itself."
         )
         certain_at = difference.detected_at
-        extra_updates = CONTROL_UPDATES_FOR_FLIPS if findings.may_hide_envs else CONTROL_UPDATES
+        extra_updates = CONTROL_UPDATES_FOR_FLIPS if measurements.may_hide_envs else CONTROL_UPDATES
         control_plan = replace(
             plan,
             limits=dict.fromkeys(LIMITS, CEILING),
@@ -193,10 +195,10 @@ class Lockstep:
             variables_update=certain_at,
         )
         control_run = self._run(Pair(self.base, self.base, (case, seed), control_plan))
-        if control_run.has_failed or not (control := control_run.findings):
+        if control_run.has_failed or not (control := control_run.measurements):
             return _unknown(pair_run, "the base failed when it was run against itself")
         own = control.difference
-        may_be_a_flip = findings.may_hide_envs and own and own.update > 1
+        may_be_a_flip = measurements.may_hide_envs and own and own.update > 1
         if own and not own.doubt and own.update <= difference.update and not may_be_a_flip:
             where = f"its {own.quantity} at update {own.update:,}"
             return _unknown(
@@ -227,23 +229,29 @@ class Lockstep:
             plan,
             max_updates=certain_at or plan.max_updates,
             is_experiment=True,
-            assumes_rounding=not (difference.follows_exact_agreement or findings.flipped_actions),
+            assumes_rounding=not (
+                difference.follows_exact_agreement or measurements.flipped_actions
+            ),
         )
         return self._changed(
             pair_run,
-            with_variables(divergence, findings.variables, control.variables.differing),
+            with_variables(divergence, measurements.variables, control.variables.differing),
             experiment_plan,
             lambda run: is_same_difference(
-                difference, run.findings.difference if run.findings else None
+                difference, run.measurements.difference if run.measurements else None
             ),
         )
 
     def _judge_logs(self, pair_run: PairRun) -> Computation:
         """Compare the logs of sides whose updates agreed, or that ran freely."""
-        findings, plan, (case, seed) = pair_run.findings, pair_run.pair.plan, pair_run.pair.slot
-        obstacle = None if findings else self.obstacles.get(case, NO_OPTIMIZER)
+        measurements, plan, (case, seed) = (
+            pair_run.measurements,
+            pair_run.pair.plan,
+            pair_run.pair.slot,
+        )
+        obstacle = None if measurements else self.obstacles.get(case, NO_OPTIMIZER)
         limit, unsteady = (
-            LOGGED_LIMIT if findings else 0,
+            LOGGED_LIMIT if measurements else 0,
             self.unsteady_metrics.setdefault(case, set()),
         )
 
@@ -269,9 +277,9 @@ class Lockstep:
                 return unknown(
                     f"{key} first differs by only {size:.0e}, which may be rounding or a bug"
                 )
-            if findings and findings.flipped_actions:
+            if measurements and measurements.flipped_actions:
                 return unknown(f"{key} differs, and rounding may have flipped an action")
-            if findings and findings.may_hide_envs and not findings.is_exact:
+            if measurements and measurements.may_hide_envs and not measurements.is_exact:
                 return unknown(f"{key} differs, but {HIDDEN_FLIP}")
             if not _has_equal_ranks(pair_run):
                 return unknown(
@@ -279,23 +287,25 @@ class Lockstep:
                     "the data. To compare it, log its mean over all ranks"
                 )
             update = None
-            if findings and findings.env_steps:
-                later = [point.update for point in findings.trail if point.env_step >= step]
-                update = min(later, default=findings.updates)
+            if measurements and measurements.env_steps:
+                later = [point.update for point in measurements.trail if point.env_step >= step]
+                update = min(later, default=measurements.updates)
             result = self._changed(
                 pair_run,
                 Divergence(case, seed, update, step, key, size, is_logged=True),
                 plan and replace(plan, is_experiment=True),
                 lambda run: (
-                    not (run.findings and run.findings.difference)
+                    not (run.measurements and run.measurements.difference)
                     and any(d.key == key and d.step == step for d in steady_differences(run, limit))
                 ),
             )
             return replace(result, reason=obstacle)
 
-        if not findings and not likeness(*(side.runs[0] for side in pair_run.sides)).is_telling:
+        if not measurements and not likeness(*(side.runs[0] for side in pair_run.sides)).is_telling:
             return unknown("nothing that it logs varies")
-        is_exact = not findings or (findings.is_exact and not steady_differences(pair_run, 0))
+        is_exact = not measurements or (
+            measurements.is_exact and not steady_differences(pair_run, 0)
+        )
         return replace(
             _unknown(pair_run, obstacle),
             status="identical" if is_exact else "rounding",
@@ -317,7 +327,7 @@ class Lockstep:
 
 def _unknown(pair_run: PairRun, reason: str | None) -> Computation:
     """Return what a pair has shown, short of a status."""
-    findings, plan = pair_run.findings, pair_run.pair.plan
+    measurements, plan = pair_run.measurements, pair_run.pair.plan
     result = Computation(
         "unknown",
         reason=reason,
@@ -327,15 +337,15 @@ def _unknown(pair_run: PairRun, reason: str | None) -> Computation:
         ranks=(pair_run.divisions[0].ranks, pair_run.divisions[1].ranks),
         drifts={role: d for role, d in zip(ROLES, pair_run.drifts, strict=True) if d},
     )
-    if not findings:
+    if not measurements:
         return result
     return replace(
         result,
-        updates=findings.updates,
-        trail=findings.trail,
-        spikes=findings.spikes,
-        flipped_actions=findings.flipped_actions,
-        has_one_sided_envs=findings.has_one_sided_envs,
+        updates=measurements.updates,
+        trail=measurements.trail,
+        spikes=measurements.spikes,
+        flipped_actions=measurements.flipped_actions,
+        has_one_sided_envs=measurements.has_one_sided_envs,
     )
 
 

@@ -86,10 +86,10 @@ class CauseFinder:
             return True
         if hunk.file not in self.files_read:
             return False
-        findings = self.original.findings
+        measurements = self.original.measurements
         if (
-            not findings
-            or not findings.difference
+            not measurements
+            or not measurements.difference
             or any(t.was_sampled for t in self.original.traces[1])
         ):
             return True
@@ -98,7 +98,7 @@ class CauseFinder:
             for first, last in self.change.lines.get(hunk.file, ())
             if first <= hunk.new.stop and hunk.new.start < last
         ]
-        reached = set(findings.difference.reached_lines)
+        reached = set(measurements.difference.reached_lines)
         return not watched or any((hunk.file, line) in reached for line in watched)
 
     def _experiment(self, hunks: frozenset[Hunk]) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.base.text import counted
 from harness.judging.ranks import Division
-from harness.probe.lockstep.protocol import Difference, Findings
+from harness.probe.lockstep.protocol import Difference, Measurements
 from harness.running.pairs import Pair, PairRun
 
 RunPair = Callable[[Pair], PairRun]
@@ -19,7 +19,7 @@ HIDDEN_FLIP = (
 
 
 def doubt_about_hidden_envs(
-    pair_run: PairRun, difference: Difference, control: Findings, run: RunPair
+    pair_run: PairRun, difference: Difference, control: Measurements, run: RunPair
 ) -> str | None:
     """Return why a difference may be the result of one flipped action, or None if it is not.
 
@@ -28,7 +28,7 @@ def doubt_about_hidden_envs(
     while a bug is still there at the same update.
     """
     plan = pair_run.pair.plan
-    if not (plan and pair_run.findings and pair_run.findings.may_hide_envs):
+    if not (plan and pair_run.measurements and pair_run.measurements.may_hide_envs):
         return None
     if control.difference:
         return HIDDEN_FLIP
@@ -36,7 +36,7 @@ def doubt_about_hidden_envs(
         return None
     last_update = difference.detected_at and difference.detected_at + RECURRENCE_UPDATES
     plan = replace(plan, shifts_weights=True, max_updates=last_update or plan.max_updates)
-    shifted = run(pair_run.pair._replace(plan=plan)).findings
+    shifted = run(pair_run.pair._replace(plan=plan)).measurements
     again = shifted and shifted.difference
     has_recurred = again and abs(again.update - difference.update) <= RECURRENCE_UPDATES
     return None if has_recurred else HIDDEN_FLIP

@@ -11,7 +11,7 @@ from harness.base.runs import CaseSeed, Curve
 from harness.judging.ranks import RankDrift
 from harness.judging.sameness import is_clock
 from harness.probe.lockstep.comparator import LIMITS
-from harness.probe.lockstep.protocol import Difference, Findings, Plan, TrailPoint
+from harness.probe.lockstep.protocol import Difference, Measurements, Plan, TrailPoint
 
 Status = Literal["identical", "rounding", "changed", "unknown"]
 
@@ -98,27 +98,27 @@ def merged(parts: Sequence[Computation]) -> Computation:
     )
 
 
-def merged_over_ranks(ranks: Sequence[Findings]) -> Findings:
+def merged_over_ranks(ranks: Sequence[Measurements]) -> Measurements:
     """Combine what the head's ranks have found. The earliest certain difference decides."""
 
-    def urgency(findings: Findings) -> tuple[bool, bool, int, bool]:
-        if not (difference := findings.difference):
+    def urgency(measurements: Measurements) -> tuple[bool, bool, int, bool]:
+        if not (difference := measurements.difference):
             return True, True, 0, True
         # A rank that is left alone when another stops sees a difference in a count, too.
         return False, bool(difference.doubt), difference.update, difference.size is None
 
     return replace(
         min(ranks, key=urgency),
-        updates=min(findings.updates for findings in ranks),
-        is_exact=all(findings.is_exact for findings in ranks),
-        is_complete=all(findings.is_complete for findings in ranks),
-        spikes=max(findings.spikes for findings in ranks),  # the ranks share their gradient
-        flipped_actions=sum(findings.flipped_actions for findings in ranks),
-        has_one_sided_envs=any(findings.has_one_sided_envs for findings in ranks),
+        updates=min(measurements.updates for measurements in ranks),
+        is_exact=all(measurements.is_exact for measurements in ranks),
+        is_complete=all(measurements.is_complete for measurements in ranks),
+        spikes=max(measurements.spikes for measurements in ranks),  # the ranks share their gradient
+        flipped_actions=sum(measurements.flipped_actions for measurements in ranks),
+        has_one_sided_envs=any(measurements.has_one_sided_envs for measurements in ranks),
     )
 
 
-def plan_for_own_rounding(plan: Plan, difference: Difference, control: Findings) -> Plan | None:
+def plan_for_own_rounding(plan: Plan, difference: Difference, control: Measurements) -> Plan | None:
     """Return a more lenient plan, if the script's own rounding can explain the difference.
 
     `control` is the base against itself, with its weights nudged in the last bit.
@@ -133,13 +133,20 @@ def plan_for_own_rounding(plan: Plan, difference: Difference, control: Findings)
         for quantity, limit in plan.limits.items()
     }
     noisy_tensors = sorted({*plan.noisy_tensors, *control.noisy_tensors})
-    if difference.quantity in limits:
-        is_explained = bool(difference.size and difference.size <= limits[difference.quantity])
-    else:  # only the summed gradient has tensors and no limit of its own
-        is_explained = bool(difference.tensors) and set(difference.tensors) <= set(noisy_tensors)
-    lenient = replace(plan, limits=limits, noisy_tensors=noisy_tensors)
-    is_new = lenient != plan and not difference.follows_exact_agreement
-    return lenient if is_explained and is_new else None
+    is_only_noise = (
+        difference.quantity in ("gradient", "summed gradient")
+        and bool(difference.tensors)
+        and set(difference.tensors) <= set(noisy_tensors) - set(plan.noisy_tensors)
+    )
+    is_within_limit = (
+        difference.size is not None
+        and plan.limits.get(difference.quantity, 0) < limits.get(difference.quantity, 0)
+        and difference.size <= limits[difference.quantity]
+        and not difference.follows_exact_agreement
+    )
+    if not is_only_noise and not is_within_limit:
+        return None
+    return replace(plan, limits=limits, noisy_tensors=noisy_tensors)
 
 
 def is_same_difference(first: Difference, second: Difference | None) -> bool:

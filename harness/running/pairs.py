@@ -12,7 +12,7 @@ from harness.base.files import remove
 from harness.base.runs import CaseSeed, Side
 from harness.judging.computation import merged_over_ranks
 from harness.judging.ranks import Division, GlobalBatch, RankDrift, find_drift
-from harness.probe.lockstep.protocol import Findings, Plan, Status
+from harness.probe.lockstep.protocol import Measurements, Plan, Status
 from harness.probe.ranks import read_rank_logs
 from harness.running.driver import Cancelled, Progress, cancel_runs
 from harness.running.pair_supervisor import ROLES, Ending, read_ending, read_statuses
@@ -41,7 +41,7 @@ class PairRun(NamedTuple):
     pair: Pair
     sides: list[Side]  # with one run each, and all its curves
     traces: list[list[Trace]]
-    findings: Findings | None  # if lockstep followed the sides
+    measurements: Measurements | None  # if lockstep followed the sides
     obstacle: str | None  # why it could not, after it had begun to
     deadlock: str | None  # why the supervisor ended both sides
     was_stopped: bool
@@ -153,14 +153,16 @@ def _read(pair: Pair, run: RunRecord) -> PairRun:
         batches.append(list(map(GlobalBatch.of, lines)))
 
     base, head = statuses
-    by_rank = [s.findings for s in sorted(head, key=lambda status: status.rank) if s.findings]
-    findings = merged_over_ranks(by_rank) if by_rank else None
+    by_rank = [
+        s.measurements for s in sorted(head, key=lambda status: status.rank) if s.measurements
+    ]
+    measurements = merged_over_ranks(by_rank) if by_rank else None
     return PairRun(
         pair,
         sides,
         traces,
-        findings,
-        _obstacle(base, head, findings),
+        measurements,
+        _obstacle(base, head, measurements),
         deadlock=run.outcome.reason if has_finished else None,
         was_stopped=any(status.was_stopped for status in (*base, *head)),
         divisions=[
@@ -172,11 +174,17 @@ def _read(pair: Pair, run: RunRecord) -> PairRun:
     )
 
 
-def _obstacle(base: list[Status], head: list[Status], findings: Findings | None) -> str | None:
+def _obstacle(
+    base: list[Status], head: list[Status], measurements: Measurements | None
+) -> str | None:
     """Return why sides that lockstep began to follow were not compared to the end."""
     obstacle = next((status.obstacle for status in (*base, *head) if status.obstacle), None)
     # A side that gives up leaves the other with a difference in the number of updates or steps.
-    if findings and findings.difference and not (obstacle and findings.difference.size is None):
+    if (
+        measurements
+        and measurements.difference
+        and not (obstacle and measurements.difference.size is None)
+    ):
         return None
     if obstacle or (not base and not head):
         return obstacle
@@ -184,6 +192,8 @@ def _obstacle(base: list[Status], head: list[Status], findings: Findings | None)
         return "only one side has an optimizer of torch or optax"
     if len(head) < head[0].ranks:
         return "not every rank has an optimizer"
-    if not findings or not all(status.findings and status.findings.is_complete for status in head):
+    if not measurements or not all(
+        status.measurements and status.measurements.is_complete for status in head
+    ):
         return "the script ended without its exit handlers"
-    return None if findings.updates else "no optimizer of torch or optax took a step"
+    return None if measurements.updates else "no optimizer of torch or optax took a step"

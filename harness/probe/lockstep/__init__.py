@@ -9,7 +9,7 @@ given the base's actions, gradient and weights, so that no difference can grow.
 | Adapters, which capture and replace a script's state | `*_adapter`, `envs`, `generators` |
 | The comparator: pure functions of arrays | `comparator` |
 | Which of the base's envs and tensors is which of the head's | `matching`, `timeline` |
-| What each side does with an event | `session`, `base`, `head`, `head_envs`, `findings` |
+| What each side does with an event | `session`, `base`, `head`, `head_envs`, `recorder` |
 
 Only this module and `generators` are loaded when Python starts. The others need NumPy and much
 of the standard library, and so wait until the script has imported an env library or a framework.

@@ -46,6 +46,7 @@ DRIFT_GROWTH = 30
 # A gradient that is zero on paper, like that of a bias before a batch norm, is all rounding error.
 # So each tensor's scale is at least this share of the largest, except in the running total.
 GRADIENT_FLOOR = 2e-3
+NOISY_GRADIENT_FLOOR = 0.2  # for a tensor whose gradient a control has shown to be all rounding
 BUFFER_FLOOR = 1e-3  # for each element, as the running mean of a centred input is zero on paper
 LAST_BITS = 4  # a tensor may be off by this many times its dtype's epsilon
 TINY = 1e-30
@@ -158,6 +159,7 @@ def compare_gradients(
     head: Gradient,
     limits: Limits,
     moment: Moment,
+    noisy_tensors: Sequence[int] = (),
 ) -> tuple[GradientHistory, list[Gap]]:
     """Compare the gradient of each tensor, and the loss.
 
@@ -193,7 +195,10 @@ def compare_gradients(
         total=history.total + base.values,
         total_difference=history.total_difference + difference,
     )
-    sizes = distances / (scales + GRADIENT_FLOOR * scales.max())
+    floors = np.full(len(scales), GRADIENT_FLOOR * scales.max())
+    if noisy_tensors:
+        floors[list(noisy_tensors)] = NOISY_GRADIENT_FLOOR * scales.max()
+    sizes = distances / (scales + floors)
     gap = _judge_tensors("gradient", sizes, limits["gradient"])
     if gap.severity == ROUNDING:
         return history, [*gaps, gap]

@@ -21,18 +21,18 @@ from .comparator import (
     WeightChange,
     WeightHistory,
 )
-from .findings import Recorder
 from .head_envs import HeadEnvs
 from .matching import match_buffers
 from .protocol import (
     SHIFT_IN_LAST_BITS,
-    Findings,
+    Measurements,
     Moment,
     NamedTensor,
     OpenUpdate,
     TensorGroup,
     VariableComparison,
 )
+from .recorder import Recorder
 from .session import Session, nudged
 from .timeline import Counterpart, Timeline
 from .variables import collect_variables, compare_variables
@@ -118,6 +118,7 @@ class HeadSession(Session):
             Gradient(update.gradient, update.loss),
             self.plan.limits,
             self.moment,
+            self._noisy_positions(state),
         )
         if state.gradients.updates % UPDATES_BETWEEN_REVIEWS == 0:
             gaps += self._review_gradients(state, is_final=False)
@@ -206,12 +207,16 @@ class HeadSession(Session):
 
         self.recorder.add(gaps, self.moment, identify)
 
+    def _noisy_positions(self, state: OptimizerState) -> list[int]:
+        noisy = self.plan.noisy_tensors
+        return (
+            [i for i, tensor in enumerate(state.base_tensors) if tensor in noisy] if noisy else []
+        )
+
     def _review_gradients(self, state: OptimizerState, is_final: bool) -> list[Gap]:
-        noisy = [
-            position
-            for position, tensor in enumerate(state.base_tensors)
-            if self.plan.nudges_weights or tensor in self.plan.noisy_tensors
-        ]
+        # A control is there to find the noisy tensors, so it must not stop at one.
+        is_control = self.plan.nudges_weights
+        noisy = range(len(state.base_tensors)) if is_control else self._noisy_positions(state)
         return comparator.review_gradients(state.gradients, state.layout, noisy, is_final)
 
     def _drop_overdue_updates(self, update: float) -> None:
@@ -264,7 +269,7 @@ class HeadSession(Session):
             self.variables = compare_variables(base.values, collect_variables(), generators_differ)
         elif self.framework.is_compiled and not self.used_generator_digests():
             self.variables = VariableComparison(may_differ_in_random_numbers=False)
-        self._save_findings(is_complete=False)
+        self._save_measurements(is_complete=False)
 
     # The end
 
@@ -294,9 +299,9 @@ class HeadSession(Session):
         for state in self.optimizers.values():
             self._record(state, self._review_gradients(state, is_final=True))
         self.envs.review(self.moment)
-        self._save_findings(is_complete=True)
+        self._save_measurements(is_complete=True)
 
-    def _save_findings(self, is_complete: bool) -> None:
+    def _save_measurements(self, is_complete: bool) -> None:
         recorder = self.recorder
         difference = recorder.difference or recorder.ambiguity
         noisy_tensors = [
@@ -308,7 +313,7 @@ class HeadSession(Session):
             if tensor is not None and total > TOTAL_LIMIT / 4
         ]
         base_only_call_sites = self.envs.base_only_call_sites()
-        self.status.findings = Findings(
+        self.status.measurements = Measurements(
             updates=recorder.updates,
             env_steps=self.moment.env_step,
             is_exact=recorder.is_exact,

@@ -18,9 +18,9 @@ from .envs import pack_results
 
 if TYPE_CHECKING:
     from .envs import EnvCall, EnvRecord
-    from .findings import Recorder
     from .generators import Generators
     from .protocol import Array, EnvStep, Moment
+    from .recorder import Recorder
     from .timeline import Timeline
 
 # Before the first update, an evaluation with the training seed can start exactly as training

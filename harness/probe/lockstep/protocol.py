@@ -165,8 +165,8 @@ class VariableComparison:
 
 
 @dataclass(frozen=True)
-class Findings:
-    """What the head has seen."""
+class Measurements:
+    """What the head has measured against the base, over the whole run."""
 
     updates: int
     env_steps: int
@@ -195,7 +195,7 @@ class Status:
     waiting_since: float | None = None  # for the other side, by `time.time`
     was_stopped: bool = False  # by lockstep, so that its exit status means nothing
     obstacle: str | None = None  # why it cannot be followed
-    findings: Findings | None = None
+    measurements: Measurements | None = None
 
     def save(self, folder: str) -> None:
         draft = os.path.join(folder, f".draft-{os.getpid()}")

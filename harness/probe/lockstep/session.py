@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from .envs import EnvCall
 
 # A launcher kills all ranks once one has exited, so a rank that stops gives the others this long
-# to save their findings.
+# to save their measurements.
 SIBLING_SECONDS = 2
 
 

@@ -37,10 +37,10 @@ def learner(project, *edits, before=()):
 def test_rounding_passes_a_plain_check_and_no_run_in_lockstep_is_stored(project):
     learner(project, REORDERED)
     check("--max-seeds", "1")
-    found = report()
-    assert (found["verdict"], found["runs"]["new"]) == ("pass", 4)
-    assert (found["computation"]["status"], found["computation"]["updates"]) == ("rounding", 24)
-    assert [env["verdict"] for env in found["envs"]] == ["pass"]
+    result = report()
+    assert (result["verdict"], result["runs"]["new"]) == ("pass", 4)
+    assert (result["computation"]["status"], result["computation"]["updates"]) == ("rounding", 24)
+    assert [env["verdict"] for env in result["envs"]] == ["pass"]
     assert [run.spec.command for run in project.runs] == ["python train.py"] * 2
     trees = {run.spec.tree_hash for run in project.runs}
     assert any({run.spec.tree_hash, *run.reused_for} == trees for run in project.runs)

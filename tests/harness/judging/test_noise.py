@@ -77,8 +77,9 @@ def test_each_case_by_hand():
     assert [type(note) for note in analysis.findings] == [BaselineDoesNotRepeat]
     # Both must clear at once, so B needs 24 a side: (2.32 + 1.96) * 8 * sqrt(2/24) is 9.9.
     assert (analysis.gate, analysis.to_pass_now.runs, analysis.to_pass.runs) == ("suite", 3 + 24, 8)
-    assert "about 8 runs (8.0 min) with the recommended settings, and about 27 runs (27 min)" in printed(
-        analysis
+    assert (
+        "about 8 runs (8.0 min) with the recommended settings, and about 27 runs (27 min)"
+        in printed(analysis)
     )
 
 

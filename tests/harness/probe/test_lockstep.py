@@ -14,7 +14,7 @@ import pytest
 import torch._dynamo  # which the first optimizer would import
 
 from harness.probe import lockstep
-from harness.probe.lockstep import findings
+from harness.probe.lockstep import recorder
 from harness.probe.lockstep.comparator import LIMITS
 from harness.probe.lockstep.protocol import ENDING_FILE, Plan
 from harness.running.pair_supervisor import ROLES, read_statuses, was_stopped_by_lockstep
@@ -55,7 +55,7 @@ def run_side(role, source, plan):
 
 
 def follow(*edits, source=LEARNER, limits=LIMITS, **plan):
-    """Return the head's findings, or why a side gave up."""
+    """Return the head's measurements, or why a side gave up."""
     children = []
     for name in (*ROLES, "channel"):
         Path(name).mkdir()
@@ -66,7 +66,7 @@ def follow(*edits, source=LEARNER, limits=LIMITS, **plan):
     assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0]
     statuses = [status for role in ROLES for status in read_statuses(Path(role))]
     obstacles = [status.obstacle for status in statuses if status.obstacle]
-    return obstacles[0] if obstacles else statuses[-1].findings
+    return obstacles[0] if obstacles else statuses[-1].measurements
 
 
 def test_the_same_script_is_exact_to_the_end():
@@ -220,7 +220,7 @@ def test_a_nudged_script_shows_its_own_rounding():
 
 
 def test_the_trail_stays_short_and_keeps_its_peaks(monkeypatch):
-    monkeypatch.setattr(findings, "TRAIL_POINTS", 4)
+    monkeypatch.setattr(recorder, "TRAIL_POINTS", 4)
     spike = "    actor[0].weight.grad *= 1 + 1e-2 * (update == 10)\n"
     trail = follow((STEP, spike + STEP), REORDERED).trail
     assert [point.update for point in trail] == [1, 5, 9, 13, 17, 21]
