@@ -24,6 +24,7 @@ from harness.judging.computation import (
     LoggedDifference,
     is_same_difference,
     logged_differences,
+    may_be_noise,
     merged,
     plan_for_own_rounding,
 )
@@ -39,6 +40,7 @@ from harness.store.trace import Lines, Trace
 # How far a control runs beyond the update in question. Where it is to show how often rounding flips
 # an action, it needs several rollouts.
 CONTROL_UPDATES, CONTROL_UPDATES_FOR_FLIPS = 30, 300
+COARSE_NUDGE = 256  # times the last bit
 MAX_RERUNS = 4  # of one seed, with higher limits or without lockstep
 NO_OPTIMIZER = "the script uses no optimizer of torch or optax"
 UNREPEATABLE = "the base does not repeat itself"
@@ -191,7 +193,7 @@ class Lockstep:
             limits=dict.fromkeys(LIMITS, CEILING),
             max_updates=certain_at + extra_updates if certain_at else plan.max_updates,
             base_only_call_sites=[],
-            nudges_weights=True,
+            nudge=1,
             variables_update=certain_at,
         )
         control_run = self._run(Pair(self.base, self.base, (case, seed), control_plan))
@@ -204,7 +206,14 @@ class Lockstep:
             return _unknown(
                 pair_run, f"{UNREPEATABLE} in {where}, so check that all of it is seeded"
             )
-        if lenient_plan := plan_for_own_rounding(plan, difference, control):
+        lenient_plan = plan_for_own_rounding(plan, difference, control)
+        if not lenient_plan and may_be_noise(difference, measurements):
+            # The script's own rounding can swallow a nudge of one bit, and so hide the noise.
+            coarse_pair = control_run.pair._replace(plan=replace(control_plan, nudge=COARSE_NUDGE))
+            if coarse := self._run(coarse_pair).measurements:
+                noise = replace(control, noisy_tensors=coarse.noisy_tensors)
+                lenient_plan = plan_for_own_rounding(plan, difference, noise)
+        if lenient_plan:
             self.plans[case] = lenient_plan
             return None
         if doubt := (
@@ -265,7 +274,7 @@ class Lockstep:
             self.progress.say(
                 f"The sides' {differences[0].key} differs. Running the base against itself."
             )
-            control_plan = plan and replace(plan, nudges_weights=True, base_only_call_sites=[])
+            control_plan = plan and replace(plan, nudge=1, base_only_call_sites=[])
             control = self._run(Pair(self.base, self.base, (case, seed), control_plan))
             control_keys = {difference.key for difference in _logged_differences(control, limit)}
             if control.has_failed or control_keys & _judged_curves(pair_run)[0].keys():

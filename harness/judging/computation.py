@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from harness.base.runs import CaseSeed, Curve
 from harness.judging.ranks import RankDrift
 from harness.judging.sameness import is_clock
-from harness.probe.lockstep.comparator import LIMITS
+from harness.probe.lockstep.comparator import GRADIENT_FLOOR, LIMITS, NOISY_GRADIENT_FLOOR
 from harness.probe.lockstep.protocol import Difference, Measurements, Plan, TrailPoint
 
 Status = Literal["identical", "rounding", "changed", "unknown"]
@@ -19,6 +19,7 @@ LOGGED_LIMIT = 1e-3  # logs are often printed with few digits
 LOGGED_NEIGHBOURS = 5  # on each side of a point, which give its scale
 TYPICAL_SHARE = 0.1  # of the points of a metric that is not judged, this many must differ
 CEILING = 3e-2  # a script that differs from itself by more does not repeat
+FAINT = LIMITS["gradient"] * NOISY_GRADIENT_FLOOR / GRADIENT_FLOOR  # the most that noise explains
 HEADROOM = 5  # over a script's own level of rounding
 
 
@@ -147,6 +148,14 @@ def plan_for_own_rounding(plan: Plan, difference: Difference, control: Measureme
     if not is_only_noise and not is_within_limit:
         return None
     return replace(plan, limits=limits, noisy_tensors=noisy_tensors)
+
+
+def may_be_noise(difference: Difference, measurements: Measurements) -> bool:
+    """Return whether a difference is only in gradients that are tiny, and unlike on both sides."""
+    is_faint = difference.quantity == "summed gradient" or (
+        difference.quantity == "gradient" and (difference.size or 1) <= FAINT
+    )
+    return is_faint and set(difference.tensors) <= set(measurements.noisy_tensors)
 
 
 def is_same_difference(first: Difference, second: Difference | None) -> bool:

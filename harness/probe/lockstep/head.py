@@ -149,8 +149,8 @@ class HeadSession(Session):
         state.last_update = self.moment.update
         if self.plan.shifts_weights and self.moment.update == 1:
             return nudged(base.after, update, SHIFT_IN_LAST_BITS)
-        if self.plan.nudges_weights:
-            return nudged(base.after, update)
+        if self.plan.nudge:
+            return nudged(base.after, update, self.plan.nudge)
         return base.after if gaps else None
 
     def after_update(self, update: OpenUpdate) -> None:
@@ -209,14 +209,11 @@ class HeadSession(Session):
 
     def _noisy_positions(self, state: OptimizerState) -> list[int]:
         noisy = self.plan.noisy_tensors
-        return (
-            [i for i, tensor in enumerate(state.base_tensors) if tensor in noisy] if noisy else []
-        )
+        return [position for position, tensor in enumerate(state.base_tensors) if tensor in noisy]
 
     def _review_gradients(self, state: OptimizerState, is_final: bool) -> list[Gap]:
         # A control is there to find the noisy tensors, so it must not stop at one.
-        is_control = self.plan.nudges_weights
-        noisy = range(len(state.base_tensors)) if is_control else self._noisy_positions(state)
+        noisy = range(len(state.base_tensors)) if self.plan.nudge else self._noisy_positions(state)
         return comparator.review_gradients(state.gradients, state.layout, noisy, is_final)
 
     def _drop_overdue_updates(self, update: float) -> None:

@@ -32,9 +32,9 @@ class Plan:
     base_only_call_sites: list[str] = field(default_factory=list)
     # The base's tensors whose gradient is nothing but rounding error.
     noisy_tensors: list[int] = field(default_factory=list)
-    # For a control, in which the base runs against itself: change each of the head's weights in
-    # the last bit, and report which variables differ at this update.
-    nudges_weights: bool = False
+    # For a control, in which the base runs against itself: move each of the head's weights by this
+    # many times its last bit, and report which variables differ at this update.
+    nudge: int = 0
     variables_update: int | None = None
     # For an experiment with part of the diff: stop at the first difference, and judge as if
     # something had already rounded differently.

@@ -235,7 +235,7 @@ class Session:
         self._close_channels()
 
 
-def nudged(weights: np.ndarray, update: OpenUpdate, last_bits: int = 1) -> np.ndarray:
+def nudged(weights: np.ndarray, update: OpenUpdate, last_bits: int) -> np.ndarray:
     """Return the weights with each one moved, up or down, by about this many times its last bit."""
     steps = last_bits * np.repeat(update.group.epsilons, update.group.sizes)
     is_odd = weights.view(f"u{weights.itemsize}") % 2 == 1

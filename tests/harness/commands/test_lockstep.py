@@ -121,7 +121,7 @@ def test_a_gradient_that_is_all_rounding_is_learned_from_the_control(project):
     )
     learner(project, ("- values.mean()", "- values.sum() / 20 * 3 / 3"), before=[shift])
     check(*SAME, "--max-seeds", "1")
-    assert (report()["computation"]["status"], report()["runs"]["new"]) == ("rounding", 6)
+    assert (report()["computation"]["status"], report()["runs"]["new"]) == ("rounding", 8)
 
 
 def test_sides_that_wait_for_each_other_are_stopped(project, tmp_path):

@@ -214,7 +214,7 @@ def test_a_compiled_update_is_followed():
 
 
 def test_a_nudged_script_shows_its_own_rounding():
-    result = follow(nudges_weights=True)
+    result = follow(nudge=1)
     assert not result.difference
     assert 1e-8 < max(point.sizes.get("gradient", 0) for point in result.trail) < 1e-4
 
