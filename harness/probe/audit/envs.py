@@ -324,7 +324,7 @@ class EnvReplacer:
         if not isinstance(result, tuple) or len(result) < 4:
             return
         self.calls_shown += 1
-        self.ends_shown += sum(int(flags.sum()) for flags in _leaves(result[2:-1]))
+        self.ends_shown += sum(int(np.count_nonzero(flags)) for flags in _leaves(result[2:-1]))
         for rewards in _leaves(result[1]):
             self.steps_shown += rewards.size
             self.rewards_shown = zlib.crc32(rewards.tobytes(), self.rewards_shown)

@@ -30,6 +30,7 @@ RESET, STEP, TERMINATED, TRUNCATED = range(4)
 # That, a digest of the action that led there, and a checksum of a real env's observation.
 ENV_EVENT = struct.Struct("<BfI")
 ENV_PREFIX = "env-"
+MOST_OPEN_FILES = 32  # a script may have more envs than it may have open files
 POLL_SECONDS = 0.01
 
 
@@ -91,12 +92,16 @@ class Capture:
     def __init__(self, folder: str) -> None:
         self.folder, self.experiment = folder, Experiment.load(folder)
         self.facts: set[str] = set()
+        self.open_files: dict[str, int] = {}
 
     def append(self, name: str, data: bytes) -> None:
-        # Opened each time, since a script may have more envs than it may have open files.
-        file = os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+        file = self.open_files.get(name) or os.open(f"{self.folder}/{name}", flags, 0o600)
         os.write(file, data)
-        os.close(file)
+        if name in self.open_files or len(self.open_files) < MOST_OPEN_FILES:
+            self.open_files[name] = file
+        else:
+            os.close(file)
 
     def add_fact(self, kind: str, /, **details: Any) -> None:
         line = json.dumps([kind, details]) + "\n"
