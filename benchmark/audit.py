@@ -45,7 +45,7 @@ class AuditRun(NamedTuple):
 
 def copy_sources(subject: Subject, options: argparse.Namespace, is_patched: bool) -> None:
     """Put the script, and any library that is to be patched, into the current repository."""
-    script = subject.arguments.split()[0]
+    script = subject.arguments.removeprefix("-O ").split()[0]
     if subject.library == "cleanrl":
         if not options.cleanrl or not options.old_gymnasium:
             sys.exit(f"{subject.name} needs --cleanrl and --old-gymnasium.")

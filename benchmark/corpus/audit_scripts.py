@@ -124,7 +124,8 @@ BUGS = (
     in_sb3(
         "213",
         "image-layout",
-        sb3("A2C --num-envs 4", "ChannelsFirstNoise-v0"),
+        # -O skips the assertion that was added later to catch this.
+        Subject("stable_baselines3", "-O train_sb3_defaults.py A2C", "ChannelsFirstNoise-v0"),
         "common/base_class.py",
         *edit("and not is_image_space_channels_first(\n", "and bool(\n"),
     ),

@@ -73,6 +73,11 @@ class AuditProbe:
 
         optax.apply_updates = give_up
 
+    def on_numba_import(self, numba: Any) -> None:
+        # Tianshou compiles its returns anew in every run, which takes longer than the run itself.
+        if "tianshou" in sys.modules:
+            numba.config.DISABLE_JIT = True
+
     def on_env_call(self, method: Any, env: Any, arguments: Any, options: Any) -> Any:
         if self.begin_experiment().experiment.is_passive:
             return method(env, *arguments, **options)
@@ -93,6 +98,7 @@ def install(settings: dict[str, Any], work: str) -> None:
     intercept_env_calls(ENV_METHODS, probe.on_env_call)
     after_import("torch", probe.on_torch_import)
     after_import("optax", probe.on_optax_import)
+    after_import("numba", probe.on_numba_import)
     os.register_at_fork(after_in_child=probe.on_fork)
     if "torch" not in sys.modules:
         after_importing_torch(probe.on_imports_done)
