@@ -5,6 +5,7 @@ import importlib
 import re
 import shlex
 import shutil
+import subprocess
 from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 
 import pytest
 import tomllib
+import yaml
 from markdown_it import MarkdownIt
 
 from harness.base.keys import validated
@@ -20,6 +22,7 @@ from harness.base.suite_file import load_suite
 from harness.cli import COMMANDS, parse
 from tests.harness.conftest import project, this_checkout  # noqa: F401
 from tests.harness.project import TRAINER, curvediff, git
+from tests.needs import need
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -173,3 +176,15 @@ def test_the_readmes_way_in(project):  # noqa: F811
     assert "Throughput" not in said  # the baseline was timed on another day
     script.write_text(script.read_text().replace("LEVEL = 100", "LEVEL = 50"))
     assert "regression" in curvediff(*check, expect=1).lower()
+
+
+@each(examples("yaml"))
+def test_workflows_are_valid_and_give_our_actions_only_their_own_inputs(example):
+    steps = (step for job in yaml.safe_load(example.text)["jobs"].values() for step in job["steps"])
+    for step in steps:
+        if ours := re.fullmatch("OWNER/curvediff/(.*)@main", step.get("uses", "")):
+            action = yaml.safe_load((ROOT / ours[1] / "action.yml").read_text())
+            assert step.get("with", {}).keys() <= action["inputs"].keys()
+    need(shutil.which("actionlint"), "actionlint")
+    Path("workflow.yml").write_text(example.text)
+    subprocess.run(["actionlint", "workflow.yml"], check=True)
