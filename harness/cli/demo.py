@@ -4,17 +4,22 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from harness.cli import parse
-from harness.cli.verdicts import EXIT_STATUS, add_report
+from harness.cli.verdicts import EXIT_STATUS
 from harness.commands.demo import STEPS, applied, demo_repository
 
 
 def add_demo_arguments(parser: ArgumentParser) -> None:
-    add_report(parser, has_verdict=False)
+    parser.add_argument(
+        "--out",
+        help="the reports' folder (default: %(default)s)",
+        type=Path,
+        default=Path("curvediff-demo"),
+        metavar="DIR",
+    )
 
 
 def run_demo(args: Namespace) -> int:
-    shown_out = args.out or Path("curvediff-demo")
-    out, statuses = shown_out.absolute(), []
+    out, statuses = args.out.absolute(), []
     out.mkdir(parents=True, exist_ok=True)
     with demo_repository():
         for step in STEPS:
@@ -27,5 +32,5 @@ def run_demo(args: Namespace) -> int:
                 statuses.append(command.run(command))
     print("\nPictures to open:")
     for step in reversed(STEPS):
-        print(f"  {shown_out / step.folder / 'summary.png'}: {step.picture}")
+        print(f"  {args.out / step.folder / 'summary.png'}: {step.picture}")
     return EXIT_STATUS["broken"] if EXIT_STATUS["broken"] in statuses else 0

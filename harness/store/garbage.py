@@ -11,7 +11,7 @@ from harness.base.files import is_folder, is_locked
 from harness.store.record import RunRecord
 from harness.store.store import Store
 
-REPORT_FOLDERS = ("report", "baseline", "plot")
+REPORT_FOLDERS = ("report", "audit", "baseline", "plot")
 ARTIFACT_SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".safetensors", ".zip", ".pkl", ".h5", ".keras", ".msgpack"),
     *(".onnx", ".cleanrl_model", ".mp4", ".webm", ".avi", ".mov", ".mkv", ".gif"),
