@@ -46,11 +46,11 @@ class Lane:
             return
         self.launch_folder = self.folder / f"launch-{next(self.numbers)}"
         (self.launch_folder / "run").mkdir(parents=True)
-        job, (lifeline, self.lifeline) = self._job(), os.pipe()
+        lifeline, self.lifeline = os.pipe()
         self.supervisor = os.fork()
         if not self.supervisor:
             os.close(self.lifeline)
-            self._supervise(job, lifeline)
+            self._supervise(lifeline)
         os.close(lifeline)
 
     def assign(self, experiment: Experiment) -> None:
@@ -108,6 +108,7 @@ class Lane:
             return Outcome("lost", "was lost: its process vanished without a result")
 
     def _job(self) -> Job:
+        """Return the job for the calling process to supervise."""
         checkout, work = self.checkout, self.checkout.home / "work"
         run_folder = str(self.launch_folder / "run")
         roots = [str(work / root) for root in checkout.import_roots]
@@ -136,10 +137,10 @@ class Lane:
             variables={},
             secrets=redaction.learn({}),
             lines={},
-            audit={"lane": str(self.folder), "run": run_folder},
+            audit={"lane": str(self.folder), "run": run_folder, "supervisor": os.getpid()},
         )
 
-    def _supervise(self, job: Job, lifeline: int) -> None:
+    def _supervise(self, lifeline: int) -> None:
         def cancel_when_orphaned() -> None:
             os.read(lifeline, 1)
             (self.launch_folder / "cancel").touch()
@@ -150,7 +151,9 @@ class Lane:
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
             threading.Thread(target=cancel_when_orphaned, daemon=True).start()
-            outcome = run_unrecorded(job, self.checkout.store, self.launch_folder, self.seed)
+            outcome = run_unrecorded(
+                self._job(), self.checkout.store, self.launch_folder, self.seed
+            )
             write_atomically(self.launch_folder / "outcome", json.dumps(asdict(outcome)).encode())
         finally:
             os._exit(0)

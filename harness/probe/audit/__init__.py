@@ -38,8 +38,8 @@ ENV_METHODS = ("step", "reset", "recv")
 class AuditProbe:
     """The state of the audit in one process, which learns its experiment as late as possible."""
 
-    def __init__(self, lane: str, private_folders: list[str]) -> None:
-        self.lane, self.private_folders = lane, private_folders
+    def __init__(self, lane: str, supervisor: int, private_folders: list[str]) -> None:
+        self.lane, self.supervisor, self.private_folders = lane, supervisor, private_folders
         self.capture: Capture | None = None
         self.envs: EnvReplacer | None = None
         self.learner: Learner | None = None
@@ -56,7 +56,7 @@ class AuditProbe:
         return self.capture
 
     def on_imports_done(self) -> None:
-        if self.capture is None and can_fork():
+        if self.capture is None and can_fork(self.supervisor):
             serve_experiments(self.lane, self.private_folders)  # returns only in a forked child
         self.begin_experiment()
 
@@ -93,8 +93,12 @@ class AuditProbe:
 
 
 def install(settings: dict[str, Any], work: str) -> None:
-    """Start watching this process. `settings` names the `lane` and `run` folders."""
-    probe = AuditProbe(settings["lane"], [work, settings["run"]])
+    """Start watching this process.
+
+    `settings` has the `lane` and `run` folders, and the id of the `supervisor`, the process that
+    started the command.
+    """
+    probe = AuditProbe(settings["lane"], settings["supervisor"], [work, settings["run"]])
     intercept_env_calls(ENV_METHODS, probe.on_env_call)
     after_import("torch", probe.on_torch_import)
     after_import("optax", probe.on_optax_import)

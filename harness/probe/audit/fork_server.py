@@ -51,13 +51,13 @@ def _is_followed_by_import(frame: FrameType, dis: Any) -> bool:
     return next((name for name in later if name not in IMPORT_BOOKKEEPING), "") == "IMPORT_NAME"
 
 
-def can_fork() -> bool:
+def can_fork(supervisor: int) -> bool:
     """Return whether this is the command's own process, and holds nothing that a fork breaks."""
     import multiprocessing
     import threading
 
     return (
-        os.getsid(0) == os.getpid()
+        os.getppid() == supervisor
         and sys.platform == "linux"  # macOS's system libraries crash after a fork
         and threading.active_count() == 1
         and not multiprocessing.active_children()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..ranks import RankLog, current_rank, sharding_scheme, sketch
+from ..ranks import RankLog, current_rank, read_rank_logs, sharding_scheme, sketch
 from .broadcasts import broadcast_watcher
 from .discounts import (
     find_reward_normalizers,
@@ -32,6 +33,7 @@ SKETCHED_UPDATES = 4
 BACKWARD_PASSES_WITHOUT_STEP = 5000
 INSPECTED_ROLLOUTS = 12  # after each of which the reward normalizers are read
 BROADCAST_UPDATES = 100  # watching every operation slows a script by half
+RANK_PATIENCE_SECONDS = 15
 UPDATES_WITHOUT_ENV = 200
 IMAGE_SAMPLE_VALUES = 2**18
 
@@ -205,7 +207,18 @@ class Learner:
             )
         if is_done:
             self._report_at_end(os.getpid())
+            if self.rank_log:
+                self._wait_for_other_ranks(capture, rank.total)
             capture.stop("enough")
+
+    def _wait_for_other_ranks(self, capture: Capture, ranks: int) -> None:
+        """Let them log as many updates. Ranks that share no gradients do not keep pace."""
+        deadline = time.monotonic() + RANK_PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            logs = read_rank_logs(capture.folder)
+            if sum(len(lines) == ranks for lines in logs) >= self.updates:
+                return
+            time.sleep(0.1)
 
     def _inspect_discounts(self, capture: Capture, rollout: int) -> None:
         if self.updates == 1:
