@@ -173,7 +173,7 @@ def choose_recording(real_run: RunCapture, truncates: bool) -> Recording:
                 episodes = recorded.episodes(Recording(variant, truncates), name)
                 edges += _edges(episodes, length, reset_takes_a_step)
             inside = sum(edge in ("first", "inner") for edge in edges)
-            total += 3 * min(inside, 1) + min(inside, 2) / 2 + len(set(edges) - {"reset"})
+            total += 3 * min(inside, 1) + min(inside, 5) / 2 + len(set(edges) - {"reset"})
         return total
 
     return Recording(max(range(VARIANTS), key=score), truncates)

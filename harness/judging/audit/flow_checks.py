@@ -211,6 +211,9 @@ class FlowChecks:
             return self._failure(fault)
         if not self.bootstrapping:
             return self._without_bootstrapping()
+        edge_readings = [reading for group in at_edge for reading in group]
+        if max(map(len, at_edge)) >= 2 and not any(r.has_moved for r in edge_readings):
+            return unknown("spread")  # too few to fail by, but they must not pass
         counts = [(sum(r.has_moved for r in later[n]), later[n]) for n in self.bootstrapping]
         count, readings = max(counts, key=lambda pair: pair[0])
         edges = sum(reading.has_moved for reading in _split_at_edge(readings)[1])

@@ -100,8 +100,11 @@ def expected_movement(readings: Sequence[Reading], fewest: int = 3) -> Movement:
     still_share = np.mean([reading.is_still for reading in readings])
     if all(reading.response.is_exact for reading in readings):
         return "still" if len(readings) >= fewest and still_share >= 0.9 else "unclear"
-    is_resolved = all(reading.response.resolves(20) for reading in readings)
-    return "still" if is_resolved and len(readings) >= 4 and still_share >= 0.75 else "unclear"
+    for ratio, count, share in ((20, 4, 0.75), (50, 3, 1)):  # the smaller the spread, the fewer
+        is_resolved = all(reading.response.resolves(ratio) for reading in readings)
+        if is_resolved and len(readings) >= count and still_share >= share:
+            return "still"
+    return "unclear"
 
 
 def forbidden_movement(readings: Sequence[Reading]) -> Movement:

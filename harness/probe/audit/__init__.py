@@ -6,7 +6,7 @@ The probe only captures. What an experiment shows is decided in `judging/audit/`
 |---|---|
 | What the harness asks for, and the files that it gets back | `protocol` |
 | Running many experiments for the price of one `import torch` | `fork_server` |
-| The episodes that replace the env's own | `recording`, `spaces`, `envs` |
+| The episodes that replace the env's own | `recording`, `spaces`, `playback`, `envs` |
 | Frozen optimizers, and when to stop | `learner` |
 | The gradient of each row of a batch | `layers` |
 | Faults that can be seen directly | `optimizers`, `broadcasts`, `discounts` |

@@ -77,7 +77,9 @@ def report_normalizers(capture: Capture, normalizers: list[Any]) -> None:
 def report_running_returns(capture: Capture, normalizers: list[Any]) -> None:
     """Report the normalizers' returns, and variables like them, which show their discount."""
     counts = capture.observation_counts()
-    owners = [(type(n).__name__, attributes_of(n)) for n in normalizers]
+    owners: list[tuple[str | None, dict[str, Any]]] = [
+        (type(n).__name__, attributes_of(n)) for n in normalizers
+    ]
     owners += [(None, attributes_of(dict(frame.f_locals))) for frame in calling_frames()]
     for owner, attributes in owners:
         for name, values in _running_returns(attributes).items():

@@ -149,7 +149,7 @@ class Learner:
         for network in networks:
             network["is_optimized"] = self.optimizers.is_optimized(network.pop("layer"))
         counts = capture.observation_counts()
-        capture.add_batch({"where": calling_line(), "counts": counts, "networks": networks})
+        capture.add_batch({"counts": counts, "networks": networks})
         sizes = [len(data) // (4 * width) for width, data in (n["gradient"] for n in networks)]
         self.coverage.add_batch(counts, max(sizes, default=self.coverage.ROWS // 100))
         self.backward_passes += 1

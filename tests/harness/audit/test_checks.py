@@ -67,6 +67,7 @@ def random_agent(seed):
     )
 
 
+@pytest.mark.slow
 def test_normalizers_and_tiny_batches_raise_no_false_alarm():
     assert [seed for seed in range(20) if "failed" in random_agent(seed).statuses().values()] == []
 
