@@ -194,7 +194,7 @@ BUGS = (
     ),
     in_cleanrl(
         "no-mask",
-        "terminal",
+        "episode-leak",  # after a termination, it stores the next episode's first observation
         CLEANRL_DQN,
         "(1 - data.dones.flatten())",
         "(1 - 0 * data.dones.flatten())",

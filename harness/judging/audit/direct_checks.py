@@ -57,7 +57,7 @@ def check_broadcast(
 def check_image_layout(reference: RunCapture) -> Judgment:
     shapes = [tuple(shape) for env in reference.all("env") for shape in env["image_shapes"]]
     convolution = reference.first("convolution")
-    if not reference.envs:
+    if not reference.all("env"):
         return unknown("no-env")
     if not shapes or not convolution:
         return not_applicable("no-convolution" if shapes else "no-images")

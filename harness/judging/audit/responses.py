@@ -18,6 +18,7 @@ from harness.judging.audit.rows import UNMATCHED, NetworkRows
 
 ROUNDING = 2e-5  # of a typical row's gradient
 SAME_ROW = 0.05  # the largest distance between its codes in two runs
+SMALL_BATCH = 16  # rows; normalizing fewer can spread an edit at its full size
 FEWEST_CONTROLS, CONTROL_SHARE = 12, 0.05
 
 
@@ -28,7 +29,7 @@ class Response:
     network: NetworkRows
     edits: Sequence[Edit]
     change: np.ndarray  # of the gradient; NaN where the step was not trained on in both runs
-    batch_spread: np.ndarray  # a low estimate of the spread in the step's own batches
+    batch_spread: np.ndarray  # the spread in the step's own batches
     is_at_edge: np.ndarray
     is_saturated: np.ndarray
     effect: float  # the typical change of a step that an edit reaches directly
@@ -53,10 +54,17 @@ class Response:
         return self.is_exact & (self.batch_spread <= self.rounding)
 
     @cached_property
+    def spread_tail(self) -> np.ndarray:
+        """Return, for each step, a change that the spread reaches in none of thousands of steps."""
+        return 40 * np.maximum(self.spread, 2 * self.batch_spread)
+
+    @cached_property
     def leak_threshold(self) -> np.ndarray:
         """Return, for each step, the change from which it counts as trained by an edit."""
         share = np.where(self.is_step_exact, 0.05, 0.25)
-        return np.maximum(max(10 * self.rounding, 4 * self.spread), share * self.effect)
+        threshold = np.maximum(max(10 * self.rounding, 6 * self.spread), share * self.effect)
+        is_small = np.median(list(map(len, self.network.rows_by_pass.values()))) < SMALL_BATCH
+        return np.maximum(threshold, 3 * self.batch_spread) if is_small else threshold
 
 
 class Reading(NamedTuple):
@@ -100,7 +108,7 @@ def expected_movement(readings: Sequence[Reading], fewest: int = 3) -> Movement:
     still_share = np.mean([reading.is_still for reading in readings])
     if all(reading.response.is_exact for reading in readings):
         return "still" if len(readings) >= fewest and still_share >= 0.9 else "unclear"
-    for ratio, count, share in ((20, 4, 0.75), (50, 3, 1)):  # the smaller the spread, the fewer
+    for ratio, count, share in ((20, 6, 0.8), (100, 3, 1)):  # the smaller the spread, the fewer
         is_resolved = all(reading.response.resolves(ratio) for reading in readings)
         if is_resolved and len(readings) >= count and still_share >= share:
             return "still"
@@ -111,8 +119,10 @@ def forbidden_movement(readings: Sequence[Reading]) -> Movement:
     """Return whether steps that must not depend on their edits do."""
     resolved = [reading for reading in readings if reading.response.resolves(8)]
     leaks = [reading for reading in resolved if reading.has_leaked]
-    exact_leaks = sum(reading.response.is_step_exact[reading.step] for reading in leaks)
-    if exact_leaks >= (1 if len(resolved) <= 2 else 2) or len(leaks) >= max(4, 0.7 * len(resolved)):
+    clear_leaks = [leak for leak in leaks if leak.change >= leak.response.spread_tail[leak.step]]
+    # One step is enough only where few can be tried, as at the edge of a long rollout.
+    is_rare = len(resolved) <= 2 and any(r.response.is_step_exact[r.step] for r in leaks)
+    if is_rare or len(clear_leaks) >= 2 or len(leaks) >= max(5, 0.7 * len(resolved)):
         return "moved"
     unchanged = [reading for reading in readings if reading.change <= reading.response.rounding]
     return "still" if max(len(resolved), len(unchanged)) >= 2 else "unclear"
@@ -124,13 +134,12 @@ def stray_steps(response: Response, episodes: Episodes) -> np.ndarray:
         return np.zeros(0, int)
     edited = episodes.episode[[edit.step for edit in response.edits]]
     is_elsewhere = episodes.is_step & ~np.isin(episodes.episode, edited)
-    # Among thousands of steps, the spread's tail reaches 20 times its median.
-    tail = 40 * np.maximum(response.spread, 2 * response.batch_spread)
     strays = np.flatnonzero(
-        is_elsewhere & (response.change >= np.maximum(response.leak_threshold, tail))
+        is_elsewhere
+        & (response.change >= np.maximum(response.leak_threshold, response.spread_tail))
     )
     # Behind a normalizer, a few rows may be taken for the wrong step.
-    fewest = 2 if response.is_exact else max(5, len(response.edits) // 3)
+    fewest = 2 if response.is_step_exact[strays].all() else max(5, len(response.edits) // 3)
     return strays if len(strays) >= fewest else strays[:0]
 
 
@@ -191,7 +200,7 @@ def _row_changes(network: NetworkRows, run: RunCapture, may_differ: np.ndarray) 
 def _batch_spreads(
     network: NetworkRows, row_change: np.ndarray, is_edited: np.ndarray
 ) -> np.ndarray:
-    """Return, for each row, the lower quartile of the changes in its batch.
+    """Return, for each row, a typical change in its batch, or 0 if a row there did not change.
 
     Normalizing a batch moves all of its rows, and the further, the more edits happen to be in it.
     Rows of edited episodes count only in a batch that has few others.
@@ -202,7 +211,8 @@ def _batch_spreads(
         measured = rows[is_measured[rows]]
         unedited = measured[~is_edited[measured]]
         changes = np.sort(row_change[unedited if len(unedited) >= 4 else measured])
-        spreads[rows] = changes[len(changes) // 4] if len(changes) > 1 else 0
+        if len(changes) > 1 and changes[0] > 0:
+            spreads[rows] = changes[len(changes) // (2 if len(rows) < SMALL_BATCH else 4)]
     return spreads
 
 

@@ -85,8 +85,8 @@ def test_rows_are_identified_behind_a_running_normalizer():
     plain, normalized = (
         identify_rows(Agent(normalizes=n, code_size=2).run()).networks[0].step for n in (0, 1)
     )
-    is_known = normalized != UNMATCHED
-    assert is_known.mean() > 0.7 and np.mean(plain[is_known] != normalized[is_known]) < 0.01
+    is_known = (normalized != UNMATCHED) & (plain != UNMATCHED)
+    assert is_known.mean() > 0.5 and (plain[is_known] == normalized[is_known]).all()
 
 
 def test_the_newest_frame_of_a_stack_identifies_the_row():
