@@ -90,7 +90,7 @@ INLINE_NORMALIZER = """running_return = running_return * 0.9 + reward
         reward = reward / (torch.cat(history).std() + 0.01)
         steps.append("""
 BUGS = {
-    "episode-leak": [("(1 - ends[t])", "1")],
+    "episode-leak": [("= rewards + ", "= rewards + rewards.roll(1, 1) + ")],
     "bootstrap": [("observation[None]", "observations[-1:]")],
     "time-limit": [("(1 - deaths)", "(1 - ends)")],
     "terminal": [(" * (1 - deaths)", "")],
