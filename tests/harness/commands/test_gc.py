@@ -147,6 +147,7 @@ def test_leftovers_go_but_what_a_setup_keeps_stays(project, gc):
     old = [
         "cache/curves/a.npz",
         "report/report.md",
+        "audit/report.md",
         "baseline/a.png",
         "checks/a-b",
         "code/a/lock",
