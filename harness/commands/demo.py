@@ -60,7 +60,7 @@ STEPS = (
     ),
     DemoStep(
         "2b. The same refactor, with a slip in it: the entropy bonus has the wrong sign.",
-        [REWRITE, SourceEdit(PPO, "- args.ent_coef * entropy", "+ args.ent_coef * entropy")],
+        [REWRITE, SourceEdit(PPO, "pg_loss - args.ent_coef", "pg_loss + args.ent_coef")],
         "check short.toml --expect same --max-seeds 1",
         "bug",
         "the update at which the slip changes the computation",

@@ -208,8 +208,10 @@ def compare_gradients(
 
     # The floor keeps noise out, but must not make a small tensor's spike look small.
     own_size = float((distances / scales)[list(gap.tensors)].max())
-    history, gap = _judge_spike(history, gap, own_size, was_exact, moment)
-    return history, [*gaps, gap]
+    history, verdict = _judge_spike(history, gap, own_size, was_exact, moment)
+    if verdict.since not in (None, moment):  # it is about an earlier spike, with another size
+        gaps.append(gap._replace(severity=ROUNDING))
+    return history, [*gaps, verdict]
 
 
 def _compare_losses(usual: float, base: float | None, head: float | None) -> tuple[float, float]:

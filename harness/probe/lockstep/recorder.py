@@ -46,7 +46,8 @@ class Recorder:
         """Record gaps. `identify` gives the base's numbers and the names of a gap's tensors."""
         for gap in gaps:
             self.is_exact = False
-            if gap.size is not None and gap.size > self.largest_sizes.get(gap.quantity, 0):
+            is_current = gap.since in (None, moment)
+            if is_current and gap.size and gap.size > self.largest_sizes.get(gap.quantity, 0):
                 self.largest_sizes[gap.quantity] = gap.size
             is_flip = gap.severity == TOLERATED and gap.quantity == "actions"
             self.has_rounded |= not is_flip

@@ -272,8 +272,9 @@ def test_one_large_spike_amid_rounding_does_not_pass(factor, is_ambiguous):
 
 def test_a_difference_that_begins_small_is_dated_to_its_start():
     growing = scaled_gradient("{9: 1.01, 10: 1.02}.get(update, 2)", "update >= 9")
-    first = follow(growing, REORDERED).difference
-    assert (first.update, first.detected_at) == (9, 11)
+    result = follow(growing, REORDERED)
+    assert (result.difference.update, result.difference.detected_at) == (9, 11)
+    assert result.trail[10].sizes["gradient"] > 10 * result.trail[8].sizes["gradient"]
 
 
 def test_a_tolerated_spike_is_counted():
