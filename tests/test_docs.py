@@ -158,9 +158,8 @@ def test_links_resolve(page):
 def test_the_readmes_way_in(project):  # noqa: F811
     scripts = (script.text for script in examples("sh") if script.page.parent == ROOT)
     lines = [line for script in scripts for line in curvediff_lines(script)]
-    init, baseline, check = (
-        next(line for line in lines if line[0] == name) for name in ("init", "baseline", "check")
-    )
+    init, baseline, check = lines[-3:]
+    assert [init[0], baseline[0], check[0]] == ["init", "baseline", "check"]
     script = Path(next(word for word in parse(init).command.split() if word.endswith(".py")))
     script.parent.mkdir(exist_ok=True)
     script.write_text(TRAINER.replace("parse_args()", "parse_known_args()[0]"))
