@@ -147,6 +147,11 @@ class AllSeedsEqual(Finding):
 
 
 @dataclass(frozen=True)
+class CopiesHideADrop(Finding):
+    """Seeds with equal curves were counted once, and counting each would show the head as worse."""
+
+
+@dataclass(frozen=True)
 class FlatCurves(Finding):
     """The curves of the two sides are equal only because they are constant."""
 

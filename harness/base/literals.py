@@ -55,6 +55,7 @@ def named_literals(source: str, is_wanted: Callable[[str], bool]) -> Iterator[Li
 def _in_expression(source: str, name: str, start: int) -> Iterator[Literal]:
     """Yield the literals of the expression that is assigned to a name."""
     expects_value, previous = True, ""
+    is_tuple = False  # In `auth=("user", "password")`, each item is part of the value.
     for token, depth in _tokens(source, start):
         text = token[0].replace(" ", "")
         if depth == 0 and text[0] in ",;\n":
@@ -63,7 +64,11 @@ def _in_expression(source: str, name: str, start: int) -> Iterator[Literal]:
             yield Literal(name, *token.span("string"), expects_value)
         elif text[0] not in "\n\\#":
             opens_value = text == "(" and (expects_value or previous in WRAPPERS)
-            expects_value = opens_value or text in ("or", "else", "default=")
+            if depth == 1 and text in "([":
+                starts_value = expects_value and previous not in WRAPPERS
+                is_tuple = starts_value or previous.endswith("Auth")
+            is_item = is_tuple and depth == 1 and text in "([,"
+            expects_value = opens_value or is_item or text in ("or", "else", "default=")
             previous = text
 
 

@@ -72,7 +72,7 @@ class Lockstep:
     def follow(
         self, slots: Sequence[CaseSeed], updates: int | None, falls_back: bool
     ) -> Computation:
-        """Follow each slot for up to `updates`, and return what they show together."""
+        """Run a pair for each case and seed, for up to `updates`, and merge their results."""
         return replace(merged(self.follow_each(slots, updates, falls_back)), runs=self.runs)
 
     def follow_each(

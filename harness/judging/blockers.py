@@ -21,6 +21,7 @@ PASS_BLOCKERS: dict[type[Finding], Blocks] = {
     # The scores of one case cannot be trusted to show a drop.
     f.UnfinishedSeeds: Blocks.ALWAYS,
     f.AllSeedsEqual: Blocks.ALWAYS,
+    f.CopiesHideADrop: Blocks.ALWAYS,
     f.FlatCurves: Blocks.ALWAYS,
     f.TurnedNan: Blocks.ALWAYS,
     f.NoSharedSteps: Blocks.ALWAYS,

@@ -184,10 +184,13 @@ def logged_differences(
 
     A metric that is not judged may be logged at other times, or on one side only. Unless the
     limit is 0, a few of its points may differ, as a count of clipped ratios does by rounding.
+    With a limit of 0 the logs are all the evidence, so the steps that both have are compared.
     """
     differences = []
     for key, before in base.items():
         after = head.get(key, Curve(np.empty(0), np.empty(0)))
+        if key not in judged and not limit:
+            before, after = _at_shared_steps(before, after)
         count = min(len(before.steps), len(after.steps))
         is_apart = before.steps[:count] != after.steps[:count]
         is_uneven = is_whole and len(before.steps) != len(after.steps)
@@ -205,6 +208,13 @@ def logged_differences(
             longer = max(before.steps, after.steps, key=len)
             differences.append(LoggedDifference(float(longer[count]), None, key))
     return sorted(differences, key=lambda d: (d.step, -(d.size or np.inf), d.key))
+
+
+def _at_shared_steps(before: Curve, after: Curve) -> tuple[Curve, Curve]:
+    if np.array_equal(before.steps, after.steps):  # which may have one step several times
+        return before, after
+    steps, in_before, in_after = np.intersect1d(before.steps, after.steps, return_indices=True)
+    return Curve(steps, before.values[in_before]), Curve(steps, after.values[in_after])
 
 
 def _relative_gaps(before: np.ndarray, after: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from harness.base.findings import (
     AllSeedsEqual,
+    CopiesHideADrop,
     FailedSeeds,
     Finding,
     FlatCurves,
@@ -29,7 +30,7 @@ from harness.base.runs import Curve, Run, SeriesEnd
 from harness.base.text import number
 from harness.judging.blockers import always_blocks
 from harness.judging.inference import MeanDifference
-from harness.judging.sameness import equal, is_clock, is_copy, likeness
+from harness.judging.sameness import equal, is_clock, is_noisy, likeness, original_seed
 from harness.judging.scores import (
     BINS,
     FINAL,
@@ -48,6 +49,7 @@ LEAST_RISE, CLEAR_FALL = 0.02, 0.2  # relative changes from a curve's start to i
 FULL_LENGTH = 0.9  # a run that is shorter than this fraction of the median has stopped early
 ENOUGH_OVERLAP = 0.8  # a pass needs all runs to share this fraction of a typical run's steps
 ENOUGH_BUDGET = 0.25  # a pass needs the head to train for this fraction of the base's steps
+HARMLESS_COPIES = 0.25  # the share of the margin that leaving out copied seeds may hide
 LONGEST_GAP = 0.5  # the fraction of the scored steps in which a run may log nothing
 LONGEST_UNSEEN_END = 0.05  # the fraction by which the head may end sooner, at the same budget
 
@@ -69,6 +71,7 @@ class SideRuns:
     unfinished: list[int] = field(default_factory=list)
     cancelled: list[int] = field(default_factory=list)  # a subset of `unfinished`
     copies: list[int] = field(default_factory=list)  # seeds that only repeat another's curve
+    originals: list[int] = field(default_factory=list)  # the seed that each of those repeats
     steps: np.ndarray = field(default_factory=lambda: np.empty(0))  # [BINS]
     curves: np.ndarray = field(default_factory=lambda: np.empty((0, BINS)))
     scores: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
@@ -193,13 +196,16 @@ def gather_evidence(
         if span and before.good and after.good and not equal_curves:
             old, new = list(before.good.values()), list(after.good.values())
             yield from steps_left_out(old, new, span, metric, budgets)
+            scale = metric.range_width or abs(before.scores[:, FINAL].mean())
+            hidden_change = metric.sign * (_effect_of_copies(after) - _effect_of_copies(before))
+            if hidden_change < -HARMLESS_COPIES * metric.margin * scale:
+                yield CopiesHideADrop()
             if is_main and not is_accepted and (gain := clear_gain(before, metric)):
                 change = MeanDifference.between(
                     *(metric.sign * s.scores[:, FINAL] for s in (before, after))
                 )
                 if change.estimate <= -gain / 2 and change.interval(0.025)[1] < -gain / 4:
                     lost = -change.estimate
-                    scale = metric.range_width or abs(before.scores[:, FINAL].mean())
                     is_too_small = lost < metric.margin / 2 * scale
                     yield LostTrainingGain(
                         after_runs[0].env_id, gain, lost, is_too_small, can_give_range
@@ -243,11 +249,28 @@ def sort_runs(runs: list[Run], key: str) -> SideRuns:
             # Loggers write NaN for the mean of no episodes.
             steps, values = run.curves[key]
             curve = Curve(steps[~np.isnan(values)], values[~np.isnan(values)])
-            if is_copy(run, curve, side.good, runs):
-                side.copies.append(run.seed)
-            else:
+            if (original := original_seed(run, curve, side.good, runs)) is None:
                 side.good[run.seed] = curve
+            else:
+                side.copies.append(run.seed)
+                side.originals.append(original)
+    # A script that gives different curves does use its seed. Equal curves without noise are then
+    # real outcomes, such as those of the seeds that never find a reward.
+    if len(side.good) > 1:
+        for copy, original in list(zip(side.copies, side.originals, strict=True)):
+            if not is_noisy(side.good[original]):
+                side.good[copy] = side.good[original]
+                del side.originals[side.copies.index(copy)]
+                side.copies.remove(copy)
+        side.good = dict(sorted(side.good.items()))
     return side
+
+
+def _effect_of_copies(side: SideRuns) -> float:
+    """Return by how much a side's mean final score would rise if its copies were counted."""
+    scores = dict(zip(side.good, side.scores[:, FINAL], strict=True))
+    repeated = [scores[seed] for seed in side.originals if seed in scores]
+    return float(np.mean([*scores.values(), *repeated]) - np.mean(list(scores.values())))
 
 
 def _divergence(curve: Curve) -> str | None:

@@ -77,20 +77,27 @@ def within_spread(stored: Mapping[int, Curve], reruns: Mapping[int, Curve]) -> b
     return bool(((centres.min(0) - half_width <= new) & (new <= centres.max(0) + half_width)).all())
 
 
-def is_copy(run: Run, curve: Curve, other_seeds: Mapping[int, Curve], runs: list[Run]) -> bool:
-    """Return whether a run duplicates another seed's run, which means that the seed was ignored."""
+def original_seed(
+    run: Run, curve: Curve, other_seeds: Mapping[int, Curve], runs: list[Run]
+) -> int | None:
+    """Return the seed whose run this one duplicates, as it would if the seed were ignored."""
     same = (
         s for s, c in other_seeds.items() if c.values[-1] == curve.values[-1] and equal(c, curve)
     )
     if (twin := next(same, None)) is None:
-        return False
-    slopes = np.sign(np.diff(curve.values))
-    is_noisy = np.count_nonzero(np.diff(slopes[slopes != 0])) >= 2
+        return None
     # A simple curve can be equal by chance: two seeds may both jump from 0 to the best score.
     is_plain = _distinct_values(curve) <= 2 and (curve.values == curve.values.round()).all()
-    if not is_noisy and (is_plain or not run.folder):
-        return False
-    return not likeness(run, next(other for other in runs if other.seed == twin)).differing
+    if not is_noisy(curve) and (is_plain or not run.folder):
+        return None
+    original = next(other for other in runs if other.seed == twin)
+    return None if likeness(run, original).differing else twin
+
+
+def is_noisy(curve: Curve) -> bool:
+    """Return whether a curve changes direction at least twice."""
+    slopes = np.sign(np.diff(curve.values))
+    return bool(np.count_nonzero(np.diff(slopes[slopes != 0])) >= 2)
 
 
 def _distinct_values(curve: Curve) -> int:

@@ -180,6 +180,10 @@ UNKNOWN = {
         "A run did not reach enough updates in time. Shorten the script's warm-up, or raise "
         "--timeout."
     ),
+    "endings-lost": (
+        "A wrapper hides the ends of the env's episodes from the agent. If that is intended, as "
+        "for a fixed horizon, add this check to [allow]."
+    ),
     "jax": "The script trains with JAX, and the audit can only see into torch.",
     "no-optimizer": "No torch.optim optimizer took a step, so there was no training to look at.",
     "no-env": "The script stepped no env of Gymnasium, Gym or EnvPool that the audit can replace.",

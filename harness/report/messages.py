@@ -98,6 +98,12 @@ def _wording(finding: Finding) -> str:
                 "Every seed gave exactly the same curve, so they count as a single seed. Make the "
                 "script use its seed."
             )
+        case f.CopiesHideADrop():
+            return (
+                "Several seeds gave exactly the same curve, and count as one. If each were "
+                "counted, the change would look worse. Check whether those seeds fail in the same "
+                "way, or whether the script ignores its seed."
+            )
         case f.FlatCurves(others_differ):
             others = "other metrics differ" if others_differ else "no other logged metric varies"
             return (
@@ -457,7 +463,7 @@ def _failed_seeds(finding: f.FailedSeeds) -> str:
 
 
 def _lost_training_gain(finding: f.LostTrainingGain) -> str:
-    too_small = "The loss is under half of the margin, and so too small to be called a regression."
+    too_small = "The drop is under half of the margin, and so too small to be called a regression."
     if not finding.is_too_small:
         advice = "More seeds would show whether it is a regression."
     elif finding.can_give_range:

@@ -138,7 +138,9 @@ class FlowChecks:
         if obstacle := self._obstacle():
             return dict.fromkeys(FLOW_CHECKS, obstacle)
         has_endings = not self.circumstances.wrappers_hide_endings
-        no_endings = not_applicable("endings-hidden")
+        # Imitation learning hides them on purpose. With the env's own rewards, it may be a bug.
+        is_imitation = self.circumstances.wrappers_replace_rewards
+        no_endings = not_applicable("endings-hidden") if is_imitation else unknown("endings-lost")
         return {
             "reward-alignment": self._reward_alignment(),
             "episode-leak": self._episode_leak() if has_endings else no_endings,

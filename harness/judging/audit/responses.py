@@ -60,7 +60,7 @@ class Response:
 
     @cached_property
     def leak_threshold(self) -> np.ndarray:
-        """Return, for each step, the change from which it counts as trained by an edit."""
+        """Return how much each step's gradient must change for an edit to count as training it."""
         share = np.where(self.is_step_exact, 0.05, 0.25)
         threshold = np.maximum(max(10 * self.rounding, 6 * self.spread), share * self.effect)
         is_small = np.median(list(map(len, self.network.rows_by_pass.values()))) < SMALL_BATCH

@@ -94,11 +94,21 @@ class _SeedingFunction:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         result = self.__wrapped__(*arguments, **options)
-        # torch saves and restores the state around a recomputation, which changes nothing.
-        if "/torch/" not in sys._getframe(1).f_code.co_filename:
+        if not _is_called_by_torch():
             calls = _seeding.get(self.generator, (0, 0))[0]
             _seeding[self.generator] = calls + 1, digest(read_states()[self.generator])
         return result
+
+
+def _is_called_by_torch() -> bool:
+    """Return whether torch is restoring a state for itself, as it does around a recomputation.
+
+    That changes nothing. But a script's own `fork_rng` can make it draw the same numbers for ever.
+    """
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in ("torch.random", "contextlib"):
+        frame = frame.f_back
+    return "/torch/" in frame.f_code.co_filename
 
 
 def _unwrapped(function: Any) -> Any:

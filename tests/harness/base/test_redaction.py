@@ -62,6 +62,9 @@ def test_usual_names_and_shapes(text):
         'const API_KEY: &str = "@";',
         "echo ${HF_TOKEN:-@}",
         "password:     @",
+        'get(url, auth=(user, "@"))',
+        'auth = HTTPBasicAuth(user, "@")',
+        'api_key = ["@", "@"]',
     ],
 )
 def test_secrets_in_source_code(source, secret):

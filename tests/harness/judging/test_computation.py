@@ -89,3 +89,10 @@ def test_what_was_tolerated_cannot_outweigh_a_drop_in_the_ordinary_runs(tolerate
     statistics = Statistics(estimates_large_drop=CaseResult.estimates_large_drop.fget(row))
     computation = Computation("rounding", 100, slots=[("A", 1)], **tolerated)
     assert decide(statistics, computation).by_lockstep == settles
+
+
+@pytest.mark.parametrize(("values", "keys"), [([2.0, 4.0], []), ([0.0, 0.0], ["success"])])
+def test_a_metric_that_is_logged_less_often_is_compared_where_only_logs_are(values, keys):
+    base = {"success": Curve(np.arange(1.0, 5), np.arange(1.0, 5))}
+    head = {"success": Curve(np.array([2.0, 4.0]), np.array(values))}
+    assert [d.key for d in logged_differences(base, head, (), 0, is_whole=True)] == keys

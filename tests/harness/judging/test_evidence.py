@@ -9,6 +9,7 @@ from harness.base.errors import UserError
 from harness.base.findings import (
     BaselineNearZero,
     CasesOnlyInHead,
+    CopiesHideADrop,
     CurvesFall,
     DifferentBudgets,
     FlatCurves,
@@ -191,6 +192,22 @@ def test_a_few_equal_seeds_among_many(shared, rest, in_rounds, identical):
 def test_seeds_that_repeat_a_noisy_curve_count_once(first, second, losses, copies):
     runs = [run(1, first, STEPS[:4], losses[0]), run(2, second, STEPS[:4], losses[1])]
     assert sort_runs(runs, "r").copies == copies
+
+
+def test_seeds_that_collapse_to_one_flat_curve_all_count(tmp_path):
+    curves = {1: [1, 3, 2, 4], 2: [-0.5] * 4, 3: [2, 3, 1, 4], 4: [-0.5] * 4}
+    runs = [run(seed, values, STEPS[:4], folder=tmp_path) for seed, values in curves.items()]
+    assert list(sort_runs(runs, "r").good) == [1, 2, 3, 4]
+    assert list(sort_runs(runs[1::2], "r").good) == [2]
+
+
+@pytest.mark.parametrize(("level", "blocks"), [(0, True), (100, False)])
+def test_repeated_noisy_curves_block_a_pass_only_if_they_hide_a_drop(level, blocks):
+    wiggle = np.resize([0.0, 1.0], len(STEPS))
+    healthy = [run(seed, 100 + seed / 10 + wiggle) for seed in range(20)]
+    repeated = [run(seed, level + wiggle / 2) for seed in range(10, 20)]
+    distinct = [run(seed, 99 + seed / 10 + wiggle) for seed in range(10)]
+    assert (gathered(healthy, distinct + repeated).problem == CopiesHideADrop()) == blocks
 
 
 def test_only_fairly_timed_runs_count_for_a_timing():

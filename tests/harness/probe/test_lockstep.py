@@ -494,6 +494,7 @@ def test_a_removed_evaluation_is_kept_from_using_random_numbers():
         "torch.manual_seed(args.seed)",
         "torch.random.manual_seed(update)",
         "np.random.seed(0)",
+        "with torch.random.fork_rng(): torch.rand(1)",
         "__import__('random').seed(0)",
         "torch.default_generator.manual_seed(args.seed)",
     ],

@@ -87,7 +87,7 @@ def test_an_older_commit_does_not_hide_a_newer_ones_crash(server):
         run["commit"] = commit * 40
     side = load_side(URL + "t", "", ReadOptions())
     assert [bool(run.failure) for run in side.runs] == [True, False]
-    assert "several commits (aaaaaaa, bbbbbbb)" in side.notes[-1].text
+    assert "several commits (aaaaaaa, bbbbbbb)" in message(side.findings[-1])
 
 
 def test_a_pull_requests_tag_means_its_newest_push(server):
