@@ -207,7 +207,7 @@ def test_repeated_noisy_curves_block_a_pass_only_if_they_hide_a_drop(level, bloc
     healthy = [run(seed, 100 + seed / 10 + wiggle) for seed in range(20)]
     repeated = [run(seed, level + wiggle / 2) for seed in range(10, 20)]
     distinct = [run(seed, 99 + seed / 10 + wiggle) for seed in range(10)]
-    assert (gathered(healthy, distinct + repeated).problem == CopiesHideADrop()) == blocks
+    assert (gathered(healthy, distinct + repeated).pass_blocker == CopiesHideADrop()) == blocks
 
 
 def test_only_fairly_timed_runs_count_for_a_timing():
