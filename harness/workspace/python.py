@@ -1,13 +1,14 @@
 """Find and inspect the Python that a command uses, and build a private overlay on it."""
 
 import contextlib
+import functools
 import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,14 +16,10 @@ from harness.base import redaction
 from harness.base.errors import UserError
 
 OLDEST_PYTHON = (3, 8)  # The oldest version that the probe supports.
-# The options of `uv run` that take the next word as their value. Any other is a switch.
-UV_VALUE_OPTION = re.compile(
-    r"-[qvnUms]*[pwifPC]|--("
-    r"(no-)?extra|(no-|only-|upgrade-)?group|([\w-]+-)?package|with(-editable|-requirements)?"
-    r"|python(-platform|-preference|-fetch)?|(default-)?index|(extra-)?index-url|find-links"
-    r"|(index|fork)-strategy|keyring-provider|resolution|prerelease|exclude-newer|link-mode"
-    r"|config-(file|settings?)|env-file|cache-dir|color|directory|project|torch-backend"
-    r"|allow-insecure-host|trusted-host|preview-features?|max-recursion-depth)"
+# Options of `uv run` that take the next word as their value, and that its help does not list.
+UNLISTED_UV_VALUE_OPTIONS = (
+    *("--config-settings", "--max-recursion-depth", "--preview-feature", "--preview-features"),
+    *("--python-fetch", "--python-preference", "--torch-backend", "--trusted-host"),
 )
 # These say how to run the command itself, so they do not apply to a bare Python.
 UV_COMMAND_OPTIONS = ("-m", "--module", "-s", "--script", "--gui-script")
@@ -79,7 +76,8 @@ def interpreter_of(words: Sequence[str]) -> list[str]:
     """Return the words that start a bare Python in the same environment as this command."""
     if uses("uv", words) or uses("poetry", words):
         start = words.index("run") + 1
-        options, command = _split_options(words[start:])
+        uv = next((word for word in words[:start] if Path(word).name == "uv"), None)
+        options, command = _split_options(words[start:], _value_options(uv) if uv else ())
         is_nested = uses("uv", command) or uses("poetry", command)
         python = interpreter_of(command) if is_nested else [*filter(is_python, command[:1])]
         return [*words[:start], *options, *(python or ["python"])]
@@ -89,11 +87,26 @@ def interpreter_of(words: Sequence[str]) -> list[str]:
     return ["python3"]
 
 
-def _split_options(words: Sequence[str]) -> tuple[list[str], Sequence[str]]:
+@functools.cache
+def _value_options(uv: str) -> frozenset[str]:
+    """Ask uv which options of `uv run` take a value, since its releases keep adding some."""
+    if not shutil.which(uv):  # the run itself will then say that it is missing
+        return frozenset()
+    usage = subprocess.run([uv, "run", "--help"], capture_output=True, text=True).stdout
+    options = re.findall(r"(?m)^ +(?:(-\w), )?(--[\w-]+) <", usage)
+    return frozenset(name for names in options for name in names).union(UNLISTED_UV_VALUE_OPTIONS)
+
+
+def _split_options(
+    words: Sequence[str], value_options: Collection[str]
+) -> tuple[list[str], Sequence[str]]:
     """Split what follows `uv run` into the options for the environment, and the command."""
     end = 0
     while end < len(words) and words[end].startswith("-") and words[end] != "--":
-        end += 2 if UV_VALUE_OPTION.fullmatch(words[end]) else 1
+        is_cluster = re.fullmatch(
+            "-[qvnUms]*.", words[end]
+        )  # as in -qp, where the last takes a value
+        end += 2 if (f"-{words[end][-1]}" if is_cluster else words[end]) in value_options else 1
     options = [
         re.sub("[ms]", "", word) if re.fullmatch("-[qvnUms]+[pwifPC]?", word) else word
         for word in words[:end]

@@ -192,7 +192,7 @@ def test_by_hand_each_seed_gets_a_folder_under_runs():
         (dict(seeds=(1, 2, 1)), "all different, not 1 2 1"),
         (dict(seeds=(-1,)), "0 or more"),
         (dict(seeds=(1, 2), seed=3), "both given"),
-        (dict(seeds=tuple(range(201))), "takes 200 seeds"),
+        (dict(seeds=tuple(range(201))), "at most 200 seeds"),
         (dict(envpool=True), "--envpool is for Acrobot-v1.*not FrozenLake-v1"),
     ],
 )

@@ -13,7 +13,6 @@ from urllib.parse import parse_qs, urlparse
 import pytest
 import yaml
 
-from harness.base.verdicts import PICTURE
 from harness.cli import parse
 from harness.services.github import MARKER
 from harness.store.garbage import disk_usage
@@ -25,6 +24,9 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 PNG = b"\x89PNG\r\n\x1a\n..."
+
+
+PICTURE = "![Learning curves before and after](summary.png)"
 
 
 class GitHubServer(LoopbackServer):

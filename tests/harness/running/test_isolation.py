@@ -13,7 +13,7 @@ import pytest
 
 import harness
 from harness.workspace import extras
-from harness.workspace.python import UV_VALUE_OPTION, interpreter_of
+from harness.workspace.python import UV_COMMAND_OPTIONS, interpreter_of
 from tests.harness.project import TRAINER, curvediff, git
 from tests.needs import need
 
@@ -322,6 +322,7 @@ def test_uv_gives_each_side_its_own_dependencies(project, simlib, command):
     ],
 )
 def test_the_options_of_uv_are_kept(command, interpreter):
+    need(shutil.which("uv"), "uv")
     assert interpreter_of(command.split()) == interpreter.split()
 
 
@@ -332,7 +333,9 @@ def test_every_option_of_uv_that_takes_a_value_is_known():
     assert options
     for *names, takes_value in options:
         for name in filter(None, names):
-            assert bool(UV_VALUE_OPTION.fullmatch(name)) == bool(takes_value), name
+            if name not in UV_COMMAND_OPTIONS:
+                uv_run = ["uv", "run", name, *["value"] * bool(takes_value)]
+                assert interpreter_of([*uv_run, "train.py"]) == [*uv_run, "python"]
 
 
 def test_a_copy_has_the_tags_when_git_defaults_to_reftable(project, monkeypatch):
