@@ -160,8 +160,12 @@ def may_be_noise(difference: Difference, measurements: Measurements) -> bool:
 
 def is_same_difference(first: Difference, second: Difference | None) -> bool:
     """Return whether two runs found the same difference, apart from rounding."""
-    if not second or (first.update, first.quantity) != (second.update, second.quantity):
+    if not second or first.update != second.update:
         return False
+    if first.quantity != second.quantity:
+        # The loss is compared only where both sides group their parameters alike. Elsewhere the
+        # same fault shows in the gradient.
+        return {first.quantity, second.quantity} == {"loss", "gradient"}
     if first.size is None or second.size is None:
         return first.size == second.size
     return bool(np.isclose(first.size, second.size, rtol=0.05, atol=0))

@@ -103,9 +103,7 @@ def _split_options(
     """Split what follows `uv run` into the options for the environment, and the command."""
     end = 0
     while end < len(words) and words[end].startswith("-") and words[end] != "--":
-        is_cluster = re.fullmatch(
-            "-[qvnUms]*.", words[end]
-        )  # as in -qp, where the last takes a value
+        is_cluster = re.fullmatch("-[qvnUms]*.", words[end])  # as in -qp 3.11
         end += 2 if (f"-{words[end][-1]}" if is_cluster else words[end]) in value_options else 1
     options = [
         re.sub("[ms]", "", word) if re.fullmatch("-[qvnUms]+[pwifPC]?", word) else word

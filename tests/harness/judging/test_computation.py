@@ -11,6 +11,7 @@ from harness.judging.computation import (
     CEILING,
     LOGGED_LIMIT,
     Computation,
+    is_same_difference,
     logged_differences,
     plan_for_own_rounding,
 )
@@ -96,3 +97,13 @@ def test_a_metric_that_is_logged_less_often_is_compared_where_only_logs_are(valu
     base = {"success": Curve(np.arange(1.0, 5), np.arange(1.0, 5))}
     head = {"success": Curve(np.array([2.0, 4.0]), np.array(values))}
     assert [d.key for d in logged_differences(base, head, (), 0, is_whole=True)] == keys
+
+
+@pytest.mark.parametrize(
+    ("update", "quantity", "size", "is_same"),
+    [(2, "gradient", 0.101, True), (2, "gradient", 0.2, False), (2, "loss", 0.5, True),
+     (3, "loss", 0.1, False), (2, "update", 0.1, False)],
+)  # fmt: skip
+def test_an_experiment_must_show_the_same_difference(update, quantity, size, is_same):
+    original = Difference(2, 0, "gradient", 0.1)
+    assert is_same_difference(original, Difference(update, 0, quantity, size)) == is_same
