@@ -69,6 +69,7 @@ class CauseFinder:
             )
             search = Search(hunks, self._experiment, self.diff.with_requirements)
             hunks = search.run(likely=list(filter(self._may_have_run, hunks)))
+            hunks = self._trimmed(hunks)
         suspects = [h for h in hunks if h is SETTINGS or not self.diff.only_imports_or_renames(h)]
         suspects = suspects or hunks
         # Several hunks of one block are one edit only if none can be left out.
@@ -79,6 +80,19 @@ class CauseFinder:
         suspects.sort(key=lambda hunk: not self._may_have_run(hunk))
         places = (SETTINGS_PLACE if h is SETTINGS else self.diff.place(h).where for h in suspects)
         return replace(divergence, candidates=list(dict.fromkeys(places))[:MAX_CANDIDATES])
+
+    def _trimmed(self, hunks: list[Hunk]) -> list[Hunk]:
+        """Drop a single hunk's first statements for as long as the difference stays the same.
+
+        A harmless edit and a bug on adjacent lines can make one hunk, and its first line is named.
+        """
+        with contextlib.suppress(OutOfTime):
+            while len(hunks) == 1 and hunks[0] is not SETTINGS:
+                rest = self.diff.without_first_statement(hunks[0])
+                if not rest or not self._experiment(frozenset([rest])):
+                    break
+                hunks = [rest]
+        return hunks
 
     def _may_have_run(self, hunk: Hunk) -> bool:
         """This only orders the experiments, so a wrong answer costs time and nothing else."""

@@ -91,6 +91,15 @@ class Diff:
             for a, b in zip(old_tokens, new_tokens, strict=True)
         )
 
+    def without_first_statement(self, hunk: Hunk) -> Hunk | None:
+        """Return the hunk without its first new statement, or None if it has no second one."""
+        if hunk.is_whole_file or not hunk.file.endswith(".py"):
+            return None
+        statements = list(_statements(self._lines[hunk.file][1], hunk.new))
+        if len(statements) < 2:
+            return None
+        return replace(hunk, new=range(statements[1].start, hunk.new.stop))
+
     def place(self, hunk: Hunk) -> Place:
         """Return the hunk's first line of code, or the gap where it deleted some."""
         old_lines, new_lines = self._lines[hunk.file]

@@ -84,11 +84,12 @@ def merged(parts: Sequence[Computation]) -> Computation:
         return part.is_broken, order, nearest
 
     worst = max(parts, key=rank)
+    explained = [worst] if worst.first_difference else [worst, *parts]  # other doubts are moot
     is_aligned = worst.is_same and any(part.random_streams == "aligned" for part in parts)
     return replace(
         worst,
         updates=min(part.updates for part in parts),
-        reason=next(filter(None, (part.reason for part in (worst, *parts))), None),
+        reason=next(filter(None, (part.reason for part in explained)), None),
         slots=list(dict.fromkeys(slot for part in (worst, *parts) for slot in part.slots)),
         is_partial=any(part.is_partial for part in parts),
         random_streams="aligned" if is_aligned else "own",

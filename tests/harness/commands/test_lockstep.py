@@ -1,5 +1,6 @@
 """`check` in lockstep. Torch takes seconds to start, so probe/ has most of the cases."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -236,3 +237,13 @@ def test_its_flags_are_checked_before_any_run(project):
     project.edit(LEVEL=99)
     assert "would start 8 runs" in check(*SAME, "--dry-run")
     assert not project.started
+
+
+def test_a_harmless_line_is_not_blamed_for_the_bug_beside_it(project):
+    block = "if LEVEL:\n    assert LEVEL > 0\n"
+    Path("train.py").write_text(source := re.sub(r"(?m)^LEVEL = .*\n", rf"\g<0>{block}", TRAINER))
+    project.commit("a check of the level")
+    rewritten = source.replace(block, "print('starting')\nLEVEL /= 2\n")
+    Path("train.py").write_text(rewritten + "print('done')\n")
+    check(*SAME, "--max-seeds", "1", expect=5)
+    assert report()["computation"]["first_difference"]["line"] == "LEVEL /= 2"

@@ -11,8 +11,10 @@ from harness.judging.computation import (
     CEILING,
     LOGGED_LIMIT,
     Computation,
+    Divergence,
     is_same_difference,
     logged_differences,
+    merged,
     plan_for_own_rounding,
 )
 from harness.judging.result import CaseResult
@@ -107,3 +109,8 @@ def test_a_metric_that_is_logged_less_often_is_compared_where_only_logs_are(valu
 def test_an_experiment_must_show_the_same_difference(update, quantity, size, is_same):
     original = Difference(2, 0, "gradient", 0.1)
     assert is_same_difference(original, Difference(update, 0, quantity, size)) == is_same
+
+
+def test_a_changed_seed_does_not_take_the_reason_of_an_inconclusive_one():
+    changed = Computation("changed", first_difference=Divergence("A", 2, 1, 0, "loss", 0.1))
+    assert merged([Computation("unknown", reason="an action flipped"), changed]).reason is None
