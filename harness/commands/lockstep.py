@@ -165,7 +165,10 @@ class Lockstep:
         case, measurements = pair_run.pair.slot[0], pair_run.measurements
         if pair_run.has_failed:
             return replace(_unknown(pair_run, "a side failed in lockstep"), is_broken=True)
-        if pair_run.deadlock:
+        # Ranks that have already differed can end up waiting for each other in a circle. A
+        # difference in a count has no size, and may be only the result of ending the pair.
+        difference = measurements.difference if measurements else None
+        if pair_run.deadlock and not (difference and difference.size):
             return _unknown(pair_run, pair_run.deadlock)
         if pair_run.obstacle and self.falls_back:
             self.plans[case], self.obstacles[case] = None, pair_run.obstacle
