@@ -151,6 +151,7 @@ class _Driver:
             self.progress.running([r for r in self.watched.values() if r.status == "running"])
             if self.queued or self.watched:
                 self.executor.poll(self._processes())
+        self.executor.join()
 
     def _form_batches(self) -> None:
         groups = defaultdict(list)

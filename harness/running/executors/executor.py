@@ -47,6 +47,9 @@ class Executor(abc.ABC):
         """Return what is known about the hardware before a run starts."""
         return {}
 
+    def join(self) -> None:  # noqa: B027 - most executors have no child processes
+        """Wait for this executor's child processes to exit, once all their runs have ended."""
+
     def interrupt(self) -> str:
         """Handle Ctrl-C, and return a message that tells the user what happens to the runs."""
         return (

@@ -79,11 +79,16 @@ class LocalExecutor(Executor):
                 # Its supervisor could not even record a start. On a full disk this fails too.
                 self.store.end(run.id, Outcome("lost", "was lost before it started"))
 
+    def join(self) -> None:
+        # A supervisor outlives its run's record by a moment. Until it exits, it holds the
+        # checkout's lock, and so the checkout could not be deleted.
+        while self.busy:
+            self.poll([])
+
     def interrupt(self) -> str:
         for run_id in (*self.adopted, *(worker.run_id for worker in self.busy.values())):
             (self.store.folder(run_id) / "cancel").touch()
-        while self.busy:
-            self.poll([])
+        self.join()
         return "Finished runs are kept. Repeat the command to continue from here."
 
     @contextlib.contextmanager

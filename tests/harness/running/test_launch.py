@@ -5,11 +5,13 @@ import pty
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 import harness
+from harness.running.executors import local
 from harness.workspace import machine
 from tests.harness.project import CURVEDIFF, curvediff, git, report, wait_until
 
@@ -50,6 +52,13 @@ def test_from_two_commits_to_a_verdict(project):
     )
     assert "numpy" in run.fingerprint.packages
     assert run.outcome.started < run.outcome.ended
+    assert not list((project.store.root / "code").iterdir())
+
+
+def test_the_checkout_is_deleted_even_if_a_supervisor_is_slow_to_exit(project, monkeypatch):
+    supervise = local.supervise
+    monkeypatch.setattr(local, "supervise", lambda *job: (supervise(*job), time.sleep(1)))
+    project.launch(*ONE)
     assert not list((project.store.root / "code").iterdir())
 
 
