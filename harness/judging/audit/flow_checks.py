@@ -166,7 +166,9 @@ class FlowChecks:
             return unknown("no-response")
         later = {n: n.readings(REWARD_EDITS, n.neighbour(1)) for n in networks}
         if fault := self._find_leak("reward-trains-later-step", later.values()):
-            return self._failure(fault)
+            # Without the ends of episodes, an edit in a later episode can reach these steps too.
+            is_excused = self.circumstances.wrappers_hide_endings
+            return unknown("endings-lost") if is_excused else self._failure(fault)
         for kind in REWARD_EDITS:
             own = [network.readings([kind]) for network in networks]
             if fault := self._find_missing("reward-misses-own-step", own):

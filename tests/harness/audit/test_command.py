@@ -145,6 +145,22 @@ def test_an_env_that_never_truncates_needs_no_bootstrap():
     assert audit(0)["time-limit"]["status"] == "not-applicable"
 
 
+NEVER_ENDING = """class NeverEnding(gym.Wrapper):
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation, info = self.env.reset()
+        return observation, reward, False, False, info
+
+
+def make_env("""
+
+
+def test_a_wrapper_that_loses_the_ends_of_episodes_does_not_pass():
+    write_script("actor_critic", (MAKE, f"NeverEnding({MAKE})"), ("def make_env(", NEVER_ENDING))
+    assert with_status(audit(3), "unknown") >= {"episode-leak", "time-limit", "terminal"}
+
+
 def test_monte_carlo_returns_need_no_bootstrap():
     write_script("reinforce")
     checks = audit(0)
