@@ -10,23 +10,24 @@ from harness.base.runs import CaseSeed, Curve, Side
 from harness.base.text import counted
 from harness.commands.lockstep_cause import CauseFinder
 from harness.commands.lockstep_doubts import (
-    HIDDEN_FLIP,
+    UNREPEATABLE,
     doubt_about_division,
     doubt_about_hidden_envs,
+    doubt_about_logs,
+    doubt_about_repeating,
+    lenient_plan,
+    run_control,
 )
 from harness.diagnosis.changes import Change
 from harness.diagnosis.variables import with_variables
 from harness.judging.computation import (
-    CEILING,
     LOGGED_LIMIT,
     Computation,
     Divergence,
     LoggedDifference,
     is_same_difference,
     logged_differences,
-    may_be_noise,
     merged,
-    plan_for_own_rounding,
 )
 from harness.judging.sameness import likeness
 from harness.probe.lockstep.comparator import LIMITS
@@ -37,13 +38,8 @@ from harness.running.pairs import Pair, PairRun, run_pairs
 from harness.running.sweep import Sweep
 from harness.store.trace import Lines, Trace
 
-# How far a control runs beyond the update in question. Where it is to show how often rounding flips
-# an action, it needs several rollouts.
-CONTROL_UPDATES, CONTROL_UPDATES_FOR_FLIPS = 30, 300
-COARSE_NUDGE = 256  # times the last bit
 MAX_RERUNS = 4  # of one seed, with higher limits or without lockstep
 NO_OPTIMIZER = "the script uses no optimizer of torch or optax"
-UNREPEATABLE = "the base does not repeat itself"
 
 
 class Lockstep:
@@ -131,14 +127,10 @@ class Lockstep:
 
     def _with_aligned_generators(self, pair_run: PairRun) -> PairRun:
         """If the sides may only have drawn different random numbers, try giving them the same."""
-        measurements, plan = pair_run.measurements, pair_run.pair.plan
-        if (
-            not (measurements and measurements.difference and plan)
-            or pair_run.has_failed
-            or pair_run.obstacle
-        ):
+        measurements, difference = pair_run.measurements, pair_run.difference
+        plan = pair_run.pair.plan
+        if not (measurements and difference and plan) or pair_run.has_failed or pair_run.obstacle:
             return pair_run
-        difference = measurements.difference
         is_only_ambiguous = difference.doubt and difference.detected_at is None
         may_help = (
             measurements.variables.may_differ_in_random_numbers and not plan.aligns_generators
@@ -155,7 +147,7 @@ class Lockstep:
         aligned = self._run(pair_run.pair._replace(plan=plan))
         if aligned.has_failed or aligned.obstacle or aligned.deadlock or not aligned.measurements:
             return pair_run
-        if is_same_difference(difference, aligned.measurements.difference):
+        if is_same_difference(difference, aligned.difference):
             return pair_run
         self.plans[pair_run.pair.slot[0]] = plan
         return aligned
@@ -167,7 +159,7 @@ class Lockstep:
             return replace(_unknown(pair_run, "a side failed in lockstep"), is_broken=True)
         # Ranks that have already differed can end up waiting for each other in a circle. A
         # difference in a count has no size, and may be only the result of ending the pair.
-        difference = measurements.difference if measurements else None
+        difference = pair_run.difference
         if pair_run.deadlock and not (difference and difference.size):
             return _unknown(pair_run, pair_run.deadlock)
         if pair_run.obstacle and self.falls_back:
@@ -176,8 +168,8 @@ class Lockstep:
             return None
         if pair_run.obstacle or (not measurements and not self.falls_back):
             return _unknown(pair_run, pair_run.obstacle or NO_OPTIMIZER)
-        if measurements and measurements.difference:
-            return self._judge_difference(pair_run, measurements, measurements.difference)
+        if measurements and difference:
+            return self._judge_difference(pair_run, measurements, difference)
         return self._judge_logs(pair_run)
 
     def _judge_difference(
@@ -189,35 +181,13 @@ class Lockstep:
         self.progress.say(
             f"The sides differ at update {difference.update:,}. Running the base against itself."
         )
-        certain_at = difference.detected_at
-        extra_updates = CONTROL_UPDATES_FOR_FLIPS if measurements.may_hide_envs else CONTROL_UPDATES
-        control_plan = replace(
-            plan,
-            limits=dict.fromkeys(LIMITS, CEILING),
-            max_updates=certain_at + extra_updates if certain_at else plan.max_updates,
-            base_only_call_sites=[],
-            nudge=1,
-            variables_update=certain_at,
-        )
-        control_run = self._run(Pair(self.base, self.base, (case, seed), control_plan))
+        control_run = run_control(pair_run, difference, self._run)
         if control_run.has_failed or not (control := control_run.measurements):
             return _unknown(pair_run, "the base failed when it was run against itself")
-        own = control.difference
-        may_be_a_flip = measurements.may_hide_envs and own and own.update > 1
-        if own and not own.doubt and own.update <= difference.update and not may_be_a_flip:
-            where = f"its {own.quantity} at update {own.update:,}"
-            return _unknown(
-                pair_run, f"{UNREPEATABLE} in {where}, so check that all of it is seeded"
-            )
-        lenient_plan = plan_for_own_rounding(plan, difference, control)
-        if not lenient_plan and may_be_noise(difference, measurements):
-            # The script's own rounding can swallow a nudge of one bit, and so hide the noise.
-            coarse_pair = control_run.pair._replace(plan=replace(control_plan, nudge=COARSE_NUDGE))
-            if coarse := self._run(coarse_pair).measurements:
-                noise = replace(control, noisy_tensors=coarse.noisy_tensors)
-                lenient_plan = plan_for_own_rounding(plan, difference, noise)
-        if lenient_plan:
-            self.plans[case] = lenient_plan
+        if doubt := doubt_about_repeating(pair_run, difference, control):
+            return _unknown(pair_run, doubt)
+        if new_plan := lenient_plan(pair_run, difference, control_run, self._run):
+            self.plans[case] = new_plan
             return None
         if doubt := (
             doubt_about_division(pair_run, difference, self._run)
@@ -239,7 +209,7 @@ class Lockstep:
         )
         experiment_plan = replace(
             plan,
-            max_updates=certain_at or plan.max_updates,
+            max_updates=difference.detected_at or plan.max_updates,
             is_experiment=True,
             assumes_rounding=not (
                 difference.follows_exact_agreement or measurements.flipped_actions
@@ -249,23 +219,16 @@ class Lockstep:
             pair_run,
             with_variables(divergence, measurements.variables, control.variables.differing),
             experiment_plan,
-            lambda run: is_same_difference(
-                difference, run.measurements.difference if run.measurements else None
-            ),
+            lambda run: is_same_difference(difference, run.difference),
         )
 
     def _judge_logs(self, pair_run: PairRun) -> Computation:
         """Compare the logs of sides whose updates agreed, or that ran freely."""
-        measurements, plan, (case, seed) = (
-            pair_run.measurements,
-            pair_run.pair.plan,
-            pair_run.pair.slot,
-        )
+        measurements, plan = pair_run.measurements, pair_run.pair.plan
+        case, seed = pair_run.pair.slot
         obstacle = None if measurements else self.obstacles.get(case, NO_OPTIMIZER)
-        limit, unsteady = (
-            LOGGED_LIMIT if measurements else 0,
-            self.unsteady_metrics.setdefault(case, set()),
-        )
+        limit = LOGGED_LIMIT if measurements else 0
+        unsteady = self.unsteady_metrics.setdefault(case, set())
 
         def steady_differences(run: PairRun, limit: float) -> list[LoggedDifference]:
             return [d for d in _logged_differences(run, limit) if d.key not in unsteady]
@@ -283,21 +246,11 @@ class Lockstep:
             if control.has_failed or control_keys & _judged_curves(pair_run)[0].keys():
                 return unknown(UNREPEATABLE)
             unsteady |= control_keys
-        if differences := steady_differences(pair_run, limit):
+            differences = [d for d in differences if d.key not in unsteady]
+        if differences:
+            if doubt := doubt_about_logs(pair_run, differences[0]):
+                return unknown(doubt)
             step, size, key = differences[0]
-            if size is not None and size <= LIMITS["update"]:
-                return unknown(
-                    f"{key} first differs by only {size:.0e}, which may be rounding or a bug"
-                )
-            if measurements and measurements.flipped_actions:
-                return unknown(f"{key} differs, and rounding may have flipped an action")
-            if measurements and measurements.may_hide_envs and not measurements.is_exact:
-                return unknown(f"{key} differs, but {HIDDEN_FLIP}")
-            if not _has_equal_ranks(pair_run):
-                return unknown(
-                    f"the updates agree, but {key} differs, and may cover only one rank's share of "
-                    "the data. To compare it, log its mean over all ranks"
-                )
             update = None
             if measurements and measurements.env_steps:
                 later = [point.update for point in measurements.trail if point.env_step >= step]
@@ -307,7 +260,7 @@ class Lockstep:
                 Divergence(case, seed, update, step, key, size, is_logged=True),
                 plan and replace(plan, is_experiment=True),
                 lambda run: (
-                    not (run.measurements and run.measurements.difference)
+                    not run.difference
                     and any(d.key == key and d.step == step for d in steady_differences(run, limit))
                 ),
             )
@@ -359,10 +312,6 @@ def _unknown(pair_run: PairRun, reason: str | None) -> Computation:
         flipped_actions=measurements.flipped_actions,
         has_one_sided_envs=measurements.has_one_sided_envs,
     )
-
-
-def _has_equal_ranks(pair_run: PairRun) -> bool:
-    return len({division.ranks for division in pair_run.divisions}) == 1
 
 
 def _judged_curves(pair_run: PairRun) -> tuple[dict[str, str], list[dict[str, Curve]]]:

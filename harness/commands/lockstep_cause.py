@@ -100,19 +100,15 @@ class CauseFinder:
             return True
         if hunk.file not in self.files_read:
             return False
-        measurements = self.original.measurements
-        if (
-            not measurements
-            or not measurements.difference
-            or any(t.was_sampled for t in self.original.traces[1])
-        ):
+        difference = self.original.difference
+        if not difference or any(trace.was_sampled for trace in self.original.traces[1]):
             return True
         watched = [
             first
             for first, last in self.change.lines.get(hunk.file, ())
             if first <= hunk.new.stop and hunk.new.start < last
         ]
-        reached = set(measurements.difference.reached_lines)
+        reached = set(difference.reached_lines)
         return not watched or any((hunk.file, line) in reached for line in watched)
 
     def _experiment(self, hunks: frozenset[Hunk]) -> bool:

@@ -15,7 +15,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from harness.base import redaction
 from harness.base.cases import Case
 from harness.base.files import write_atomically
 from harness.base.runs import log_tail
@@ -29,6 +28,12 @@ from harness.workspace.checkout import Checkout
 
 POLL_SECONDS = 0.02
 DEFAULT_TIMEOUT = 900  # seconds for one experiment, where the suite sets none
+AUDIT_VARIABLES = {
+    "CURVEDIFF_TRACK": "",
+    "WANDB_MODE": "disabled",  # these runs learn nothing, and must not look like results
+    "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork
+    "TORCHDYNAMO_DISABLE": "1",  # compiled code would hide its layers
+}
 
 
 class Lane:
@@ -109,36 +114,10 @@ class Lane:
 
     def _job(self) -> Job:
         """Return the job for the calling process to supervise."""
-        checkout, work = self.checkout, self.checkout.home / "work"
-        run_folder = str(self.launch_folder / "run")
-        roots = [str(work / root) for root in checkout.import_roots]
-        search_path = [*roots, (os.environ | checkout.suite.variables).get("PYTHONPATH")]
-        variables = {
-            **checkout.environment.variables,
-            "CURVEDIFF_RUN_DIR": run_folder,
-            "CURVEDIFF_TRACK": "",
-            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-            "PYTHONUNBUFFERED": "1",
-            "WANDB_MODE": "disabled",  # these runs learn nothing, and must not look like results
-            "OMP_NUM_THREADS": "1",  # OpenMP's threads do not survive a fork
-            "TORCHDYNAMO_DISABLE": "1",  # compiled code would hide its layers
-        }
-        words, env_id = self.case.argv(self.seed, run_folder), self.case.env_id
-        return Job(
-            store=str(checkout.store.root),
-            run_id="audit",
-            argv=[word if word == env_id else checkout.relocate(word, work) for word in words],
-            env=variables,
-            home=str(checkout.home),
-            outside_scripts=checkout.outside_scripts,
-            timeout=None,
-            threads=1,
-            companions=None,
-            variables={},
-            secrets=redaction.learn({}),
-            lines={},
-            audit={"lane": str(self.folder), "run": run_folder, "supervisor": os.getpid()},
-        )
+        run_folder = self.launch_folder / "run"
+        job = Job.of(self.checkout, self.case, self.seed, "audit", run_folder)
+        settings = {"lane": str(self.folder), "run": str(run_folder), "supervisor": os.getpid()}
+        return replace(job, env=job.env | AUDIT_VARIABLES, audit=settings)
 
     def _supervise(self, lifeline: int) -> None:
         def cancel_when_orphaned() -> None:

@@ -12,7 +12,7 @@ from harness.base.files import remove
 from harness.base.runs import CaseSeed, Side
 from harness.judging.computation import merged_over_ranks
 from harness.judging.ranks import Division, GlobalBatch, RankDrift, find_drift
-from harness.probe.lockstep.protocol import Measurements, Plan, Status
+from harness.probe.lockstep.protocol import Difference, Measurements, Plan, Status
 from harness.probe.ranks import read_rank_logs
 from harness.running.driver import Cancelled, Progress, cancel_runs
 from harness.running.pair_supervisor import ROLES, Ending, read_ending, read_statuses
@@ -52,6 +52,11 @@ class PairRun(NamedTuple):
     @property
     def has_failed(self) -> bool:
         return any(side.runs[0].failure for side in self.sides)
+
+    @property
+    def difference(self) -> Difference | None:
+        """The first difference beyond the limits, if lockstep followed the sides and saw one."""
+        return self.measurements.difference if self.measurements else None
 
 
 def run_pairs(
@@ -102,6 +107,7 @@ def run_pairs(
         cancel_runs(store, records())
         while running := [run for run in records() if run.status in ACTIVE]:
             executor.poll(running)
+        executor.join()
         for run in records():
             remove(withdraw(store, run))
 

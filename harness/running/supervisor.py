@@ -11,12 +11,12 @@ import shutil
 import signal
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from harness.base import redaction
-from harness.base.cases import with_seeds
+from harness.base.cases import Case, with_seeds
 from harness.base.errors import UserError
 from harness.base.files import file_hash, write_atomically
 from harness.base.text import listing
@@ -28,7 +28,7 @@ from harness.store.record import CANCELLED, Handle, Outcome, now
 from harness.store.secret_places import record_secret_places
 from harness.store.store import Store
 from harness.store.trace import Lines
-from harness.workspace.checkout import keep_checkout
+from harness.workspace.checkout import Checkout, keep_checkout
 from harness.workspace.machine import hardware
 from harness.workspace.workdir import WorkdirLayout, share_line, without_old_rows, working_directory
 
@@ -48,17 +48,42 @@ class Job:
     # The checkout's folder. In `argv` and `env`, `{home}/work` stands for the working directory.
     home: str
     outside_scripts: dict[str, str]
-    timeout: float | None
-    threads: int
-    # With {seeds} in the command, the other runs that this process trains.
-    companions: list[str] | None
-    variables: dict[str, str]  # The hash of each of the launcher's environment variables.
     secrets: dict[str, str]
-    lines: Lines  # The changed lines whose execution the probe should record.
+    timeout: float | None = None
+    threads: int = 1
+    # With {seeds} in the command, the other runs that this process trains.
+    companions: list[str] | None = None
+    # The hash of each of the launcher's environment variables.
+    variables: dict[str, str] = field(default_factory=dict)
+    lines: Lines = field(default_factory=dict)  # The changed lines that the probe should trace.
     with_probe: bool = True
     lockstep: dict[str, Any] | None = None  # The probe's lockstep settings.
     audit: dict[str, Any] | None = None  # The probe's audit settings.
     base: "Job | None" = None  # The base version's job, if the two run together as a lockstep pair.
+
+    @classmethod
+    def of(cls, checkout: Checkout, case: Case, seed: int, run_id: str, run_dir: Path) -> "Job":
+        """Return the job that runs one seed of a case in a private copy of the checkout."""
+        checkout.prepare()
+        work = checkout.home / "work"
+        roots = [str(work / root) for root in checkout.import_roots]
+        search_path = [*roots, (os.environ | checkout.suite.variables).get("PYTHONPATH")]
+        argv = case.argv(seed, str(run_dir))
+        return cls(
+            store=str(checkout.store.root),
+            run_id=run_id,
+            # An env id must not be rewritten as a path, even if a file has the same name.
+            argv=[word if word == case.env_id else checkout.relocate(word, work) for word in argv],
+            env={
+                **checkout.environment.variables,
+                "CURVEDIFF_RUN_DIR": str(run_dir),
+                "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+                "PYTHONUNBUFFERED": "1",
+            },
+            home=str(checkout.home),
+            outside_scripts=checkout.outside_scripts,
+            secrets=redaction.learn({}),
+        )
 
     def hand_over(self, store: Store, handle: Handle) -> Path:
         """Save the job for another process to run, and record the executor's handle for it.

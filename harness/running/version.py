@@ -1,9 +1,8 @@
 """An immutable description of one version of the code: what its runs are, and how to start one."""
 
 import functools
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness.base import redaction
 from harness.base.cases import Case
@@ -87,34 +86,17 @@ class Version:
         `companions` are the ids of the other runs that the same process trains, and `lines` are
         the changed lines whose execution the probe should record.
         """
-        checkout, suite = self.checkout, self.checkout.suite
-        checkout.prepare()
-        case, work = checkout.cases[run.case], checkout.home / "work"
-        folder = checkout.store.folder(run.id)
+        checkout = self.checkout
+        case, folder = checkout.cases[run.case], checkout.store.folder(run.id)
         run_dir = folder / BATCH_FOLDER if case.trains_in_batches else folder
-        roots = [str(work / root) for root in checkout.import_roots]
-        search_path = [*roots, (os.environ | suite.variables).get("PYTHONPATH")]
-        env = {
-            **checkout.environment.variables,
-            "CURVEDIFF_RUN_DIR": str(run_dir),
-            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-            "PYTHONUNBUFFERED": "1",
-            **self.tracking.variables(run, self.tags, run_dir),
-        }
-        argv = case.argv(run.seed, str(run_dir))
-        return Job(
-            store=str(checkout.store.root),
-            run_id=run.id,
-            # An env id must not be rewritten as a path, even if a file has the same name.
-            argv=[word if word == case.env_id else checkout.relocate(word, work) for word in argv],
-            env=env,
-            home=str(checkout.home),
-            outside_scripts=checkout.outside_scripts,
-            timeout=suite.timeout,
+        job = Job.of(checkout, case, run.seed, run.id, run_dir)
+        return replace(
+            job,
+            env=job.env | self.tracking.variables(run, self.tags, run_dir),
+            timeout=checkout.suite.timeout,
             threads=threads,
             companions=companions if case.trains_in_batches else None,
             variables=self.variables,
-            secrets=redaction.learn({}),
             lines=lines,
         )
 

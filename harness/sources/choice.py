@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.base.errors import UserError
 from harness.base.metrics import (
@@ -56,9 +57,8 @@ def choose_curves(
     sides = []
     for index, side in enumerate((base, head)):
         return_keys = {case: pair[index] for case, pair in key_pairs.items()}
-        sides.append(
-            _read_side(side, metrics_by_case, own_keys[index], user_named, return_keys, on_progress)
-        )
+        keys = _SideKeys(own_keys[index], user_named, return_keys)
+        sides.append(_read_side(side, metrics_by_case, keys, on_progress))
     base, head = (
         replace(side, runs=_sorted_runs(side.each_run(_with_endings, side.runs)))
         for side in _with_common_step_axis(sides)
@@ -77,26 +77,29 @@ def read_curves(
         metrics_by_case = _metrics_for_each_env(metrics_by_case, [side])
     key_pairs = _choose_return_keys(_cases_without_key(metrics_by_case), side, side)
     return_keys = {case: key for case, (key, _) in key_pairs.items()}
-    side = _read_side(side, metrics_by_case, (), user_named, return_keys, None)
+    side = _read_side(side, metrics_by_case, _SideKeys((), user_named, return_keys), None)
     return _with_common_step_axis([side])[0]
 
 
 # Reading the curves
 
 
+class _SideKeys(NamedTuple):
+    """What decides the keys under which one side's metrics are read."""
+
+    own: Sequence[str]  # given with --before-metric or --after-metric
+    user_named: bool  # whether the metrics come from --metric, and not from a suite
+    of_returns: Mapping[str, str]  # the episodic return's key, for each case that names no key
+
+
 def _read_side(
     side: Side,
     metrics_by_case: Mapping[str, Metrics],
-    own_keys: Sequence[str],
-    user_named: bool,
-    return_keys: Mapping[str, str],
+    keys: _SideKeys,
     on_progress: OnProgress | None,
 ) -> Side:
-    """Return the side with every run's scored curves read, and its `metrics` filled in.
-
-    `return_keys` gives the key of the episodic return for each case whose metric has no key.
-    """
-    metrics = _metrics_with_side_keys(side, metrics_by_case, own_keys, user_named, return_keys)
+    """Return the side with every run's scored curves read, and its `metrics` filled in."""
+    metrics = _metrics_with_side_keys(side, metrics_by_case, keys)
     runs: list[Run] = []
     for run in side.each_run(lambda run: _read_run(run, metrics[run.case]), side.runs):
         runs.append(run)
@@ -104,8 +107,9 @@ def _read_side(
             on_progress(side.label, len(runs), len(side.runs))
     # A launched run that lacks its suite's metric counts as failed. In any other situation, a key
     # that no run has is a mistake in the command line.
-    if user_named or own_keys or not side.metrics:
-        _require_logged_keys(side.label, runs, metrics, is_named=bool(own_keys) or not return_keys)
+    if keys.user_named or keys.own or not side.metrics:
+        is_named = bool(keys.own) or not keys.of_returns
+        _require_logged_keys(side.label, runs, metrics, is_named=is_named)
     return replace(side, runs=_sorted_runs(runs), metrics=metrics)
 
 
@@ -236,13 +240,10 @@ def _key_for_env(key: str, runs: list[Run], env_ids: Collection[str]) -> str:
 
 
 def _metrics_with_side_keys(
-    side: Side,
-    metrics_by_case: Mapping[str, Metrics],
-    own_keys: Sequence[str],
-    user_named: bool,
-    return_keys: Mapping[str, str],
+    side: Side, metrics_by_case: Mapping[str, Metrics], keys: _SideKeys
 ) -> dict[str, Metrics]:
     """Return each case's metrics under the keys that this side's logs use for them."""
+    own_keys, user_named, return_keys = keys
 
     def side_key(case: str, runs: list[Run], position: int, metric: Metric) -> str:
         if position < len(own_keys):

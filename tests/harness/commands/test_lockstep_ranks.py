@@ -75,6 +75,12 @@ def test_a_bug_on_the_second_rank_alone_is_seen(project):
     )
 
 
+def test_a_difference_stands_although_the_ranks_then_wait_for_each_other(project):
+    same_episodes = "range(args.episodes)[rank::ranks]", "range(args.episodes)[::ranks]"
+    first = check_ranks(project, same_episodes, expect=5)["first_difference"]
+    assert "[::ranks]" in first["line"]
+
+
 def test_a_normalizer_that_is_not_synchronized_is_named(project):
     check_ranks(project, ranks=(1, 2), before=[UNSYNCHRONIZED], expect=5)
     sentence = "The head's ranks drift apart in the statistics of their normalizer Normalizer"
