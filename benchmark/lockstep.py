@@ -46,7 +46,7 @@ COSTS = {
         f"{PPO} --num-envs 16 --num-steps 32 --total-timesteps 2048",
         "starpilot",
     ),
-    "rejax": (jax_projects.REJAX, "train_rejax.py --length 32", "CartPole-v1"),
+    "rejax": (jax_projects.REJAX, "train_rejax.py --length 128", "CartPole-v1"),
     "sbx-sac": (jax_projects.SBX, "train_sbx.py sac --length 12", "Pendulum-v1"),
 }
 # On other CPU kernels nothing is equal, so that every comparison takes its slow way.

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
+from harness.base.errors import UserError
 from harness.base.files import remove
 from harness.base.runs import CaseSeed, Side
 from harness.judging.computation import merged_over_ranks
@@ -91,6 +92,9 @@ def run_pairs(
             for run_id in executor.submit(queued.values(), started, job_for):
                 del queued[run_id]
             executor.poll([run for run in records() if run.id not in queued])
+            for run_id in under_way:
+                if not store.read(run_id):
+                    raise UserError(store.damaged[run_id])
             for run in (run for run in records() if run.status not in ACTIVE):
                 pair, retries = under_way.pop(run.id)
                 queued.pop(run.id, None)

@@ -1,6 +1,7 @@
 """`check` in lockstep. Torch takes seconds to start, so probe/ has most of the cases."""
 
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -151,6 +152,17 @@ def test_without_torch_the_logs_decide(project, constants, status, says):
     assert says in report()["sentence"]
     assert report()["computation"]["status"] != "rounding"
     assert len(project.runs) == (status == 4)  # only a failure's logs are kept
+
+
+def test_a_pair_that_is_deleted_while_it_runs_is_an_error_and_no_endless_wait(project):
+    project.edit(LEVEL="50 + 50")
+    release = project.hold()
+    process = project.start("check", "suite.toml", "--base", "main", *SAME, "--max-seeds", "1")
+    wait_until(lambda: len(project.started) >= 2)
+    shutil.rmtree(project.store.root / "runs")
+    release()
+    output = process.communicate(timeout=60)[0]
+    assert process.returncode == 2 and "Traceback" not in output, output
 
 
 def test_the_cause_may_be_in_a_data_file(project):
