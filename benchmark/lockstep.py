@@ -38,25 +38,19 @@ GROUPS = {
 }
 VERDICT_LINE = "The change has altered the computation."
 PPO = f"{torch_projects.PPO} --no-cuda"
+# The command, its env, and a harmless edit after which few values are equal bit for bit, so that
+# the comparisons take their slow way.
 COSTS = {
-    "ppo": (torch_projects.OUR_PPO, f"{PPO} --total-timesteps 100000", "CartPole-v1"),
-    "sb3-sac": (torch_projects.SB3, "train_sb3.py sac", "Pendulum-v1"),
+    "ppo": (f"{PPO} --total-timesteps 100000", "CartPole-v1", "logsumexp"),
+    "sb3-sac": ("train_sb3.py sac", "Pendulum-v1", "sac-rescaled"),
     "impala": (
-        torch_projects.OUR_PPO,
         f"{PPO} --num-envs 16 --num-steps 32 --total-timesteps 2048",
         "starpilot",
+        "logsumexp",
     ),
-    "rejax": (jax_projects.REJAX, "train_rejax.py --length 128", "CartPole-v1"),
-    "sbx-sac": (jax_projects.SBX, "train_sbx.py sac --length 12", "Pendulum-v1"),
+    "rejax": ("train_rejax.py --length 128", "CartPole-v1", "rejax-ratio"),
+    "sbx-sac": ("train_sbx.py sac --length 12", "Pendulum-v1", "sbx-means"),
 }
-# On other CPU kernels nothing is equal, so that every comparison takes its slow way.
-OTHER_KERNELS = """import os, runpy, sys
-if sys.argv.pop(0) and "--other" in sys.argv:
-    sys.argv.remove("--other")
-    os.environ.update(ATEN_CPU_CAPABILITY="avx2", MKL_ENABLE_INSTRUCTIONS="AVX2")
-sys.path[0] = os.path.dirname(sys.argv[0])
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
 
 
 class CheckRun(NamedTuple):
@@ -94,7 +88,6 @@ class Workbench:
                     shutil.copytree(source, source.name, ignore=shutil.ignore_patterns("*.pyc"))
                 else:
                     shutil.copy(source, ".")
-            Path("other_kernels.py").write_text(OTHER_KERNELS)
             commit_all()
             yield self
 
@@ -227,18 +220,22 @@ def measure_cost(options: argparse.Namespace) -> None:
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
+    edits = {
+        entry.patch.name: (project, entry)
+        for projects in GROUPS.values()
+        for project in projects
+        for entry in project.entries
+    }
     for name in options.names or COSTS:
-        (project, arguments, env_id), ratios = COSTS[name], []
+        arguments, env_id, edit_name = COSTS[name]
+        (project, edit), ratios = edits[edit_name], []
         with Workbench(project, options).entered() as bench:
-            if project in GROUPS["jax"]:  # XLA has no other kernels, so an edit does their job
-                edit = next(entry for entry in project.entries if entry.env_id == env_id)
-                Path(edit.file).write_text(edit.patch.apply(Path(edit.file).read_text()))
+            Path(edit.file).write_text(edit.patch.apply(Path(edit.file).read_text()))
             for repeat in range(options.repeats):
-                where = f"other_kernels.py {arguments}", env_id
-                tag = f"{name}{repeat}"
-                plain = cpu_seconds(bench, "launch", *where, "--num-seeds", "2", "--tag", tag)
-                flags = "--base HEAD --head-args=--other --expect same --max-seeds 1".split()
-                ratios.append(cpu_seconds(bench, "check", *where, *flags) / plain)
+                flags = ["--num-seeds", "2", "--tag", f"{name}{repeat}"]
+                plain = cpu_seconds(bench, "launch", arguments, env_id, *flags)
+                flags = "--base HEAD --expect same --max-seeds 1".split()
+                ratios.append(cpu_seconds(bench, "check", arguments, env_id, *flags) / plain)
             report = read_report()
         ratio = f"{statistics.median(ratios):.2f}x of {plain:.0f} s"
         print(

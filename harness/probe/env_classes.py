@@ -37,6 +37,9 @@ class InterceptedMethod:
     together with the globals of its functions, and the probe's globals cannot be pickled.
     """
 
+    # While this is set, calls skip the interceptor. One step of a vector env makes dozens of them.
+    is_suspended = False
+
     def __init__(self, method: Any) -> None:
         self.__wrapped__ = method
         for attribute in ("__name__", "__qualname__", "__doc__", "__annotations__"):
@@ -47,6 +50,8 @@ class InterceptedMethod:
         return self if env is None else MethodType(self, env)
 
     def __call__(self, env: Any, /, *arguments: Any, **options: Any) -> Any:
+        if InterceptedMethod.is_suspended:
+            return self.__wrapped__(env, *arguments, **options)
         return _interceptor(self.__wrapped__, env, arguments, options)
 
 

@@ -8,6 +8,7 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..env_classes import InterceptedMethod
 from .arrays import pack_leaves
 
 if TYPE_CHECKING:
@@ -41,7 +42,6 @@ class EnvAdapter:
     def __init__(self) -> None:
         self.records: dict[int, EnvRecord] = {}
         self.envs_seen = 0
-        self.is_inside_call = False
 
     def call(
         self, session: Session | None, method: Any, env: Any, arguments: Any, options: Any
@@ -50,19 +50,19 @@ class EnvAdapter:
 
         Only the outermost call counts, so wrappers and an env's own workers are left alone.
         """
-        if self.is_inside_call or (session and (session.is_over or session.pid != os.getpid())):
+        if session and (session.is_over or session.pid != os.getpid()):
             return method(env, *arguments, **options)
-        if session and not session.guarded(session.follows_env_call):
+        if session and not session.follows_env_call():
             session = None
         caller = sys._getframe(CALLER_DEPTH)
         site = f"{caller.f_code.co_filename.rpartition('/')[2]}:{caller.f_lineno}"
         call = EnvCall(self._record_of(env), site)
-        self.is_inside_call = True
+        InterceptedMethod.is_suspended = True
         try:
             handle = self._reset if method.__name__ == "reset" else self._step
             return handle(session, call, lambda *a, **o: method(env, *a, **o), arguments, options)
         finally:
-            self.is_inside_call = False
+            InterceptedMethod.is_suspended = False
 
     def _record_of(self, env: Any) -> EnvRecord:
         try:

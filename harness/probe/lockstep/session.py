@@ -41,7 +41,7 @@ SIBLING_SECONDS = 2
 
 
 class Session:
-    """Adapters report the script's events to a session, always through `guarded`."""
+    """Adapters report the script's events to a session, through `guarded`."""
 
     other_role: str
 
@@ -171,9 +171,13 @@ class Session:
 
     def follows_env_call(self) -> bool:
         """Note that the script is calling an env. Return whether the call is to be compared."""
+        if self.rank_log or not self.is_connected:  # otherwise there is nothing to guard
+            self.guarded(self._log_env_call)
+        return self.has_counterpart
+
+    def _log_env_call(self) -> None:
         if self.rank_log:
             self.rank_log.on_env_step()
-        return self.has_counterpart
 
     def used_generator_digests(self) -> dict[str, int]:
         """Return a digest of each global generator that has been used during this session."""
