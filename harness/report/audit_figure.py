@@ -42,6 +42,8 @@ def audit_figure(report: AuditReport) -> bytes:
             case = shorten(str(report.shown_case), 40)
             canvas.text(0.2, HEADER_HEIGHT, "Edited value", weight="bold")
             title = f"Change in each step's gradient, on {case}"
+            if not any(step.is_faulty for example in examples for step in example.steps):
+                title += " (no fault here)"  # another check may still have failed
             canvas.text(LABEL_WIDTH, HEADER_HEIGHT, title, weight="bold")
             _draw_legend(canvas)
         longest = max((len(example.steps) for example in examples), default=0)

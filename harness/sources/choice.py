@@ -154,7 +154,7 @@ def _require_logged_keys(
     else:
         problem += ", or any other common name for the episodic return."
     raise UserError(
-        f"{problem} If the two sides use different names for the metric, use --before-metric or "
+        f"{problem} In `compare`, each side can have a key of its own, with --before-metric or "
         f"--after-metric. Pick a key with --metric: {listing(logged, 40)}"
     )
 
