@@ -27,6 +27,7 @@ from harness.diagnosis.stored_runs import (
     findings_on_reuse,
 )
 from harness.diagnosis.untested import findings_on_untested_code, runs_the_same, start_alike
+from harness.judging.computation import merged
 from harness.judging.policy import no_looser_than
 from harness.judging.result import Result
 from harness.judging.rounds import Rounds, SeedCounts
@@ -66,7 +67,14 @@ def _expect_same(versions: Versions, effort: Effort, progress: Progress) -> Resu
     lines = change.removed, change.with_openers(change.lines)
     lockstep = Lockstep(base, head, change, progress, effort.deadline, lines)
     slots = plan_lockstep(versions, versions.cases, effort)
-    computation = lockstep.follow(slots, effort.updates, falls_back=True)
+    results = lockstep.follow_each(slots, effort.updates, falls_back=True)
+    # A change to ignored files gets one seed. If that seed read one of them, it needs more.
+    pair_traces = [*lockstep.traces(0), *lockstep.traces(1)]
+    needed = plan_lockstep(versions, versions.cases, effort, pair_traces)
+    if len(needed) > len(slots) and all(result.is_same for result in results):
+        more_slots = [slot for slot in needed if slot not in slots]
+        results += lockstep.follow_each(more_slots, effort.updates, falls_back=True)
+    computation = replace(merged(results), runs=lockstep.runs)
     traces = lockstep.traces(0), lockstep.traces(1)
     ended_early = computation.is_broken or not computation.is_same
     findings = _findings_on_change(versions, traces, ended_early, upgrade=None)

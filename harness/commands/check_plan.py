@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.base.runs import CaseSeed
@@ -12,7 +13,7 @@ from harness.judging.rounds import SeedCounts
 from harness.planning.reuse import Selection, verification_seeds_per_case
 from harness.planning.seeds import RoundPlan, plan_round, slots_to_follow
 from harness.running.sweep import Sweep
-from harness.store.trace import Lines
+from harness.store.trace import Lines, Trace
 
 
 def plan_seeds(versions: Versions, seeds: SeedCounts, effort: Effort) -> RoundPlan:
@@ -23,11 +24,17 @@ def plan_seeds(versions: Versions, seeds: SeedCounts, effort: Effort) -> RoundPl
     return plan_round(base, head, seeds, scores, versions.first_seed, verification_seeds)
 
 
-def plan_lockstep(versions: Versions, cases: list[str], effort: Effort) -> list[CaseSeed]:
-    """Return the case and seed of each pair that lockstep should run, in order."""
+def plan_lockstep(
+    versions: Versions, cases: list[str], effort: Effort, pair_traces: Sequence[Trace] = ()
+) -> list[CaseSeed]:
+    """Return the case and seed of each pair that lockstep should run, in order.
+
+    `pair_traces` are those of the pairs that have already run.
+    """
     base, head = versions.base.select(), versions.head.select()
     scores = final_scores(versions, base, head)
-    count = max(effort.min_seeds, _verification_seeds(versions, base, head, len(cases), effort))
+    needed = _verification_seeds(versions, base, head, len(cases), effort, pair_traces)
+    count = max(effort.min_seeds, needed)
     return slots_to_follow(base, head, dict.fromkeys(cases, count), scores, versions.first_seed)
 
 
@@ -118,12 +125,18 @@ def _unreached_lines(versions: Versions, sweep: Sweep) -> Lines:
 
 
 def _verification_seeds(
-    versions: Versions, base: Selection, head: Selection, cases: int, effort: Effort
+    versions: Versions,
+    base: Selection,
+    head: Selection,
+    cases: int,
+    effort: Effort,
+    pair_traces: Sequence[Trace] = (),
 ) -> int:
     """Return how many seeds of each case must agree before the versions count as identical."""
     traces = [
         *versions.base.cache.traces(base.runs.values()),
         *versions.head.cache.traces(head.runs.values()),
+        *pair_traces,
     ]
     if is_cosmetic(versions.base.checkout, versions.head.checkout, versions.change, traces):
         return 1

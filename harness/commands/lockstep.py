@@ -27,7 +27,6 @@ from harness.judging.computation import (
     LoggedDifference,
     is_same_difference,
     logged_differences,
-    merged,
 )
 from harness.judging.sameness import likeness
 from harness.probe.lockstep.comparator import LIMITS
@@ -65,16 +64,10 @@ class Lockstep:
         self.runs = 0
         self.pair_seconds = 0.0  # that the latest single pair took
 
-    def follow(
-        self, slots: Sequence[CaseSeed], updates: int | None, falls_back: bool
-    ) -> Computation:
-        """Run a pair for each case and seed, for up to `updates`, and merge their results."""
-        return replace(merged(self.follow_each(slots, updates, falls_back)), runs=self.runs)
-
     def follow_each(
         self, slots: Sequence[CaseSeed], updates: int | None, falls_back: bool
     ) -> list[Computation]:
-        """Return a result for each slot, up to the first that changed or broke.
+        """Run a pair for each slot, and return the results up to the first that changed or broke.
 
         With `falls_back`, a script that cannot be followed runs freely, and its logs are compared.
         """

@@ -100,6 +100,8 @@ def _why_not_settled(
             f"lockstep compared {extent} {counted(computation.updates, 'update')} of only "
             f"{counted(len(computation.slots), 'run')}, in which the sides agree"
         )
+    if computation.gives_identical_runs and not statistics.is_identical:
+        return "lockstep saw no difference at all, and so not what makes the ordinary runs differ"
     if statistics.estimates_large_drop and (computation.spikes or computation.flipped_actions):
         return (
             "lockstep attributed a gradient spike or a flipped action to rounding, but the "

@@ -59,6 +59,8 @@ class Job:
     with_probe: bool = True
     lockstep: dict[str, Any] | None = None  # The probe's lockstep settings.
     audit: dict[str, Any] | None = None  # The probe's audit settings.
+    # Seeds that the process trains after its runs' own, and whose logs are not kept.
+    extra_seeds: list[int] = field(default_factory=list)
     base: "Job | None" = None  # The base version's job, if the two run together as a lockstep pair.
 
     @classmethod
@@ -203,7 +205,7 @@ def _run_and_tidy(
     `folders` maps each seed to its run's folder. Returns the outcome and the trace's blob name.
     """
     try:
-        outcome, trace = _run(job, store, folder, list(folders), signals)
+        outcome, trace = _run(job, store, folder, [*folders, *job.extra_seeds], signals)
         _redact_log(folder / "output.log")
         if job.companions is not None:
             hand_out_logs(folder, folders)

@@ -165,6 +165,45 @@ def test_a_pair_that_is_deleted_while_it_runs_is_an_error_and_no_endless_wait(pr
     assert process.returncode == 2 and "Traceback" not in output, output
 
 
+def test_a_script_among_the_ignored_files_gets_three_seeds(project):
+    Path("docs").mkdir()
+    Path("docs/train.py").write_text(TRAINER)
+    Path("suite.toml").write_text('command = "python docs/train.py"\nenv_ids = ["A"]\n')
+    project.commit("an example")
+    Path("docs/notes.md").write_text("No run reads this.")
+    check(*SAME)
+    assert report()["runs"]["new"] == 2
+    Path("docs/train.py").write_text(TRAINER.replace("{args.seed} {STREAM}", "1 {STREAM}"))
+    check(*SAME, expect=5)
+
+
+BATCHED_LEARNER = """import os, pathlib, sys, torch
+seeds = [int(seed) for seed in sys.argv[1:]]
+generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+weights = torch.zeros(len(seeds), requires_grad=True)
+optimizer, history = torch.optim.SGD([weights], 0.1), []
+for _ in range(20):
+    targets = torch.stack([torch.rand((), generator=generator) for generator in generators])
+    optimizer.zero_grad()
+    (weights - targets).square().sum().backward()
+    optimizer.step()
+    history.append(weights.tolist())
+for seed, curve in zip(seeds, zip(*history)):
+    rows = "".join(f"{step},{value}\\n" for step, value in enumerate(curve, 1))
+    log = pathlib.Path(os.environ["CURVEDIFF_RUN_DIR"], f"seed-{seed}", "metrics.csv")
+    log.write_text("step,charts/episodic_return\\n" + rows)
+"""
+
+
+def test_a_bug_that_mixes_the_seeds_of_a_batch_is_changed(project):
+    Path("suite.toml").write_text('command = "python train.py {seeds}"\nenv_ids = ["A"]\n')
+    Path("train.py").write_text(BATCHED_LEARNER)
+    project.commit("a learner of several seeds")
+    Path("train.py").write_text(BATCHED_LEARNER.replace("- targets)", "- targets.mean())"))
+    check(*SAME, "--max-seeds", "1", expect=5)
+    assert "targets.mean()" in report()["computation"]["first_difference"]["line"]
+
+
 def test_the_cause_may_be_in_a_data_file(project):
     Path("level.txt").write_text("# the level\n100\n")
     project.commit("data", LEVEL="int(open('level.txt').readlines()[1])")

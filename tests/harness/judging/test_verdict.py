@@ -55,13 +55,14 @@ TABLE = [
     (None, FAILED, "broken", True),
     # `check`: lockstep can settle what the statistics leave open.
     (UNDECIDED, ROUNDING, "pass", True),
-    (UNDECIDED, EXACT, "pass", True),
+    (UNDECIDED, replace(EXACT, random_streams="aligned"), "pass", True),
     (EQUAL_SCORES, ROUNDING, "pass", True),
     (LOOKS_WORSE, ROUNDING, "pass", True),
     (UNDECIDED, replace(ROUNDING, spikes=1), "pass", True),
     # `check`: otherwise the statistics decide.
     (LOOKS_WORSE, replace(ROUNDING, spikes=1), "inconclusive", False),
     (LOOKS_WORSE, replace(ROUNDING, flipped_actions=1), "inconclusive", False),
+    (UNDECIDED, EXACT, "inconclusive", False),  # it has not seen why the scores differ
     (TIMED, ROUNDING, "inconclusive", False),
     (DROP, ROUNDING, "regression", False),
     (CRASH, ROUNDING, "broken", False),
