@@ -199,6 +199,7 @@ class Lockstep:
             difference.quantity,
             difference.size,
             parameters=difference.tensor_names,
+            extra_seeds=pair_run.pair.extra_seeds,
         )
         experiment_plan = replace(
             plan,
@@ -245,7 +246,7 @@ class Lockstep:
                 return unknown(doubt)
             step, size, key = differences[0]
             update = None
-            if measurements and measurements.env_steps:
+            if measurements and measurements.env_steps and not pair_run.pair.extra_seeds:
                 later = [point.update for point in measurements.trail if point.env_step >= step]
                 update = min(later, default=measurements.updates)
             result = self._changed(

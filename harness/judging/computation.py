@@ -43,6 +43,8 @@ class Divergence:
     line: str | None = None  # its text
     is_deleted: bool = False  # the line is the base's, and `where` is the gap that it left
     candidates: list[str] = field(default_factory=list)  # the places left, if none is confirmed
+    # Trained in the same process. The difference may be in one of these, whose env steps count too.
+    extra_seeds: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,9 @@ def _place(first: Divergence) -> str:
     moment = (
         moments[0] + "".join(f" ({other})" for other in moments[1:]) if moments else "the start"
     )
-    return f"at {moment} of seed {first.seed} on {shorten(first.case, LONGEST_NAME)}"
+    numbers = " and ".join(map(str, [first.seed, *first.extra_seeds]))
+    seeds = f"the batch of seeds {numbers}" if first.extra_seeds else f"seed {numbers}"
+    return f"at {moment} of {seeds} on {shorten(first.case, LONGEST_NAME)}"
 
 
 def _what(first: Divergence) -> str:

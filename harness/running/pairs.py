@@ -35,6 +35,19 @@ class Pair(NamedTuple):
     experiment_timeout: float | None = None
     lines: tuple[Lines, Lines] = ({}, {})  # the changed lines that each side traces
 
+    @property
+    def extra_seeds(self) -> list[int]:
+        """A second seed, for a script that trains in batches.
+
+        A bug that mixes a batch's seeds, such as a mean over the wrong axis, does nothing to one.
+        """
+        case, seed = self.slot
+        are_batched = all(
+            sweep.cases[case].trains_in_batches and sweep.suite.seeds_per_batch > 1
+            for sweep in (self.base, self.head)
+        )
+        return [seed + 1] if are_batched else []
+
 
 class PairRun(NamedTuple):
     """A pair that has ended. Its lists have the base first, and then the head."""
@@ -136,7 +149,7 @@ def _job(pair: Pair, run: RunRecord, threads: int) -> Job:
     for role, lines in zip(ROLES, pair.lines, strict=True):
         sweep: Sweep = getattr(pair, role)
         job = sweep.version.job(_side_record(pair, run, role), threads, [], lines)
-        job = replace(job, extra_seeds=_extra_seeds(pair))
+        job = replace(job, extra_seeds=pair.extra_seeds)
         mode = "disabled" if job.env.get("WANDB_MODE") == "disabled" else "offline"
         env = job.env | {"WANDB_MODE": mode, "CURVEDIFF_TRACK": ""}
         # Each side also waits for the other.
@@ -144,19 +157,6 @@ def _job(pair: Pair, run: RunRecord, threads: int) -> Job:
         settings = {"role": role, "plan": pair.plan and asdict(pair.plan)}
         jobs.append(replace(job, env=env, timeout=timeout, lockstep=settings))
     return replace(jobs[1], run_id=run.id, base=jobs[0])
-
-
-def _extra_seeds(pair: Pair) -> list[int]:
-    """Return a second seed for a script that trains in batches.
-
-    A bug that mixes the seeds of a batch, such as a mean over the wrong axis, does nothing to one.
-    """
-    case, seed = pair.slot
-    are_batched = all(
-        sweep.cases[case].trains_in_batches and sweep.suite.seeds_per_batch > 1
-        for sweep in (pair.base, pair.head)
-    )
-    return [seed + 1] if are_batched else []
 
 
 def _read(pair: Pair, run: RunRecord) -> PairRun:

@@ -202,6 +202,7 @@ def test_a_bug_that_mixes_the_seeds_of_a_batch_is_changed(project):
     Path("train.py").write_text(BATCHED_LEARNER.replace("- targets)", "- targets.mean())"))
     check(*SAME, "--max-seeds", "1", expect=5)
     assert "targets.mean()" in report()["computation"]["first_difference"]["line"]
+    assert "update 1 of the batch of seeds 1 and 2" in report()["sentence"]
 
 
 def test_the_cause_may_be_in_a_data_file(project):
