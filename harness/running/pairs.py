@@ -105,10 +105,10 @@ def run_pairs(
             for run_id in executor.submit(queued.values(), started, job_for):
                 del queued[run_id]
             executor.poll([run for run in records() if run.id not in queued])
-            for run_id in under_way:
-                if not store.read(run_id):
-                    raise UserError(store.damaged[run_id])
-            for run in (run for run in records() if run.status not in ACTIVE):
+            current = records()
+            if unreadable := under_way.keys() - {run.id for run in current}:
+                raise UserError(store.damaged[unreadable.pop()])
+            for run in (run for run in current if run.status not in ACTIVE):
                 pair, retries = under_way.pop(run.id)
                 queued.pop(run.id, None)
                 pair_run = _read(pair, head.finalize(run))
