@@ -70,11 +70,15 @@ class SideRuns:
     failed: dict[int, str] = field(default_factory=dict)
     unfinished: list[int] = field(default_factory=list)
     cancelled: list[int] = field(default_factory=list)  # a subset of `unfinished`
-    # The seeds that only repeat another's curve, each with the seed that it repeats.
-    copies: dict[int, int] = field(default_factory=dict)
+    originals: dict[int, int] = field(default_factory=dict)  # the seed that each copy repeats
     steps: np.ndarray = field(default_factory=lambda: np.empty(0))  # [BINS]
     curves: np.ndarray = field(default_factory=lambda: np.empty((0, BINS)))
     scores: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
+
+    @property
+    def copies(self) -> list[int]:
+        """The seeds that only repeat another's curve."""
+        return list(self.originals)
 
     @property
     def given_up(self) -> list[int]:
@@ -252,14 +256,14 @@ def sort_runs(runs: list[Run], key: str) -> SideRuns:
             if (original := original_seed(run, curve, side.good, runs)) is None:
                 side.good[run.seed] = curve
             else:
-                side.copies[run.seed] = original
+                side.originals[run.seed] = original
     # A script that gives different curves does use its seed. Equal curves without noise are then
     # real outcomes, such as those of the seeds that never find a reward.
     if len(side.good) > 1:
-        for copy, original in list(side.copies.items()):
+        for copy, original in list(side.originals.items()):
             if not is_noisy(side.good[original]):
                 side.good[copy] = side.good[original]
-                del side.copies[copy]
+                del side.originals[copy]
         side.good = dict(sorted(side.good.items()))
     return side
 
@@ -267,7 +271,7 @@ def sort_runs(runs: list[Run], key: str) -> SideRuns:
 def _effect_of_copies(side: SideRuns) -> float:
     """Return by how much a side's mean final score would rise if its copies were counted."""
     scores = dict(zip(side.good, side.scores[:, FINAL], strict=True))
-    repeated = [scores[seed] for seed in side.copies.values() if seed in scores]
+    repeated = [scores[seed] for seed in side.originals.values() if seed in scores]
     return float(np.mean([*scores.values(), *repeated]) - np.mean(list(scores.values())))
 
 

@@ -106,7 +106,7 @@ def test_the_result_of_compare(stored):
     assert change.low < change.estimate < change.high < -change.margin == -0.1 * change.scale
     assert (change.interval_text, change.show(change.scale)) == ("-31% to -29%", "+100%")
     side = env.after
-    assert (list(side.good), side.failed, side.unfinished, side.copies) == ([1, 2, 3], {}, [], {})
+    assert (list(side.good), side.failed, side.unfinished, side.copies) == ([1, 2, 3], {}, [], [])
     assert (side.scores.shape, side.curves.shape, side.steps.shape) == ((3, 2), (3, 100), (100,))
     assert side.last_steps == [side.good[1].steps[-1]] * 3
 

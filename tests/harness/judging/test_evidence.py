@@ -183,10 +183,10 @@ def test_a_few_equal_seeds_among_many(shared, rest, in_rounds, identical):
 @pytest.mark.parametrize(
     ("first", "second", "losses", "copies"),
     [
-        ([1, 3, 2, 4], [1, 3, 2, 4], [[1], [1]], {2: 1}),
-        ([1, 3, 2, 4], [1, 3, 2, 4], [[1], [2]], {}),
-        ([1, 3, 2, 4], [0, 3, 2, 4], [[1], [1]], {}),
-        ([1, 3, 3, 2], [1, 3, 3, 2], [[1], [1]], {}),  # too smooth to be noise
+        ([1, 3, 2, 4], [1, 3, 2, 4], [[1], [1]], [2]),
+        ([1, 3, 2, 4], [1, 3, 2, 4], [[1], [2]], []),
+        ([1, 3, 2, 4], [0, 3, 2, 4], [[1], [1]], []),
+        ([1, 3, 3, 2], [1, 3, 3, 2], [[1], [1]], []),  # too smooth to be noise
     ],
 )
 def test_seeds_that_repeat_a_noisy_curve_count_once(first, second, losses, copies):
